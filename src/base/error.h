@@ -1,0 +1,21 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Failures: a status code, and a message for the calling thread that names cause and cure. */
+#pragma once
+
+#include <tensorrail/tensorrail.h>
+
+#include "base/util.h"
+
+#define TRL_ERROR_MAX 512
+
+/* Sets the message. The arguments may include trl_last_error(), to add context to it. */
+void trl_error_set(const char *format, ...) TRL_PRINTF(1) __attribute__((cold));
+/* Sets the message and yields `status`. A macro, so that the analyser sees the value. */
+#define trl_fail(status, ...) (trl_error_set(__VA_ARGS__), (status))
+/* Sets "<what>: <strerror>", adds the limit behind EMFILE and its kin, and picks the status. */
+int trl_fail_errno(int error, const char *format, ...) TRL_PRINTF(2) __attribute__((cold));
+#define trl_fail_memory() trl_fail(TRL_ENOMEM, "out of memory")
+
+/* Copies text of any origin as one line of valid UTF-8 with no control characters. It stops at
+ * `size` bytes or a NUL, cuts what does not fit, and always ends `to` with a NUL. */
+void trl_text_copy(char *to, size_t capacity, const char *from, size_t size);

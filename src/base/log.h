@@ -1,0 +1,22 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Log lines are queued and handed over later, so that a user's sink never runs under a lock. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include <tensorrail/tensorrail.h>
+
+#include "base/util.h"
+
+/* Safe on any thread. Never pass payloads, keys or tokens. */
+void trl_log(enum trl_log_level level, const char *format, ...) TRL_PRINTF(2);
+
+extern atomic_bool trl_log_pending;
+void trl_log_deliver(void);
+
+/* Call with no lock held. */
+static inline void trl_log_flush(void)
+{
+    if (trl_unlikely(atomic_load_explicit(&trl_log_pending, memory_order_relaxed)))
+        trl_log_deliver();
+}

@@ -1,0 +1,48 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* TCP sockets and their addresses. Every socket is non-blocking, close-on-exec and NODELAY. */
+#pragma once
+
+#include "base/util.h"
+
+/* An IPv4 or IPv6 endpoint in a form that can cross the wire. */
+struct trl_endpoint {
+    uint8_t version; /* 4 or 6; 0 for none */
+    uint8_t reserved;
+    uint16_t port;
+    uint32_t scope; /* of a link-local address; means nothing on another host */
+    uint8_t ip[16];
+};
+
+#define TRL_HOST_MAX 256
+#define TRL_ENDPOINT_TEXT 80
+
+struct sockaddr;
+struct sockaddr_storage;
+
+/* Splits the first `size` bytes of "HOST:PORT" or "[IPV6]:PORT". */
+int trl_net_split(const char *text, size_t size, char host[TRL_HOST_MAX], uint16_t *port);
+/* Returns how many endpoints it stored. Blocks on DNS, so call it with no lock held. */
+int trl_net_resolve(const char *host, uint16_t port, struct trl_endpoint *out, int capacity);
+/* The first address of a running interface, IPv4 first. NULL picks any but loopback. */
+int trl_net_interface(const char *name, struct trl_endpoint *endpoint, unsigned *prefix_bits);
+
+/* False for other families. */
+bool trl_endpoint_from(struct trl_endpoint *endpoint, const struct sockaddr *address);
+/* Returns the address's length. */
+unsigned trl_endpoint_to(const struct trl_endpoint *endpoint, struct sockaddr_storage *address);
+const char *trl_endpoint_text(const struct trl_endpoint *endpoint, char text[TRL_ENDPOINT_TEXT]);
+bool trl_endpoint_is_wildcard(const struct trl_endpoint *endpoint);
+bool trl_endpoint_is_loopback(const struct trl_endpoint *endpoint);
+bool trl_endpoint_same_subnet(const struct trl_endpoint *a, const struct trl_endpoint *b,
+                              unsigned prefix_bits);
+
+/* These three return a descriptor. Listening stores the port that it got. */
+int trl_net_listen(struct trl_endpoint *endpoint);
+/* TRL_EAGAIN when nobody waits. */
+int trl_net_accept(int listen_fd);
+/* Starts to connect, from `source` if that is not NULL. Once writable, ask trl_net_dialled. */
+int trl_net_dial(const struct trl_endpoint *to, const struct trl_endpoint *source);
+int trl_net_dialled(int fd, const struct trl_endpoint *to);
+void trl_net_remote(int fd, struct trl_endpoint *endpoint);
+/* Ends the connection even where a forked child holds a copy of the descriptor. */
+void trl_net_close(int fd);

@@ -1,0 +1,107 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "base/os.h"
+
+#include <errno.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include <openssl/rand.h>
+
+#include "base/error.h"
+
+static int64_t read_clock(clockid_t clock)
+{
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return now.tv_sec * TRL_SEC + now.tv_nsec;
+}
+
+int64_t trl_now(void)
+{
+    return read_clock(CLOCK_MONOTONIC);
+}
+
+int64_t trl_now_coarse(void)
+{
+    return read_clock(CLOCK_MONOTONIC_COARSE);
+}
+
+/* The first line of the file that starts with `prefix`, without the prefix. */
+static bool read_line(const char *path, const char *prefix, char *text, size_t capacity)
+{
+    char line[512];
+    bool found = false;
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return false;
+    while (!found && fgets(line, sizeof(line), file))
+        found = !strncmp(line, prefix, strlen(prefix));
+    fclose(file);
+    if (found)
+        snprintf(text, capacity, "%.*s", (int)strcspn(line + strlen(prefix), "\n"),
+                 line + strlen(prefix));
+    return found;
+}
+
+static uint64_t cores_of(const char *quota_text, const char *period_text)
+{
+    long quota = strtol(quota_text, NULL, 10), period = strtol(period_text, NULL, 10);
+    return quota > 0 && period > 0 ? (uint64_t)((quota + period - 1) / period) : UINT64_MAX;
+}
+
+static uint64_t cgroup_cores(void)
+{
+    char group[512] = "", path[600], quota[64], period[64];
+    uint64_t cores = UINT64_MAX;
+    if (read_line("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "", quota, sizeof(quota)) &&
+        read_line("/sys/fs/cgroup/cpu/cpu.cfs_period_us", "", period, sizeof(period)))
+        return cores_of(quota, period);
+
+    /* In version 2, each ancestor's quota binds too. */
+    read_line("/proc/self/cgroup", "0::", group, sizeof(group));
+    for (;;) {
+        snprintf(path, sizeof(path), "/sys/fs/cgroup%s/cpu.max", group);
+        if (read_line(path, "", quota, sizeof(quota)))
+            cores = trl_min(cores, cores_of(quota, quota + strcspn(quota, " ")));
+        char *slash = strrchr(group, '/');
+        if (!slash)
+            return cores;
+        *slash = '\0';
+    }
+}
+
+unsigned trl_cpu_budget(void)
+{
+    cpu_set_t set;
+    int allowed = sched_getaffinity(0, sizeof(set), &set) ? CPU_SETSIZE : CPU_COUNT(&set);
+    return (unsigned)trl_min((uint64_t)allowed, cgroup_cores());
+}
+
+int trl_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *arg)
+{
+    sigset_t all, before;
+    sigfillset(&all);
+    /* A blocked fault would kill the process before its own handler could run. */
+    sigdelset(&all, SIGSEGV);
+    sigdelset(&all, SIGBUS);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int error = pthread_create(thread, NULL, run, arg);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (error == EAGAIN)
+        return trl_fail(TRL_ELIMIT, "cannot start a thread; raise `ulimit -u` or the pids limit");
+    if (error)
+        return trl_fail_errno(error, "cannot start a thread");
+    pthread_setname_np(*thread, name);
+    return TRL_OK;
+}
+
+int trl_random(void *bytes, size_t size)
+{
+    if (RAND_bytes(bytes, (int)size) != 1)
+        return trl_fail(TRL_ESYSTEM, "OpenSSL has no random bytes; check its configuration");
+    return TRL_OK;
+}

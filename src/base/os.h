@@ -1,0 +1,20 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Clocks, threads and randomness. */
+#pragma once
+
+#include <pthread.h>
+
+#include "base/util.h"
+
+/* Monotonic nanoseconds. The coarse clock is cheaper, and lags by up to TRL_COARSE_LAG. */
+int64_t trl_now(void);
+int64_t trl_now_coarse(void);
+#define TRL_COARSE_LAG INT64_C(10000000)
+
+/* The cores that this process may use: the lesser of its affinity and its cgroup quota. */
+unsigned trl_cpu_budget(void);
+/* Starts a thread with every signal blocked. `name` has at most 15 characters. */
+int trl_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *arg);
+
+/* Bytes fit for secrets. */
+int trl_random(void *bytes, size_t size);

@@ -1,0 +1,143 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "base/settings.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/error.h"
+#include "base/os.h"
+
+#define WORKERS_BY_DEFAULT_MAX 8
+
+struct unit {
+    const char *suffix;
+    double scale;
+};
+
+struct form {
+    const char *example;
+    struct unit units[6];
+};
+
+static const struct form count = {"a whole number", {{"", 1}}};
+static const struct form flag = {"0 or 1", {{"", 1}}};
+static const struct form bytes = {"a size such as 512K or 4M",
+                                  {{"", 1}, {"K", TRL_KIB}, {"M", TRL_MIB}, {"G", TRL_GIB}}};
+static const struct form duration = {"a duration such as 30, 1.5s, 200ms or 50us",
+                                     {{"", 1e9}, {"s", 1e9}, {"ms", 1e6}, {"us", 1e3}}};
+
+struct setting {
+    const char *name;
+    size_t offset;
+    const struct form *form;
+    const char *standard, *least, *most;
+    const char *meaning;
+};
+
+#define FIELD(name) #name, offsetof(struct trl_settings, name)
+
+static const struct setting table[] = {
+    {FIELD(timeout), &duration, "30s", "1ms", "1000000s", "deadline of an op or connect given none"},
+    {FIELD(peer_timeout), &duration, "60s", "100ms", "1000000s",
+     "silence on every path after which a peer is lost"},
+    {FIELD(link_timeout), &duration, "600ms", "50ms", "3600s",
+     "silence on one rail, while another path answers, after which it is reset"},
+    {FIELD(linger), &duration, "1s", "0", "3600s", "how long a close waits for sent messages"},
+    {FIELD(spin), &duration, "50us", "0", "10s", "how long a thread polls before it sleeps"},
+    {FIELD(max_peers), &count, "4096", "1", "1000000", "connections that a node accepts"},
+    {FIELD(workers), &count, "0", "0", "64", "bulk threads of a rail; 0 is one a core, up to 8"},
+    {FIELD(stage_size), &bytes, "2M", "64K", "64M", "size of one staging buffer"},
+    {FIELD(stage_limit), &bytes, "256M", "64K", "64G",
+     "staging memory for the node's own ops, and as much again for its peers'"},
+    {FIELD(gpudirect), &flag, "1", "0", "1", "register GPU memory with the NIC"},
+    {FIELD(force_flush), &flag, "0", "0", "1", "flush after RDMA into any GPU memory"},
+
+    {FIELD(tcp_streams), &count, "0", "0", "64", "bulk sockets of a TCP link; 0 is one a worker"},
+
+    {FIELD(shm_ptrace), &flag, "1", "0", "1", "read a peer's memory with process_vm_readv"},
+    {FIELD(shm_device_ipc), &flag, "1", "0", "1", "map a peer's GPU memory"},
+
+    {FIELD(verbs_gid_index), &count, "-1", "-1", "255", "GID table entry; -1 finds it"},
+    {FIELD(verbs_windows), &flag, "1", "0", "1", "give each grant a memory window"},
+};
+
+static bool parse(const struct form *form, const char *text, int64_t *value)
+{
+    /* Not strtod, whose decimal point follows the host program's locale. */
+    double sign = *text == '-' ? -1 : 1, number = 0, divisor = 1;
+    const char *at = text + (sign < 0);
+    if (!isdigit((unsigned char)*at))
+        return false;
+    for (; isdigit((unsigned char)*at); at++)
+        number = number * 10 + (*at - '0');
+    if (*at == '.' && form->units[1].suffix)
+        for (at++; isdigit((unsigned char)*at); at++, divisor *= 10)
+            number = number * 10 + (*at - '0');
+    for (const struct unit *unit = form->units; unit->suffix; unit++) {
+        double scaled = number * unit->scale / divisor;
+        if (!strcasecmp(at, unit->suffix) && scaled < 1e18) {
+            *value = (int64_t)(sign * scaled);
+            return true;
+        }
+    }
+    return false;
+}
+
+static int assign(struct trl_settings *settings, const struct setting *setting, const char *name,
+                  const char *text)
+{
+    int64_t value = 0, least = 0, most = 0;
+    parse(setting->form, setting->least, &least);
+    parse(setting->form, setting->most, &most);
+    if (!parse(setting->form, text, &value) || value < least || value > most)
+        return trl_fail(TRL_EINVAL, "%s (%s) is \"%s\"; give %s, from %s to %s", name,
+                        setting->meaning, text, setting->form->example, setting->least,
+                        setting->most);
+    memcpy((char *)settings + setting->offset, &value, sizeof(value));
+    return TRL_OK;
+}
+
+static int load_variable(struct trl_settings *settings, const struct setting *setting)
+{
+    char name[64];
+    snprintf(name, sizeof(name), "TENSORRAIL_%s", setting->name);
+    for (char *c = name; *c; c++)
+        if (*c >= 'a' && *c <= 'z')
+            *c = (char)(*c - 'a' + 'A');
+    const char *text = getenv(name);
+    return assign(settings, setting, name, text && *text ? text : setting->standard);
+}
+
+static int load_override(struct trl_settings *settings, const char *item, size_t size)
+{
+    char name[128];
+    snprintf(name, sizeof(name), "%.*s", (int)trl_min(size, sizeof(name)), item);
+    char *value = strchr(name, '=');
+    if (!value || size >= sizeof(name))
+        return trl_fail(TRL_EINVAL, "the setting \"%s\" is not of the form name=value", name);
+    *value++ = '\0';
+    for (size_t i = 0; i < TRL_COUNT(table); i++)
+        if (!strcasecmp(name, table[i].name))
+            return assign(settings, &table[i], name, value);
+    return trl_fail(TRL_EINVAL, "there is no setting \"%s\"; docs/settings.md lists them", name);
+}
+
+int trl_settings_load(struct trl_settings *settings, const char *overrides)
+{
+    static const char separators[] = " \t\r\n,";
+    int status = TRL_OK;
+    for (size_t i = 0; !status && i < TRL_COUNT(table); i++)
+        status = load_variable(settings, &table[i]);
+    for (const char *at = overrides ? overrides : ""; !status && *at;) {
+        size_t size = strcspn(at, separators);
+        if (size)
+            status = load_override(settings, at, size);
+        at += size + strspn(at + size, separators);
+    }
+    if (!status && !settings->workers)
+        settings->workers = (int64_t)trl_min(trl_cpu_budget(), WORKERS_BY_DEFAULT_MAX);
+    return status;
+}

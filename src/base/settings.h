@@ -1,0 +1,30 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* A node's settings: defaults, then TENSORRAIL_<NAME> variables, then trl_node_opts.settings. */
+#pragma once
+
+#include "base/util.h"
+
+/* Each field has a row, with its range and meaning, in settings.c. Durations are nanoseconds. */
+struct trl_settings {
+    int64_t timeout;
+    int64_t peer_timeout;
+    int64_t link_timeout;
+    int64_t linger;
+    int64_t spin;
+    int64_t max_peers;
+    int64_t workers; /* never 0 once loaded */
+    int64_t stage_size;
+    int64_t stage_limit;
+    int64_t gpudirect;
+    int64_t force_flush;
+
+    int64_t tcp_streams;
+
+    int64_t shm_ptrace;
+    int64_t shm_device_ipc;
+
+    int64_t verbs_gid_index;
+    int64_t verbs_windows;
+};
+
+int trl_settings_load(struct trl_settings *settings, const char *overrides);

@@ -1,0 +1,59 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Small things that every layer uses. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "wire structs are little-endian");
+_Static_assert(sizeof(void *) == 8, "sizes and addresses are 64 bits");
+
+#define TRL_KIB UINT64_C(1024)
+#define TRL_MIB (1024 * TRL_KIB)
+#define TRL_GIB (1024 * TRL_MIB)
+#define TRL_USEC INT64_C(1000)
+#define TRL_NEVER INT64_MAX
+
+#define TRL_COUNT(array) (sizeof(array) / sizeof((array)[0]))
+#define TRL_PRINTF(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
+#define trl_likely(x) __builtin_expect(!!(x), 1)
+#define trl_unlikely(x) __builtin_expect(!!(x), 0)
+#define trl_container(pointer, type, member)                                                       \
+    ((type *)(void *)((char *)(pointer)-offsetof(type, member)))
+
+static inline uint64_t trl_min(uint64_t a, uint64_t b)
+{
+    return a < b ? a : b;
+}
+
+static inline uint64_t trl_max(uint64_t a, uint64_t b)
+{
+    return a > b ? a : b;
+}
+
+static inline int64_t trl_sooner(int64_t a, int64_t b)
+{
+    return a < b ? a : b;
+}
+
+/* `unit` is a power of two. */
+static inline uint64_t trl_round_up(uint64_t value, uint64_t unit)
+{
+    return (value + unit - 1) & ~(unit - 1);
+}
+
+/* Whether [offset, offset + size) lies in [0, limit), with no overflow. */
+static inline bool trl_within(uint64_t offset, uint64_t size, uint64_t limit)
+{
+    return size <= limit && offset <= limit - size;
+}
+
+static inline void trl_cpu_relax(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}

@@ -1,0 +1,213 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * What the core asks of a rail. The shape is RDMA's: register memory, expose a range under a key,
+ * post batches of reads and writes, poll for completions. TCP and shared memory imitate it.
+ *
+ * A link is one connection of one rail to one peer. It has two queues that never wait for each
+ * other: packets, which are small, reliable and ordered, and work, which is unordered. A rail
+ * knows nothing of grants, deadlines, retries or striping. When a link fails, or must be fenced,
+ * the core closes it and makes a new one.
+ *
+ * Every slot and every upcall runs under the node's lock, on any thread, except `reg` and `dereg`.
+ * No slot waits for a peer. Upcalls are made only from `poll` and from the rail's loop callbacks,
+ * and during one the core calls nothing but `expose`, `conceal` and `flush`. Slots report failure
+ * through trl_fail. Whatever came from a peer is checked before it is used.
+ */
+#pragma once
+
+#include "base/list.h"
+#include "base/net.h"
+#include "base/settings.h"
+#include "mem/mem.h"
+
+struct trl_listener;
+struct trl_loop;
+struct trl_rail;
+
+/* These numbers cross the wire, and rank the rails: the lowest that works is used. */
+enum trl_rail_type { TRL_RAIL_SHM = 10, TRL_RAIL_VERBS = 20, TRL_RAIL_TCP = 40 };
+
+/* A rail's own description of an address or a connection, carried to the peer by the core. */
+struct trl_blob {
+    uint32_t size;
+    uint8_t bytes[188];
+};
+
+/* The first member of each rail's own link. */
+struct trl_link {
+    struct trl_rail *rail;
+    void *owner; /* the core's */
+};
+
+/* The way to a peer's rail. */
+struct trl_route {
+    const struct trl_blob *address; /* that rail's `address` */
+    /* Where the handshake reached the peer's listener. Its port means nothing on the side that
+     * was dialled. */
+    struct trl_endpoint endpoint;
+};
+
+/* What a peer needs in order to reach an exposed range: byte n of it is at `base` + n. */
+struct trl_key {
+    uint64_t id;
+    uint64_t base;
+};
+
+/* A registered or plain range, as a rail sees it. */
+struct trl_span {
+    const struct trl_mem *mem; /* what `reg` was given; it contains the range */
+    void *reg;                 /* from `reg`; NULL for memory that was not registered */
+    char *addr;
+    uint64_t size;
+};
+
+enum trl_opcode { TRL_WORK_READ, TRL_WORK_WRITE, TRL_WORK_WRITE_IMM };
+
+/* The rail's, with its blocks, from `post` until the `done` upcall or the link's close. */
+struct trl_work {
+    enum trl_opcode opcode;
+    uint32_t imm;          /* TRL_WORK_WRITE_IMM, which has one block */
+    struct trl_span local; /* block.local counts from its address */
+    struct trl_key key;    /* block.remote counts from its base */
+    const struct trl_block *blocks; /* at least one, and none is empty */
+    uint32_t count;
+    uint64_t bytes;
+    struct trl_list entry; /* free for the rail's use, like `scratch` */
+    uint64_t scratch[10];
+};
+
+struct trl_upcalls {
+    /* The bytes may be unaligned, and are valid only during the call. */
+    void (*packet)(struct trl_link *link, const void *data, size_t size);
+    /* `send` and `post` are worth trying again. Owed after each refusal by `send`. */
+    void (*writable)(struct trl_link *link);
+    /*
+     * The work has ended. TRL_OK: every byte has landed. TRL_EREVOKED: the key is dead or does
+     * not cover it. TRL_EFAULT: memory at either end is not mapped. TRL_ENOTSUP: nothing moved,
+     * since this side cannot map the source after all; the core then has it staged. For any other
+     * trouble, leave the work alone and call `failed`.
+     */
+    void (*done)(struct trl_link *link, struct trl_work *work, int status);
+    /* A peer's TRL_WORK_WRITE_IMM has landed here. */
+    void (*landed)(struct trl_link *link, uint32_t imm, uint64_t bytes);
+    /* The link is broken, and the core will close it. Repeats are harmless. */
+    void (*failed)(struct trl_link *link, const char *reason);
+};
+
+/* What a node lends its rails. It outlives them. */
+struct trl_rail_env {
+    const struct trl_settings *settings;
+    const struct trl_upcalls *up;
+    struct trl_loop *loop;
+    struct trl_listener *listener; /* the node's own port */
+};
+
+enum trl_rail_flags {
+    /* The peer's CPU serves all work, so a small op may as well ride in a packet. */
+    TRL_RAIL_SOFT = 1U << 0,
+    /* It can only read, and only between memory of one kind. To write, the core has the peer read. */
+    TRL_RAIL_PULL_ONLY = 1U << 1,
+    /* It reaches only memory that `reg` has accepted, and that locks the pages. */
+    TRL_RAIL_PINS = 1U << 2,
+};
+
+/* How the core cuts ops into work for one link. */
+struct trl_rail_pace {
+    uint64_t piece_min; /* an op is not spread in pieces smaller than this */
+    uint64_t piece_max; /* bytes in one work */
+    uint64_t window;    /* bytes in flight that keep the link busy */
+    uint32_t blocks;    /* blocks in one work */
+    uint32_t lanes;     /* works that move at the same time */
+};
+
+struct trl_rail_caps {
+    uint32_t flags;
+    uint32_t kinds;      /* bit n: it can reach memory of kind n */
+    uint32_t packet_max; /* head and body; at least 1024, and the same on every host */
+    uint32_t eager_max;  /* up to this size a copy beats a zero-copy transfer; at most 64 KiB */
+    struct trl_rail_pace host, device; /* by the memory that the work touches */
+    int numa_node;       /* -1 if unknown */
+};
+
+enum trl_rail_mood {
+    TRL_RAIL_ASLEEP, /* a descriptor in the loop, or trl_loop_wake, will announce the next event */
+    TRL_RAIL_BUSY,   /* poll again: an event waits, or will come soon and unannounced */
+};
+
+struct trl_rail_ops {
+    /* All links are closed and all memory is deregistered by then. */
+    void (*close)(struct trl_rail *rail);
+
+    /* How well this rail suits a peer's rail of the same type: above 0, higher being better, or a
+     * failure that says why not at all. The core pairs the best first, and tries others if a pair
+     * never answers. Sends nothing. */
+    int (*reach)(struct trl_rail *rail, const struct trl_route *route);
+    /* The dialling side calls `offer`, the other side `answer`, and the first side `join`. The
+     * core then proves the link with packets, and times it out itself. Upcalls may begin as soon
+     * as the slot that made the link has returned. */
+    int (*offer)(struct trl_rail *rail, const struct trl_route *route, struct trl_blob *offer,
+                 struct trl_link **link);
+    int (*answer)(struct trl_rail *rail, const struct trl_route *route,
+                  const struct trl_blob *offer, struct trl_blob *answer, struct trl_link **link);
+    int (*join)(struct trl_link *link, const struct trl_blob *answer);
+    /* The fence. When it returns, nothing posted on this link by either side touches this
+     * process's memory, no read of it that is still running succeeds, the link's keys and work
+     * are forgotten, and no upcall names it. Legal in any state. */
+    void (*disconnect)(struct trl_link *link);
+
+    /* Optional, and called with or without the lock, since registering can take seconds. `mem`
+     * stays valid until `dereg`; by then its keys are concealed and no work uses it. TRL_ENOTSUP
+     * means that the memory must be staged. A limit that was hit gives TRL_ELIMIT and is named. */
+    int (*reg)(struct trl_rail *rail, const struct trl_mem *mem, void **reg);
+    void (*dereg)(struct trl_rail *rail, void *reg);
+    /* Lets the link's peer reach `span` (never empty) with enum trl_access. A `lasting` key is a
+     * grant's, and is worth a memory window; others serve one transfer and must be cheap.
+     * TRL_ENOTSUP means that the memory must be staged. */
+    int (*expose)(struct trl_link *link, const struct trl_span *span, unsigned access, bool lasting,
+                  struct trl_key *key, void **window);
+    /* Ends a key; `window` is what `expose` stored. True if that alone has fenced it, as
+     * `disconnect` would. Otherwise the core closes the link, unless it knows the key is idle. */
+    bool (*conceal)(struct trl_link *link, void *window);
+    /* Optional. Makes what has landed in `span` through this rail visible to its device. */
+    int (*flush)(struct trl_rail *rail, const struct trl_span *span);
+
+    /* Copies head and body into one packet. TRL_EAGAIN if there is no room, or no connection yet;
+     * any other failure breaks the link. */
+    int (*send)(struct trl_link *link, const void *head, size_t head_size, const void *body,
+                size_t body_size);
+    /* Takes a prefix of the batch and returns its length. The core offers the rest again after
+     * the link's next `done` or `writable`. A failure breaks the link. */
+    int (*post)(struct trl_link *link, struct trl_work *const *work, int count);
+    /* Does a bounded amount of work and returns how many events it handled. Called in a tight
+     * loop while the rail has links. */
+    int (*poll)(struct trl_rail *rail);
+    /* The node is about to sleep, or is asleep and has just been given work. */
+    enum trl_rail_mood (*arm)(struct trl_rail *rail);
+};
+
+/* The first member of each rail's own state. */
+struct trl_rail {
+    const struct trl_rail_ops *ops;
+    const struct trl_rail_env *env;
+    struct trl_rail_caps caps;
+    struct trl_blob address;
+    /* Work that the rail's own threads are moving. While there is any, waiters leave them the
+     * cores instead of spinning. Changed under the lock. */
+    unsigned offloaded;
+    char detail[192];
+};
+
+/* One rail that a driver found: open, or NULL with the cause and the cure in trl_last_error(). */
+typedef void trl_rail_found_fn(void *context, const char *name, struct trl_rail *rail);
+
+struct trl_rail_driver {
+    const char *name;
+    enum trl_rail_type type;
+    /* `selector` is what follows "name:" in a rail list, or NULL for all that the machine has.
+     * Calls `found` at least once. Starts no thread until there is work for it. */
+    void (*open)(const struct trl_rail_env *env, const char *selector, trl_rail_found_fn *found,
+                 void *context);
+};
+
+/* Best first, ending with NULL. */
+extern const struct trl_rail_driver *const trl_rail_drivers[];
