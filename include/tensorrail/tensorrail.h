@@ -81,7 +81,13 @@ TRL_API const char *trl_status_name(int status);
 /* Why this thread's last failed call failed. Valid until the thread's next call. */
 TRL_API const char *trl_last_error(void);
 
-enum trl_log_level { TRL_LOG_OFF, TRL_LOG_ERROR, TRL_LOG_WARN, TRL_LOG_INFO, TRL_LOG_DEBUG };
+enum trl_log_level {
+    TRL_LOG_OFF,
+    TRL_LOG_ERROR,
+    TRL_LOG_WARN,
+    TRL_LOG_INFO,
+    TRL_LOG_DEBUG
+};
 typedef void trl_log_fn(void *user, int level, const char *line);
 
 /* Sends the process's log lines up to `level` to `fn`, on any thread, with no lock held.
@@ -227,7 +233,10 @@ TRL_API int trl_device_info(int index, struct trl_device_info *info);
 
 /* ---- Grants --------------------------------------------------------------------------------- */
 
-enum trl_access { TRL_READ = 1U << 0, TRL_WRITE = 1U << 1 };
+enum trl_access {
+    TRL_READ = 1U << 0,
+    TRL_WRITE = 1U << 1
+};
 
 struct trl_grant_opts {
     uint32_t struct_size;

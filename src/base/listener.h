@@ -9,7 +9,11 @@
 #define TRL_WIRE_MAGIC UINT32_C(0x4c525489) /* "\x89TRL" */
 #define TRL_WIRE_VERSION 1
 
-enum trl_purpose { TRL_PURPOSE_HANDSHAKE, TRL_PURPOSE_TCP_RAIL, TRL_PURPOSES };
+enum trl_purpose {
+    TRL_PURPOSE_HANDSHAKE,
+    TRL_PURPOSE_TCP_RAIL,
+    TRL_PURPOSES
+};
 
 /* The first bytes on every connection. Its size and first two fields hold in every version. */
 struct trl_greeting {
@@ -33,4 +37,6 @@ int trl_listener_open(struct trl_loop *loop, struct trl_endpoint *endpoint,
 /* NULL turns such callers away. */
 void trl_listener_serve(struct trl_listener *listener, enum trl_purpose purpose, trl_caller_fn *fn,
                         void *context);
+/* Gives up the port and its waiting callers, and keeps the handle. */
+void trl_listener_hang_up(struct trl_listener *listener);
 void trl_listener_close(struct trl_listener *listener);

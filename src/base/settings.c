@@ -40,7 +40,8 @@ struct setting {
 #define FIELD(name) #name, offsetof(struct trl_settings, name)
 
 static const struct setting table[] = {
-    {FIELD(timeout), &duration, "30s", "1ms", "1000000s", "deadline of an op or connect given none"},
+    {FIELD(timeout), &duration, "30s", "1ms", "1000000s",
+     "deadline of an op or connect given none"},
     {FIELD(peer_timeout), &duration, "60s", "100ms", "1000000s",
      "silence on every path after which a peer is lost"},
     {FIELD(link_timeout), &duration, "600ms", "50ms", "3600s",

@@ -7,7 +7,12 @@
 #include "base/util.h"
 
 /* These numbers cross the wire. */
-enum trl_mem_id { TRL_MEM_HOST, TRL_MEM_CUDA, TRL_MEM_EMULATED, TRL_MEM_KINDS };
+enum trl_mem_id {
+    TRL_MEM_HOST,
+    TRL_MEM_CUDA,
+    TRL_MEM_EMULATED,
+    TRL_MEM_KINDS
+};
 
 struct trl_device {
     uint16_t kind; /* enum trl_mem_id */
@@ -29,7 +34,7 @@ struct trl_dma {
     const char *method; /* for people: "dma-buf", "peer-memory", "pinned" */
     int dmabuf_fd;      /* if not -1, register this at `dmabuf_offset`, then close it */
     uint64_t dmabuf_offset;
-    void *addr; /* else register this address */
+    void *addr;          /* else register this address */
     uint64_t iova, size; /* the range to register; it covers the memory and may be wider */
 };
 
@@ -47,13 +52,14 @@ struct trl_share {
 
 /* A copy of a block list between `local`, which is on the copier's device, and `other`. */
 struct trl_copy {
-    char *local; /* block.local counts from here */
-    char *other; /* block.remote counts from here */
+    char *local;                    /* block.local counts from here */
+    char *other;                    /* block.remote counts from here */
     const struct trl_block *blocks; /* valid until the copy has ended */
     uint32_t count;
     bool to_local;
-    bool packed;    /* ignore block.remote: the blocks lie end to end in `other` */
-    bool other_host; /* `other` is host memory that `pin` has seen; else from this kind's `attach` */
+    bool packed; /* ignore block.remote: the blocks lie end to end in `other` */
+    bool
+        other_host; /* `other` is host memory that `pin` has seen; else from this kind's `attach` */
     void *token;    /* the copier's own */
 };
 

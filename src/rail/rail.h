@@ -25,7 +25,11 @@ struct trl_loop;
 struct trl_rail;
 
 /* These numbers cross the wire, and rank the rails: the lowest that works is used. */
-enum trl_rail_type { TRL_RAIL_SHM = 10, TRL_RAIL_VERBS = 20, TRL_RAIL_TCP = 40 };
+enum trl_rail_type {
+    TRL_RAIL_SHM = 10,
+    TRL_RAIL_VERBS = 20,
+    TRL_RAIL_TCP = 40
+};
 
 /* A rail's own description of an address or a connection, carried to the peer by the core. */
 struct trl_blob {
@@ -61,14 +65,18 @@ struct trl_span {
     uint64_t size;
 };
 
-enum trl_opcode { TRL_WORK_READ, TRL_WORK_WRITE, TRL_WORK_WRITE_IMM };
+enum trl_opcode {
+    TRL_WORK_READ,
+    TRL_WORK_WRITE,
+    TRL_WORK_WRITE_IMM
+};
 
 /* The rail's, with its blocks, from `post` until the `done` upcall or the link's close. */
 struct trl_work {
     enum trl_opcode opcode;
-    uint32_t imm;          /* TRL_WORK_WRITE_IMM, which has one block */
-    struct trl_span local; /* block.local counts from its address */
-    struct trl_key key;    /* block.remote counts from its base */
+    uint32_t imm;                   /* TRL_WORK_WRITE_IMM, which has one block */
+    struct trl_span local;          /* block.local counts from its address */
+    struct trl_key key;             /* block.remote counts from its base */
     const struct trl_block *blocks; /* at least one, and none is empty */
     uint32_t count;
     uint64_t bytes;
@@ -105,7 +113,8 @@ struct trl_rail_env {
 enum trl_rail_flags {
     /* The peer's CPU serves all work, so a small op may as well ride in a packet. */
     TRL_RAIL_SOFT = 1U << 0,
-    /* It can only read, and only between memory of one kind. To write, the core has the peer read. */
+    /* It can only read, and only between memory of one kind. To write, the core has the peer read.
+     */
     TRL_RAIL_PULL_ONLY = 1U << 1,
     /* It reaches only memory that `reg` has accepted, and that locks the pages. */
     TRL_RAIL_PINS = 1U << 2,
@@ -126,7 +135,7 @@ struct trl_rail_caps {
     uint32_t packet_max; /* head and body; at least 1024, and the same on every host */
     uint32_t eager_max;  /* up to this size a copy beats a zero-copy transfer; at most 64 KiB */
     struct trl_rail_pace host, device; /* by the memory that the work touches */
-    int numa_node;       /* -1 if unknown */
+    int numa_node;                     /* -1 if unknown */
 };
 
 enum trl_rail_mood {
