@@ -1,5 +1,12 @@
+# SPDX-License-Identifier: Apache-2.0
 cmake_minimum_required(VERSION 3.21)
-project(tensorrail VERSION 0.1.0 LANGUAGES C)
+project(tensorrail VERSION 0.1.0 LANGUAGES C
+        DESCRIPTION "Moves tensors between GPUs and hosts over RDMA, TCP and shared memory")
+
+option(TRL_TESTS "Build the tests, which need cmocka" OFF)
+option(TRL_LTO "Optimise across files, where the compiler can" OFF)
+option(TRL_WERROR "Treat warnings as errors" ON)
+set(TRL_SANITIZE "" CACHE STRING "A value for -fsanitize=")
 
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_STANDARD_REQUIRED ON)
@@ -7,24 +14,66 @@ set(CMAKE_C_EXTENSIONS OFF)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
-set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
-set(TRL_SANITIZE "" CACHE STRING "A value for -fsanitize=")
+# Programs lie beside the library and find it there, so a copy of the build folder runs anywhere.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+include(GNUInstallDirs)
+file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set(CMAKE_INSTALL_RPATH $ORIGIN/${bin_to_lib})
+
 add_compile_definitions(_GNU_SOURCE)
-add_compile_options(-Wall -Wextra -Wshadow -Wvla -Wstrict-prototypes -Wmissing-prototypes -Werror)
+add_compile_options(-Wall -Wextra -Wshadow -Wvla -Wstrict-prototypes -Wmissing-prototypes)
+if(TRL_WERROR)
+  add_compile_options(-Werror)
+endif()
 if(TRL_SANITIZE)
   add_compile_options(-fsanitize=${TRL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${TRL_SANITIZE})
+else()
+  # Ubuntu's compiler has this on and Debian's off, and it changes what they warn about.
+  add_compile_options("$<$<NOT:$<CONFIG:Debug>>:-U_FORTIFY_SOURCE;-D_FORTIFY_SOURCE=2>")
 endif()
 
 find_package(Threads REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 
+# Programs that drive the library's insides, such as fuzzers, link these objects.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
-add_library(tensorrail SHARED ${sources})
-target_include_directories(tensorrail PUBLIC include PRIVATE src)
-target_link_libraries(tensorrail PRIVATE Threads::Threads OpenSSL::Crypto ${CMAKE_DL_LIBS})
+add_library(tensorrail_objects OBJECT ${sources})
+target_include_directories(tensorrail_objects PUBLIC include src)
+target_compile_options(tensorrail_objects PRIVATE -fno-semantic-interposition -fno-plt)
+target_link_libraries(tensorrail_objects PUBLIC Threads::Threads OpenSSL::Crypto ${CMAKE_DL_LIBS})
+
+set(version_script ${PROJECT_SOURCE_DIR}/cmake/tensorrail.map)
+add_library(tensorrail SHARED)
+add_library(tensorrail::tensorrail ALIAS tensorrail)
+target_link_libraries(tensorrail PRIVATE tensorrail_objects)
+target_include_directories(tensorrail PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_options(tensorrail PRIVATE LINKER:--version-script=${version_script}
+                    LINKER:-z,relro,-z,now,--as-needed)
+set_target_properties(tensorrail PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR} INSTALL_RPATH ""
+                      LINK_DEPENDS ${version_script})
+
+if(TRL_LTO)
+  include(CheckIPOSupported)
+  check_ipo_supported(RESULT lto)
+  set_target_properties(tensorrail tensorrail_objects PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${lto})
+endif()
+
+include(cmake/install.cmake)
+
+set(folders cli)
+if(TRL_TESTS)
+  enable_testing()
+  list(APPEND folders tests tests/verbs tests/gpu)
+endif()
+foreach(folder IN LISTS folders)
+  file(GLOB present CONFIGURE_DEPENDS ${folder}/CMakeLists.txt)
+  if(present)
+    add_subdirectory(${folder})
+  endif()
+endforeach()

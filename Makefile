@@ -1,0 +1,35 @@
+# SPDX-License-Identifier: Apache-2.0
+# A thin front to CMake's presets. docs/testing.md describes the targets.
+PREFIX ?= /usr/local
+
+.PHONY: all demo test lint format install clean
+.NOTPARALLEL:
+
+all: build/build.ninja
+	@cmake --build --preset release
+
+build/build.ninja:
+	@cmake --preset release
+
+demo:
+	@scripts/install-deps build
+	@$(MAKE) --no-print-directory all
+	@examples/demo.sh
+
+test:
+	@scripts/install-deps build lint test
+	@tests/run
+
+lint:
+	@scripts/install-deps build lint
+	@scripts/lint
+
+format:
+	@scripts/install-deps lint
+	@scripts/lint --fix
+
+install: all
+	@DESTDIR="$(DESTDIR)" cmake --install build --prefix "$(PREFIX)"
+
+clean:
+	rm -rf build build-asan build-tsan

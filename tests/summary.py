@@ -1,0 +1,77 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Usage: summary.py REPORTS STAGE:STATUS:SECONDS...
+
+Adds up the JUnit reports of tests/run, and lists every skip and failure. A test that runs many
+cases prints "cases: N passed, N failed, N skipped" and is counted by those lines.
+"""
+
+import re
+import sys
+from collections import Counter
+from pathlib import Path
+from xml.etree import ElementTree
+
+KINDS = ("passed", "failed", "skipped")
+CASES = re.compile(r"cases: (\d+) passed, (\d+) failed, (\d+) skipped")
+SKIP = re.compile(r"skip: (.*)")
+
+
+def count_test(stage: str, test: ElementTree.Element) -> Counter[str]:
+    name = f"{stage}: {test.get('name')}"
+    output = test.findtext("system-out") or ""
+    counts: Counter[str] = Counter()
+    for numbers in CASES.findall(output):
+        counts.update(dict(zip(KINDS, map(int, numbers), strict=True)))
+
+    reasons = Counter(SKIP.findall(output))
+    skipped = test.find("skipped")
+    # CTest also files a test that it could not start as skipped.
+    unstarted = test.get("status") == "notrun" and not (
+        skipped is not None and skipped.get("message", "").startswith("SKIP_")
+    )
+    if unstarted or test.find("failure") is not None or test.find("error") is not None:
+        counts["failed"] = max(counts["failed"], 1)
+        print(f"FAILED  {name}")
+    elif skipped is not None:
+        counts["skipped"] = max(counts["skipped"], 1)
+        reasons = reasons or Counter([skipped.get("message", "")])
+    elif not counts:
+        counts["passed"] = 1
+    for reason, times in reasons.items():
+        print(f"skipped {name}: {reason}" + (f" ({times} cases)" if times > 1 else ""))
+    return counts
+
+
+def count_stage(reports: Path, stage: str, succeeded: bool) -> Counter[str]:
+    report = reports / f"{stage}.xml"
+    counts: Counter[str] = Counter()
+    if report.exists():
+        for test in ElementTree.parse(report).iter("testcase"):
+            counts.update(count_test(stage, test))
+    elif succeeded:
+        counts["passed"] = 1
+    if not succeeded and not counts["failed"]:
+        counts["failed"] = 1
+        print(f"FAILED  {stage}")
+    return counts
+
+
+def describe(counts: Counter[str]) -> str:
+    return ", ".join(f"{counts[kind]} {kind}" for kind in KINDS)
+
+
+def main(reports: str, *outcomes: str) -> int:
+    print("==== summary")
+    total: Counter[str] = Counter()
+    lines = []
+    for outcome in outcomes:
+        stage, status, seconds = outcome.rsplit(":", 2)
+        counts = count_stage(Path(reports), stage, status == "0")
+        total.update(counts)
+        lines.append(f"{stage:8}{seconds:>4} s  {describe(counts)}")
+    print(*lines, describe(total), sep="\n")
+    return 1 if total["failed"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
