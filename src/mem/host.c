@@ -1,0 +1,139 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Host memory. Where it is a file's mapping, `priv` is the start of that mapping. */
+#include <errno.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <linux/mempolicy.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "mem/kinds.h"
+#include "mem/memfd.h"
+
+#define NUMA_NODES 1024
+
+static int host_identify(void *addr, uint64_t size, struct trl_mem *mem)
+{
+    /* This flushes nothing. It walks the range's mappings, not its pages, and fails at a hole. */
+    struct trl_pages pages = trl_pages_of(addr, size, (uint64_t)getpagesize());
+    if (size && syscall(SYS_msync, pages.addr, pages.size, MS_ASYNC) && errno == ENOMEM)
+        return trl_fail(TRL_EFAULT,
+                        "the %" PRIu64 " bytes at %p are not all mapped; check the address and "
+                        "the size",
+                        size, addr);
+    *mem = (struct trl_mem){.fd = -1, .addr = addr, .size = size};
+    return TRL_OK;
+}
+
+/* Only a preference: containers often forbid the call, and a full node must spill over. */
+static void prefer_node(char *addr, uint64_t size, int node)
+{
+    unsigned long mask[NUMA_NODES / LONG_BIT] = {0};
+    if (node < 0 || node >= NUMA_NODES)
+        return;
+    mask[node / LONG_BIT] = 1UL << (node % LONG_BIT);
+    syscall(SYS_mbind, addr, size, MPOL_PREFERRED, mask, NUMA_NODES + 1UL, 0U);
+}
+
+static int host_alloc(unsigned index, uint64_t size, int numa_node, struct trl_mem *mem)
+{
+    (void)index;
+    char *addr = NULL;
+    int fd = trl_memfd_create("tensorrail", size, &addr);
+    if (fd < 0)
+        return fd;
+    prefer_node(addr, size, numa_node);
+    *mem = (struct trl_mem){.fd = fd, .addr = addr, .size = size, .priv = addr};
+    return TRL_OK;
+}
+
+static void host_free(struct trl_mem *mem)
+{
+    munmap(mem->addr, mem->size);
+    close(mem->fd);
+}
+
+static int host_store(const struct trl_mem *mem, char *to, const void *from, uint64_t size)
+{
+    (void)mem;
+    if (size)
+        memmove(to, from, size);
+    return TRL_OK;
+}
+
+static int host_load(const struct trl_mem *mem, void *to, const char *from, uint64_t size)
+{
+    return host_store(mem, to, from, size);
+}
+
+static int host_dma(const struct trl_mem *mem, unsigned attempt, struct trl_dma *dma)
+{
+    if (attempt)
+        return TRL_EAGAIN;
+    *dma = (struct trl_dma){.method = "pinned",
+                            .dmabuf_fd = -1,
+                            .addr = mem->addr,
+                            .iova = (uintptr_t)mem->addr,
+                            .size = mem->size};
+    return TRL_OK;
+}
+
+static int host_share(const struct trl_mem *mem, struct trl_share *share)
+{
+    if (mem->fd < 0)
+        return trl_fail(TRL_ENOTSUP, "peers can map host memory only if trl_region_alloc made it");
+    return trl_memfd_share(mem->fd, (uint64_t)(mem->addr - (char *)mem->priv), mem, share);
+}
+
+static int host_attach(const struct trl_share *share, unsigned index, struct trl_mem *mem)
+{
+    (void)index;
+    uint64_t offset = 0;
+    char *base = NULL;
+    int status = trl_memfd_check(share, TRL_MEM_HOST, &offset);
+    if (!status)
+        status = trl_memfd_map(share->fds[0], offset + share->size, PROT_READ, &base);
+    if (status)
+        return status;
+    *mem = (struct trl_mem){
+        .read_only = true, .fd = -1, .addr = base + offset, .size = share->size, .priv = base};
+    return TRL_OK;
+}
+
+static void host_detach(struct trl_mem *mem)
+{
+    munmap(mem->priv, (size_t)(mem->addr - (char *)mem->priv) + mem->size);
+}
+
+static int host_copy_start(struct trl_copier *copier, struct trl_copy *copy)
+{
+    (void)copier;
+    trl_copy_now(copy, copy->local, copy->other);
+    return TRL_OK;
+}
+
+static int host_copy_test(struct trl_copier *copier, struct trl_copy *copy, bool wait)
+{
+    (void)copier, (void)copy, (void)wait;
+    return TRL_OK;
+}
+
+const struct trl_mem_kind trl_mem_host = {
+    .name = "cpu",
+    .identify = host_identify,
+    .alloc = host_alloc,
+    .free = host_free,
+    .store = host_store,
+    .load = host_load,
+    .dma = host_dma,
+    .share = host_share,
+    .attach = host_attach,
+    .detach = host_detach,
+    .copier_open = trl_stateless_copier_open,
+    .copier_close = trl_stateless_copier_close,
+    .copy_start = host_copy_start,
+    .copy_test = host_copy_test,
+};

@@ -1,0 +1,133 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "mem/mem.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "mem/kinds.h"
+
+const struct trl_mem_kind *const trl_mem_kinds[TRL_MEM_KINDS] = {
+    [TRL_MEM_HOST] = &trl_mem_host,
+    [TRL_MEM_EMULATED] = &trl_mem_emulated,
+};
+
+struct trl_copier_entry {
+    struct trl_copier_entry *next;
+    struct trl_device device;
+    struct trl_copier *copier;
+};
+
+/* Reads "" or ":N". */
+static bool parse_index(const char *text, uint16_t *index)
+{
+    *index = 0;
+    if (!*text)
+        return true;
+    size_t digits = strspn(text + 1, "0123456789");
+    if (*text != ':' || !digits || digits > 4 || text[1 + digits])
+        return false;
+    *index = (uint16_t)strtoul(text + 1, NULL, 10);
+    return true;
+}
+
+int trl_device_parse(const char *text, struct trl_device *device)
+{
+    for (unsigned kind = 0; kind < TRL_MEM_KINDS; kind++) {
+        if (!trl_mem_kinds[kind])
+            continue;
+        const char *name = trl_mem_kinds[kind]->name;
+        size_t length = strlen(name);
+        uint16_t index = 0;
+        if (strncmp(text, name, length) != 0)
+            continue;
+        if (trl_mem_kinds[kind]->count ? parse_index(text + length, &index) : !text[length]) {
+            *device = (struct trl_device){(uint16_t)kind, index};
+            return TRL_OK;
+        }
+    }
+    return trl_fail(TRL_EINVAL, "unknown device \"%.64s\"; use cpu, cuda:N or emulated", text);
+}
+
+void trl_device_text(struct trl_device device, char *text, size_t capacity)
+{
+    const struct trl_mem_kind *kind = trl_mem_kinds[device.kind];
+    if (kind->count)
+        snprintf(text, capacity, "%s:%u", kind->name, device.index);
+    else
+        snprintf(text, capacity, "%s", kind->name);
+}
+
+int trl_mem_identify(void *addr, uint64_t size, struct trl_mem *mem)
+{
+    if (size > (uint64_t)INT64_MAX || (uintptr_t)addr > (uint64_t)INT64_MAX - size)
+        return trl_fail(TRL_EFAULT, "the %" PRIu64 " bytes at %p are not mapped", size, addr);
+    /* The host comes last: a device's addresses are mapped too, though without access. */
+    for (unsigned kind = TRL_MEM_KINDS - 1; kind != TRL_MEM_HOST; kind--) {
+        if (!trl_mem_kinds[kind])
+            continue;
+        int status = trl_mem_kinds[kind]->identify(addr, size, mem);
+        if (status != TRL_EAGAIN)
+            return status;
+    }
+    return trl_mem_host.identify(addr, size, mem);
+}
+
+void trl_copy_now(const struct trl_copy *copy, char *local, char *other)
+{
+    uint64_t packed = 0;
+    for (uint32_t i = 0; i < copy->count; i++) {
+        const struct trl_block *block = &copy->blocks[i];
+        char *near = local + block->local;
+        char *far = other + (copy->packed ? packed : block->remote);
+        memmove(copy->to_local ? near : far, copy->to_local ? far : near, block->size);
+        packed += block->size;
+    }
+}
+
+int trl_stateless_copier_open(unsigned index, struct trl_copier **copier)
+{
+    (void)index;
+    static max_align_t stateless;
+    *copier = (struct trl_copier *)&stateless;
+    return TRL_OK;
+}
+
+void trl_stateless_copier_close(struct trl_copier *copier)
+{
+    (void)copier;
+}
+
+int trl_copiers_get(struct trl_copiers *set, struct trl_device device, struct trl_copier **copier)
+{
+    struct trl_copier_entry *entry = set->first;
+    while (entry && !trl_device_equal(entry->device, device))
+        entry = entry->next;
+    if (!entry) {
+        entry = malloc(sizeof(*entry));
+        if (!entry)
+            return trl_fail_memory();
+        int status = trl_mem_kinds[device.kind]->copier_open(device.index, &entry->copier);
+        if (status) {
+            free(entry);
+            return status;
+        }
+        entry->device = device;
+        entry->next = set->first;
+        set->first = entry;
+    }
+    *copier = entry->copier;
+    return TRL_OK;
+}
+
+void trl_copiers_close(struct trl_copiers *set)
+{
+    while (set->first) {
+        struct trl_copier_entry *entry = set->first;
+        set->first = entry->next;
+        trl_mem_kinds[entry->device.kind]->copier_close(entry->copier);
+        free(entry);
+    }
+}
