@@ -1,0 +1,112 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "rail/tcp/keys.h"
+
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "base/os.h"
+
+/* Shelf n holds the slots from FIRST_SLOT << n to just under twice that, so no id is 0. */
+#define FIRST_BITS 4
+#define FIRST_SLOT (1U << FIRST_BITS)
+#define SLOT_BITS (FIRST_BITS + TRL_TCP_KEY_SHELVES)
+#define SLOT_MASK ((1U << SLOT_BITS) - 1)
+
+void trl_tcp_keys_init(struct trl_tcp_keys *keys)
+{
+    *keys = (struct trl_tcp_keys){0};
+    pthread_mutex_init(&keys->lock, NULL);
+    pthread_cond_init(&keys->unpinned, NULL);
+}
+
+void trl_tcp_keys_free(struct trl_tcp_keys *keys)
+{
+    for (unsigned i = 0; i < keys->shelf_count; i++)
+        free(keys->shelves[i]);
+    pthread_cond_destroy(&keys->unpinned);
+    pthread_mutex_destroy(&keys->lock);
+}
+
+static int add_shelf(struct trl_tcp_keys *keys)
+{
+    uint32_t count = FIRST_SLOT << keys->shelf_count;
+    if (keys->shelf_count == TRL_TCP_KEY_SHELVES)
+        return trl_fail(TRL_ELIMIT, "a TCP link holds at most %u keys; revoke some grants",
+                        count - FIRST_SLOT);
+    struct trl_tcp_key *shelf = calloc(count, sizeof(*shelf));
+    if (!shelf)
+        return trl_fail_memory();
+    for (uint32_t i = 0; i < count; i++) {
+        shelf[i].slot = count + i;
+        shelf[i].next_free = i + 1 < count ? &shelf[i + 1] : NULL;
+    }
+    keys->free = shelf;
+    atomic_store(&keys->shelves[keys->shelf_count++], shelf);
+    return TRL_OK;
+}
+
+int trl_tcp_key_make(struct trl_tcp_keys *keys, char *addr, uint64_t size, unsigned access,
+                     struct trl_tcp_key **key)
+{
+    int status = keys->free ? TRL_OK : add_shelf(keys);
+    if (!status && !keys->random_left)
+        status = trl_random(keys->random, sizeof(keys->random));
+    if (status)
+        return status;
+    keys->random_left = (keys->random_left ? keys->random_left : TRL_COUNT(keys->random)) - 1;
+
+    struct trl_tcp_key *made = keys->free;
+    keys->free = made->next_free;
+    made->addr = addr;
+    made->size = size;
+    made->access = access;
+    atomic_store_explicit(&made->id, keys->random[keys->random_left] << SLOT_BITS | made->slot,
+                          memory_order_release);
+    *key = made;
+    return TRL_OK;
+}
+
+/* This side clears the id and then reads the pins; a pin counts itself and then reads the id. All
+ * four are sequentially consistent, so one of the two sees the other. */
+void trl_tcp_key_end(struct trl_tcp_keys *keys, struct trl_tcp_key *key)
+{
+    atomic_store(&key->id, 0);
+    if (atomic_load(&key->pins)) {
+        pthread_mutex_lock(&keys->lock);
+        while (atomic_load(&key->pins))
+            pthread_cond_wait(&keys->unpinned, &keys->lock);
+        pthread_mutex_unlock(&keys->lock);
+    }
+    key->next_free = keys->free;
+    keys->free = key;
+}
+
+struct trl_tcp_key *trl_tcp_key_pin(struct trl_tcp_keys *keys, uint64_t id)
+{
+    uint32_t slot = id & SLOT_MASK;
+    if (slot < FIRST_SLOT)
+        return NULL;
+    unsigned top = 31 - (unsigned)__builtin_clz(slot);
+    struct trl_tcp_key *shelf = atomic_load(&keys->shelves[top - FIRST_BITS]);
+    if (!shelf)
+        return NULL;
+
+    /* Look first, so that a flood of dead ids cannot keep trl_tcp_key_end waiting. */
+    struct trl_tcp_key *key = &shelf[slot - (1U << top)];
+    if (atomic_load(&key->id) != id)
+        return NULL;
+    atomic_fetch_add(&key->pins, 1);
+    if (trl_likely(atomic_load(&key->id) == id))
+        return key;
+    trl_tcp_key_unpin(keys, key);
+    return NULL;
+}
+
+void trl_tcp_key_unpin(struct trl_tcp_keys *keys, struct trl_tcp_key *key)
+{
+    if (atomic_fetch_sub(&key->pins, 1) == 1 && !atomic_load(&key->id)) {
+        pthread_mutex_lock(&keys->lock);
+        pthread_cond_broadcast(&keys->unpinned);
+        pthread_mutex_unlock(&keys->lock);
+    }
+}

@@ -1,0 +1,46 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The memory that one link's peer may reach. Keys are made and ended under the node's lock. Any
+ * thread may pin one, for the length of one non-blocking system call. */
+#pragma once
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "base/util.h"
+
+#define TRL_TCP_KEY_SHELVES 20
+
+struct trl_tcp_key {
+    _Atomic uint64_t id; /* random bits above the slot's number; 0 while the slot is free */
+    atomic_uint pins;
+    uint32_t slot;
+    /* Readable while pinned. */
+    unsigned access;
+    char *addr;
+    uint64_t size;
+    struct trl_tcp_key *next_free;
+};
+
+struct trl_tcp_keys {
+    /* Each shelf is twice the last. None moves or goes, so a look-up takes no lock. */
+    struct trl_tcp_key *_Atomic shelves[TRL_TCP_KEY_SHELVES];
+    unsigned shelf_count;
+    struct trl_tcp_key *free;
+    uint64_t random[64];
+    unsigned random_left;
+    pthread_mutex_t lock;
+    pthread_cond_t unpinned;
+};
+
+void trl_tcp_keys_init(struct trl_tcp_keys *keys);
+/* No thread may use the table any more. */
+void trl_tcp_keys_free(struct trl_tcp_keys *keys);
+
+int trl_tcp_key_make(struct trl_tcp_keys *keys, char *addr, uint64_t size, unsigned access,
+                     struct trl_tcp_key **key);
+/* Returns once the key is unpinned, and it cannot be pinned again. */
+void trl_tcp_key_end(struct trl_tcp_keys *keys, struct trl_tcp_key *key);
+
+/* NULL unless `id`, which may be anything, is a live key's. */
+struct trl_tcp_key *trl_tcp_key_pin(struct trl_tcp_keys *keys, uint64_t id);
+void trl_tcp_key_unpin(struct trl_tcp_keys *keys, struct trl_tcp_key *key);

@@ -1,0 +1,82 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The TCP rail's state, and its links. All of it is under the node's lock. */
+#pragma once
+
+#include "base/framer.h"
+#include "base/listener.h"
+#include "rail/tcp/lane.h"
+
+#define TRL_TCP_WORKERS_MAX 64
+
+struct trl_tcp_rail {
+    struct trl_rail base;
+    struct trl_endpoint home; /* a named rail's own port; version 0 for the plain rail */
+    unsigned prefix_bits;
+    struct trl_listener *listener;
+    unsigned bulk; /* streams that it wants for a link */
+
+    struct trl_tcp_mail mail;
+    struct trl_tcp_engine *near; /* its loop also has the packet sockets and the dials */
+    struct trl_watch nest;       /* that loop, within the node's */
+    struct trl_tcp_engine *workers[TRL_TCP_WORKERS_MAX];
+    unsigned next_worker;
+
+    struct trl_list answered; /* links that take callers, newest first */
+    struct trl_tcp_link *hot; /* the last to get a packet */
+    unsigned blind_polls;     /* left before the other sockets are looked at */
+    char scratch[TRL_FRAME_SCRATCH];
+};
+
+struct trl_tcp_link {
+    struct trl_link base;
+    struct trl_tcp_rail *rail;
+    struct trl_list entry;
+    bool dials;  /* this side made the offer */
+    bool proven; /* the packet socket is known to lead to the peer */
+    bool broken;
+    struct trl_endpoint to;
+    struct trl_tcp_cookie offer, answer;
+    struct trl_list dialling;
+    bool claimed[TRL_TCP_SOCKETS];
+
+    struct trl_watch packets;
+    struct trl_framer framer;
+
+    unsigned bulk, first_worker;
+    struct trl_tcp_lane *lanes[TRL_TCP_SOCKETS]; /* by enum trl_tcp_socket, made on first use */
+    struct trl_tcp_keys keys;
+};
+
+static inline struct trl_tcp_rail *trl_tcp_rail_of(struct trl_rail *rail)
+{
+    return trl_container(rail, struct trl_tcp_rail, base);
+}
+
+static inline struct trl_tcp_link *trl_tcp_link_of(struct trl_link *link)
+{
+    return trl_container(link, struct trl_tcp_link, base);
+}
+
+/* connect.c: how a link comes by its sockets. */
+int trl_tcp_reach(struct trl_rail *base, const struct trl_route *route);
+int trl_tcp_offer(struct trl_rail *base, const struct trl_route *route, struct trl_blob *offer,
+                  struct trl_link **made);
+int trl_tcp_answer(struct trl_rail *base, const struct trl_route *route,
+                   const struct trl_blob *offer, struct trl_blob *answer, struct trl_link **made);
+int trl_tcp_join(struct trl_link *base, const struct trl_blob *answer);
+void trl_tcp_disconnect(struct trl_link *base);
+trl_caller_fn trl_tcp_caller;
+/* Makes the lane, if need be, and sees to it that a socket follows. */
+int trl_tcp_need_lane(struct trl_tcp_link *link, unsigned socket);
+
+/* link.c: what moves on them. */
+int trl_tcp_send(struct trl_link *base, const void *head, size_t head_size, const void *body,
+                 size_t body_size);
+int trl_tcp_post(struct trl_link *base, struct trl_work *const *work, int count);
+void trl_tcp_packets_ready(struct trl_watch *watch, uint32_t events);
+/* Reads the packet socket once. True if it had anything. */
+bool trl_tcp_read_packets(struct trl_tcp_link *link);
+/* Makes the upcalls that lanes have asked for, and returns how many lanes had. */
+int trl_tcp_deliver(struct trl_tcp_rail *rail);
+/* Tells the core, with trl_last_error() as the reason. Only where upcalls are allowed. */
+void trl_tcp_link_fail(struct trl_tcp_link *link);

@@ -1,0 +1,444 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "rail/tcp/stream.h"
+
+#include <stdlib.h>
+
+#include "base/error.h"
+
+#define SPARE_JOBS_MAX (16 * TRL_TCP_DEPTH)
+
+/* A peer's request. Its frame first takes the request in, and then carries the answer. */
+struct trl_tcp_job {
+    struct trl_tcp_frame frame;
+    struct trl_tcp_job *next_spare;
+    struct trl_block blocks[TRL_TCP_BLOCKS];
+};
+
+_Static_assert(sizeof(struct trl_tcp_frame) <= sizeof(((struct trl_work *)0)->scratch),
+               "a work has room for its frame");
+
+static char zeros[sizeof(((struct trl_tcp_kit *)0)->sink)]; /* not const, to stay out of the file */
+
+/* ---- Frames --------------------------------------------------------------------------------- */
+
+static bool is_request(const struct trl_tcp_header *header)
+{
+    return header->type >= TRL_TCP_WRITE && header->type <= TRL_TCP_READ;
+}
+
+static bool is_answer(const struct trl_tcp_header *header)
+{
+    return header->type == TRL_TCP_DATA || header->type == TRL_TCP_ACK;
+}
+
+static bool has_payload(const struct trl_tcp_header *header)
+{
+    return header->type == TRL_TCP_WRITE || header->type == TRL_TCP_WRITE_IMM ||
+           header->type == TRL_TCP_DATA;
+}
+
+static uint64_t list_size(const struct trl_tcp_header *header)
+{
+    return header->count > 1 ? header->count * sizeof(struct trl_block) : 0;
+}
+
+static uint64_t frame_size(const struct trl_tcp_header *header)
+{
+    return sizeof(*header) + list_size(header) + (has_payload(header) ? header->size + 1 : 0);
+}
+
+static struct trl_tcp_frame *first_frame(struct trl_list *list)
+{
+    return trl_list_first(list, struct trl_tcp_frame, entry);
+}
+
+struct trl_tcp_frame *trl_tcp_frame_of(struct trl_work *work)
+{
+    static const uint8_t types[] = {[TRL_WORK_READ] = TRL_TCP_READ,
+                                    [TRL_WORK_WRITE] = TRL_TCP_WRITE,
+                                    [TRL_WORK_WRITE_IMM] = TRL_TCP_WRITE_IMM};
+    struct trl_tcp_frame *frame = (void *)work->scratch;
+    *frame = (struct trl_tcp_frame){
+        .header = {.type = types[work->opcode],
+                   .count = (uint16_t)work->count,
+                   .imm = work->opcode == TRL_WORK_WRITE_IMM ? work->imm : 0,
+                   .key = work->key.id,
+                   .offset = work->key.base + (work->count == 1 ? work->blocks[0].remote : 0),
+                   .size = work->bytes},
+        .memory = work->local.addr,
+        .blocks = work->blocks,
+        .count = work->count,
+    };
+    return frame;
+}
+
+static struct trl_tcp_job *job_of(struct trl_tcp_frame *frame)
+{
+    return trl_container(frame, struct trl_tcp_job, frame);
+}
+
+static struct trl_tcp_job *job_take(struct trl_tcp_stream *stream)
+{
+    struct trl_tcp_kit *kit = stream->kit;
+    struct trl_tcp_job *job = kit->spare;
+    if (job) {
+        kit->spare = job->next_spare;
+        kit->spare_count--;
+    } else {
+        job = malloc(sizeof(*job));
+    }
+    stream->jobs += job != NULL;
+    return job;
+}
+
+static void job_give(struct trl_tcp_stream *stream, struct trl_tcp_job *job)
+{
+    struct trl_tcp_kit *kit = stream->kit;
+    stream->jobs--;
+    if (kit->spare_count == SPARE_JOBS_MAX) {
+        free(job);
+        return;
+    }
+    job->next_spare = kit->spare;
+    kit->spare = job;
+    kit->spare_count++;
+}
+
+void trl_tcp_kit_free(struct trl_tcp_kit *kit)
+{
+    while (kit->spare) {
+        struct trl_tcp_job *job = kit->spare;
+        kit->spare = job->next_spare;
+        free(job);
+    }
+}
+
+void trl_tcp_stream_init(struct trl_tcp_stream *stream, struct trl_tcp_keys *keys,
+                         struct trl_tcp_kit *kit)
+{
+    *stream = (struct trl_tcp_stream){.keys = keys, .kit = kit};
+    trl_list_init(&stream->outgoing);
+    trl_list_init(&stream->awaiting);
+    trl_list_init(&stream->done);
+}
+
+void trl_tcp_stream_free(struct trl_tcp_stream *stream)
+{
+    trl_list_each (frame, &stream->outgoing, struct trl_tcp_frame, entry)
+        if (is_answer(&frame->header))
+            free(job_of(frame));
+    if (stream->incoming && stream->incoming != first_frame(&stream->awaiting))
+        free(job_of(stream->incoming));
+    trl_tcp_stream_init(stream, NULL, NULL);
+}
+
+/* ---- Vectors -------------------------------------------------------------------------------- */
+
+/* A vector is always laid out from the start of a frame or phase, less what has already moved.
+ * That is cheap beside the copy, and leaves a byte count as the only cursor. */
+static void vector_start(struct trl_tcp_kit *kit, uint64_t skip, uint64_t limit)
+{
+    kit->iov_count = kit->frames = 0;
+    kit->skip = skip;
+    kit->room = limit;
+}
+
+static bool vector_full(const struct trl_tcp_kit *kit)
+{
+    return !kit->room || kit->iov_count == TRL_COUNT(kit->iov);
+}
+
+static void vector_add(struct trl_tcp_kit *kit, const void *bytes, uint64_t size)
+{
+    uint64_t skip = trl_min(kit->skip, size);
+    kit->skip -= skip;
+    if (skip == size || vector_full(kit))
+        return;
+    size = trl_min(size - skip, kit->room);
+    kit->iov[kit->iov_count++] = (struct iovec){(char *)bytes + skip, size};
+    kit->room -= size;
+}
+
+/* A frame that has failed uses `filler` in place of its memory. */
+static void vector_add_payload(struct trl_tcp_kit *kit, const struct trl_tcp_frame *frame,
+                               const char *filler)
+{
+    if (trl_likely(!frame->status)) {
+        for (uint32_t i = 0; i < frame->count && !vector_full(kit); i++)
+            vector_add(kit, frame->memory + frame->blocks[i].local, frame->blocks[i].size);
+        return;
+    }
+    for (uint64_t at = 0; at < frame->header.size && !vector_full(kit); at += sizeof(zeros))
+        vector_add(kit, filler, trl_min(frame->header.size - at, sizeof(zeros)));
+}
+
+/* Holds the frame's memory until `unpin`, or fails the frame. */
+static void pin(struct trl_tcp_stream *stream, struct trl_tcp_frame *frame)
+{
+    if (!frame->key || frame->status)
+        return;
+    struct trl_tcp_key *key = trl_tcp_key_pin(stream->keys, frame->key);
+    if (key)
+        stream->kit->pins[stream->kit->pin_count++] = key;
+    else
+        frame->status = TRL_EREVOKED;
+}
+
+static void unpin(struct trl_tcp_stream *stream)
+{
+    struct trl_tcp_kit *kit = stream->kit;
+    while (kit->pin_count)
+        trl_tcp_key_unpin(stream->keys, kit->pins[--kit->pin_count]);
+}
+
+/* ---- Sending -------------------------------------------------------------------------------- */
+
+static void make_ack(struct trl_tcp_frame *frame)
+{
+    frame->header = (struct trl_tcp_header){.type = TRL_TCP_ACK, .status = frame->status};
+    frame->key = 0;
+}
+
+uint64_t trl_tcp_stream_gather(struct trl_tcp_stream *stream, uint64_t limit)
+{
+    struct trl_tcp_kit *kit = stream->kit;
+    vector_start(kit, stream->sent, limit);
+    trl_list_each (frame, &stream->outgoing, struct trl_tcp_frame, entry) {
+        /* The verdict goes out under the pin too, so a read that ends after a revoke fails. */
+        pin(stream, frame);
+        if (frame->status && frame->header.type == TRL_TCP_DATA && !kit->skip)
+            make_ack(frame);
+        vector_add(kit, &frame->header, sizeof(frame->header));
+        vector_add(kit, frame->blocks, list_size(&frame->header));
+        if (has_payload(&frame->header)) {
+            vector_add_payload(kit, frame, zeros);
+            vector_add(kit, &frame->status, 1);
+        }
+        kit->frames++;
+        if (vector_full(kit) || stream->singly)
+            break;
+    }
+    return limit - kit->room;
+}
+
+/* The kernel copies across the vector's entries, so a fault may be any frame's. */
+static void send_faulted(struct trl_tcp_stream *stream, struct trl_tcp_frame *frame)
+{
+    stream->singly = stream->kit->frames > 1;
+    if (stream->singly)
+        return;
+    frame->status = TRL_EFAULT;
+    if (!stream->sent && is_request(&frame->header))
+        trl_list_move(&stream->done, &frame->entry);
+}
+
+void trl_tcp_stream_sent(struct trl_tcp_stream *stream, int64_t result)
+{
+    unpin(stream);
+    if (trl_unlikely(result < 0)) {
+        send_faulted(stream, first_frame(&stream->outgoing));
+        return;
+    }
+    stream->sent += (uint64_t)result;
+    trl_list_each (frame, &stream->outgoing, struct trl_tcp_frame, entry) {
+        uint64_t size = frame_size(&frame->header);
+        if (stream->sent < size)
+            break;
+        stream->sent -= size;
+        stream->singly = false;
+        trl_list_remove(&frame->entry);
+        if (is_request(&frame->header))
+            trl_list_append(&stream->awaiting, &frame->entry);
+        else if (is_answer(&frame->header))
+            job_give(stream, job_of(frame));
+    }
+}
+
+/* ---- Receiving ------------------------------------------------------------------------------ */
+
+static int malformed(const char *what)
+{
+    return trl_fail(TRL_EPROTO, "the peer sent %s on a TCP stream", what);
+}
+
+static bool is_verdict(int status)
+{
+    return status == TRL_OK || status == TRL_EREVOKED || status == TRL_EFAULT;
+}
+
+static void expect(struct trl_tcp_stream *stream, enum trl_tcp_phase phase,
+                   struct trl_tcp_frame *frame)
+{
+    stream->phase = phase;
+    stream->incoming = frame;
+}
+
+static void queue_answer(struct trl_tcp_stream *stream, struct trl_tcp_frame *frame)
+{
+    trl_list_append(&stream->outgoing, &frame->entry);
+    expect(stream, TRL_TCP_AT_HEADER, NULL);
+}
+
+static void end_work(struct trl_tcp_stream *stream, struct trl_tcp_frame *frame, int8_t status)
+{
+    if (!frame->status)
+        frame->status = status;
+    trl_list_move(&stream->done, &frame->entry);
+    expect(stream, TRL_TCP_AT_HEADER, NULL);
+}
+
+/* Whether the key is alive and allows all that the request asks. If so, aims the frame at it. */
+static bool admit(struct trl_tcp_keys *keys, struct trl_tcp_frame *frame)
+{
+    struct trl_tcp_key *key = trl_tcp_key_pin(keys, frame->header.key);
+    if (!key)
+        return false;
+    bool allowed = key->access & (frame->header.type == TRL_TCP_READ ? TRL_READ : TRL_WRITE);
+    for (uint32_t i = 0; allowed && i < frame->count; i++)
+        allowed = trl_within(frame->blocks[i].local, frame->blocks[i].size, key->size);
+    if (allowed) {
+        frame->key = frame->header.key;
+        frame->memory = key->addr;
+    }
+    trl_tcp_key_unpin(keys, key);
+    return allowed;
+}
+
+static int on_list(struct trl_tcp_stream *stream)
+{
+    struct trl_tcp_frame *frame = stream->incoming;
+    struct trl_block *blocks = job_of(frame)->blocks;
+    uint64_t left = frame->header.size;
+    for (uint32_t i = 0; i < frame->count; i++) {
+        if (!blocks[i].size || blocks[i].size > left)
+            return malformed("a block of a bad size");
+        left -= blocks[i].size;
+        blocks[i].local = frame->header.offset + blocks[i].remote;
+    }
+    if (left)
+        return malformed("blocks that do not add up");
+    if (!admit(stream->keys, frame))
+        frame->status = TRL_EREVOKED;
+
+    if (frame->header.type == TRL_TCP_READ) {
+        frame->header = (struct trl_tcp_header){.type = TRL_TCP_DATA, .size = frame->header.size};
+        queue_answer(stream, frame);
+    } else {
+        expect(stream, TRL_TCP_AT_PAYLOAD, frame);
+    }
+    return TRL_OK;
+}
+
+static int on_request(struct trl_tcp_stream *stream, const struct trl_tcp_header *header)
+{
+    if (!header->count || header->count > TRL_TCP_BLOCKS || header->size > TRL_TCP_REQUEST_MAX)
+        return malformed("a request of a bad size");
+    if (stream->jobs == TRL_TCP_DEPTH)
+        return malformed("too many requests");
+    struct trl_tcp_job *job = job_take(stream);
+    if (!job)
+        return trl_fail_memory();
+    job->frame =
+        (struct trl_tcp_frame){.header = *header, .blocks = job->blocks, .count = header->count};
+    expect(stream, TRL_TCP_AT_LIST, &job->frame);
+    if (header->count > 1)
+        return TRL_OK;
+    job->blocks[0] = (struct trl_block){.size = header->size};
+    return on_list(stream);
+}
+
+static int on_answer(struct trl_tcp_stream *stream, const struct trl_tcp_header *header)
+{
+    struct trl_tcp_frame *frame = first_frame(&stream->awaiting);
+    if (!frame)
+        return malformed("an answer to no request");
+    bool read = frame->header.type == TRL_TCP_READ;
+    if (header->type == TRL_TCP_DATA && read && header->size == frame->header.size)
+        expect(stream, TRL_TCP_AT_PAYLOAD, frame);
+    else if (header->type == TRL_TCP_ACK && is_verdict(header->status) && (header->status || !read))
+        end_work(stream, frame, header->status);
+    else
+        return malformed("an answer that does not fit its request");
+    return TRL_OK;
+}
+
+static int on_header(struct trl_tcp_stream *stream)
+{
+    const struct trl_tcp_header *header = &stream->header;
+    if (is_request(header))
+        return on_request(stream, header);
+    if (is_answer(header))
+        return on_answer(stream, header);
+    if (header->type != TRL_TCP_SUMMON || header->imm >= TRL_TCP_BULK_MAX)
+        return malformed("an unknown frame");
+    stream->summoned |= UINT64_C(1) << header->imm;
+    return TRL_OK;
+}
+
+static int on_payload(struct trl_tcp_stream *stream)
+{
+    struct trl_tcp_frame *frame = stream->incoming;
+    if (!is_verdict(stream->verdict))
+        return malformed("an unknown verdict");
+    if (frame->header.type == TRL_TCP_READ) {
+        end_work(stream, frame, stream->verdict);
+        return TRL_OK;
+    }
+    if (!frame->status)
+        frame->status = stream->verdict;
+    if (!frame->status && frame->header.type == TRL_TCP_WRITE_IMM)
+        stream->landings[stream->landed++ % TRL_TCP_LANDINGS] =
+            (struct trl_tcp_landing){frame->header.imm, (uint32_t)frame->header.size};
+    make_ack(frame);
+    queue_answer(stream, frame);
+    return TRL_OK;
+}
+
+uint64_t trl_tcp_stream_scatter(struct trl_tcp_stream *stream, uint64_t limit)
+{
+    struct trl_tcp_kit *kit = stream->kit;
+    struct trl_tcp_frame *frame = stream->incoming;
+    vector_start(kit, stream->received, limit);
+    if (stream->phase == TRL_TCP_AT_LIST) {
+        vector_add(kit, frame->blocks, list_size(&frame->header));
+        return limit - kit->room;
+    }
+    if (stream->phase == TRL_TCP_AT_PAYLOAD) {
+        pin(stream, frame);
+        vector_add_payload(kit, frame, kit->sink);
+        vector_add(kit, &stream->verdict, 1);
+    }
+    /* The next header comes with this payload, and nothing past it: that may be payload too. */
+    vector_add(kit, &stream->header, sizeof(stream->header));
+    return limit - kit->room;
+}
+
+/* Whether the phase, which has `size` bytes, is over. */
+static bool completed(struct trl_tcp_stream *stream, uint64_t size)
+{
+    if (stream->received < size)
+        return false;
+    stream->received -= size;
+    return true;
+}
+
+int trl_tcp_stream_received(struct trl_tcp_stream *stream, int64_t result)
+{
+    struct trl_tcp_frame *frame = stream->incoming;
+    int status = TRL_OK;
+    unpin(stream);
+    if (trl_unlikely(result < 0)) {
+        if (stream->phase != TRL_TCP_AT_PAYLOAD || frame->status)
+            return trl_fail(TRL_ESYSTEM, "the kernel refused a TCP stream's own buffer");
+        frame->status = TRL_EFAULT; /* the kernel has kept the bytes */
+        return TRL_OK;
+    }
+    stream->received += (uint64_t)result;
+    if (stream->phase == TRL_TCP_AT_LIST)
+        return completed(stream, list_size(&frame->header)) ? on_list(stream) : TRL_OK;
+    if (stream->phase == TRL_TCP_AT_PAYLOAD && completed(stream, frame->header.size + 1))
+        status = on_payload(stream);
+    if (!status && stream->phase == TRL_TCP_AT_HEADER && completed(stream, sizeof(stream->header)))
+        status = on_header(stream);
+    return status;
+}

@@ -1,0 +1,191 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "rail/tcp/tcp.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "rail/tcp/link.h"
+
+/* Polls that read only the hot socket, between two that ask epoll about the rest. */
+#define BLIND_POLLS 3
+#define PIECE_MIN (256 * TRL_KIB)
+#define PIECE_MAX (2 * TRL_MIB)
+#define LANE_WINDOW (4 * PIECE_MAX)
+
+static int tcp_expose(struct trl_link *link, const struct trl_span *span, unsigned access,
+                      bool lasting, struct trl_key *key, void **window)
+{
+    struct trl_tcp_key *made = NULL;
+    (void)lasting;
+    if (span->mem && !trl_mem_is_host(span->mem))
+        return trl_fail(TRL_ENOTSUP, "TCP reaches only host memory");
+    int status =
+        trl_tcp_key_make(&trl_tcp_link_of(link)->keys, span->addr, span->size, access, &made);
+    if (status)
+        return status;
+    *key = (struct trl_key){.id = atomic_load_explicit(&made->id, memory_order_relaxed)};
+    *window = made;
+    return TRL_OK;
+}
+
+static bool tcp_conceal(struct trl_link *link, void *window)
+{
+    trl_tcp_key_end(&trl_tcp_link_of(link)->keys, window);
+    return true;
+}
+
+static int poll_all(struct trl_tcp_rail *rail)
+{
+    int events = trl_loop_dispatch(&rail->near->loop);
+    rail->blind_polls = events ? 0 : BLIND_POLLS;
+    return events;
+}
+
+static int run_lanes(struct trl_tcp_rail *rail)
+{
+    int moved = trl_tcp_engine_run(rail->near);
+    return moved + trl_tcp_deliver(rail);
+}
+
+static int tcp_poll(struct trl_rail *base)
+{
+    struct trl_tcp_rail *rail = trl_tcp_rail_of(base);
+    int events;
+    if (rail->hot && rail->blind_polls) {
+        rail->blind_polls--;
+        events = trl_tcp_read_packets(rail->hot);
+    } else {
+        events = poll_all(rail);
+    }
+    return events + run_lanes(rail);
+}
+
+static void nest_ready(struct trl_watch *watch, uint32_t events)
+{
+    struct trl_tcp_rail *rail = trl_container(watch, struct trl_tcp_rail, nest);
+    (void)events;
+    poll_all(rail);
+    run_lanes(rail);
+}
+
+static enum trl_rail_mood tcp_arm(struct trl_rail *base)
+{
+    struct trl_tcp_rail *rail = trl_tcp_rail_of(base);
+    bool busy = atomic_load(&rail->mail.has_news) || !trl_list_empty(&rail->near->turns);
+    return busy ? TRL_RAIL_BUSY : TRL_RAIL_ASLEEP;
+}
+
+static void tcp_close(struct trl_rail *base)
+{
+    struct trl_tcp_rail *rail = trl_tcp_rail_of(base);
+    if (rail->listener == base->env->listener)
+        trl_listener_serve(rail->listener, TRL_PURPOSE_TCP_RAIL, NULL, NULL);
+    else
+        trl_listener_close(rail->listener);
+    for (unsigned i = 0; i < TRL_TCP_WORKERS_MAX; i++)
+        if (rail->workers[i])
+            trl_tcp_engine_close(rail->workers[i]);
+    if (rail->near) {
+        trl_loop_remove(base->env->loop, &rail->nest);
+        trl_tcp_engine_close(rail->near);
+    }
+    pthread_mutex_destroy(&rail->mail.lock);
+    free(rail);
+}
+
+static const struct trl_rail_ops ops = {
+    .close = tcp_close,
+    .reach = trl_tcp_reach,
+    .offer = trl_tcp_offer,
+    .answer = trl_tcp_answer,
+    .join = trl_tcp_join,
+    .disconnect = trl_tcp_disconnect,
+    .expose = tcp_expose,
+    .conceal = tcp_conceal,
+    .send = trl_tcp_send,
+    .post = trl_tcp_post,
+    .poll = tcp_poll,
+    .arm = tcp_arm,
+};
+
+static void describe(struct trl_tcp_rail *rail)
+{
+    const struct trl_settings *settings = rail->base.env->settings;
+    struct trl_rail_pace pace = {
+        .piece_min = PIECE_MIN,
+        .piece_max = PIECE_MAX,
+        .window = rail->bulk * LANE_WINDOW,
+        .blocks = TRL_TCP_BLOCKS,
+        .lanes = rail->bulk,
+    };
+    rail->base.caps = (struct trl_rail_caps){
+        .flags = TRL_RAIL_SOFT,
+        .kinds = 1U << TRL_MEM_HOST,
+        .packet_max = TRL_FRAME_MAX,
+        .eager_max = 32 * TRL_KIB,
+        .host = pace,
+        .device = pace,
+        .numa_node = -1,
+    };
+    rail->base.address.size = sizeof(rail->home);
+    memcpy(rail->base.address.bytes, &rail->home, sizeof(rail->home));
+
+    char text[TRL_ENDPOINT_TEXT];
+    snprintf(rail->base.detail, sizeof(rail->base.detail), "%s; bulk streams: %u, workers: %u",
+             rail->home.version ? trl_endpoint_text(&rail->home, text) : "the node's own port",
+             rail->bulk, (unsigned)settings->workers);
+}
+
+static int start(struct trl_tcp_rail *rail, const char *interface)
+{
+    const struct trl_rail_env *env = rail->base.env;
+    int status = trl_tcp_engine_open(&rail->mail, false, &rail->near);
+    if (status)
+        return status;
+    rail->nest = (struct trl_watch){rail->near->loop.epoll_fd, nest_ready};
+    status = trl_loop_add(env->loop, &rail->nest, EPOLLIN);
+    if (!status && interface)
+        status = trl_net_interface(interface, &rail->home, &rail->prefix_bits);
+    if (!status && interface)
+        status = trl_listener_open(env->loop, &rail->home, &rail->listener);
+    if (status)
+        return status;
+    if (!interface)
+        rail->listener = env->listener;
+    trl_listener_serve(rail->listener, TRL_PURPOSE_TCP_RAIL, trl_tcp_caller, rail);
+    describe(rail);
+    return TRL_OK;
+}
+
+static struct trl_rail *open_rail(const struct trl_rail_env *env, const char *interface)
+{
+    const struct trl_settings *settings = env->settings;
+    struct trl_tcp_rail *rail = calloc(1, sizeof(*rail));
+    if (!rail) {
+        (void)trl_fail_memory();
+        return NULL;
+    }
+    rail->base.ops = &ops;
+    rail->base.env = env;
+    rail->bulk = (unsigned)trl_min(
+        (uint64_t)(settings->tcp_streams ? settings->tcp_streams : settings->workers),
+        TRL_TCP_BULK_MAX);
+    trl_list_init(&rail->answered);
+    trl_tcp_mail_init(&rail->mail, env->loop);
+    if (!start(rail, interface))
+        return &rail->base;
+    tcp_close(&rail->base);
+    return NULL;
+}
+
+static void tcp_open(const struct trl_rail_env *env, const char *selector, trl_rail_found_fn *found,
+                     void *context)
+{
+    char name[sizeof(((struct trl_rail_info *)0)->name)];
+    snprintf(name, sizeof(name), "tcp%s%s", selector ? ":" : "", selector ? selector : "");
+    found(context, name, open_rail(env, selector));
+}
+
+const struct trl_rail_driver trl_rail_tcp = {"tcp", TRL_RAIL_TCP, tcp_open};
