@@ -2,7 +2,10 @@
 #include "rail/rail.h"
 #include "rail/tcp/tcp.h"
 
+extern const struct trl_rail_driver trl_rail_shm;
+
 const struct trl_rail_driver *const trl_rail_drivers[] = {
+    &trl_rail_shm,
     &trl_rail_tcp,
     NULL,
 };

@@ -1,0 +1,255 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * Making and ending links. The dialling side opens a door, an abstract socket with a random name,
+ * for one link only. If the other side can knock there, the two share a host; each then shows a
+ * cookie from the offer and hands over its segment.
+ */
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <openssl/crypto.h>
+
+#include "base/log.h"
+#include "base/os.h"
+#include "rail/shm/shm.h"
+
+#define LETTERS_AT_ONCE 64
+#define DOOR_BACKLOG 4
+
+static void unwatch(struct trl_shm_link *link, struct trl_watch *watch)
+{
+    if (watch->fd < 0)
+        return;
+    trl_loop_remove(trl_shm_env(link)->loop, watch);
+    trl_net_close(watch->fd);
+    watch->fd = -1;
+}
+
+static void quiet(struct trl_shm_link *link)
+{
+    link->failed = true;
+    trl_list_remove(&link->entry);
+    trl_list_remove(&link->unarmed_entry);
+    unwatch(link, &link->door);
+    unwatch(link, &link->socket);
+}
+
+void trl_shm_fail(struct trl_shm_link *link)
+{
+    if (link->failed)
+        return;
+    char reason[TRL_ERROR_MAX];
+    snprintf(reason, sizeof(reason), "%s", trl_last_error());
+    if (link->peer)
+        trl_shm_deliver(link, TRL_SHM_RING / TRL_SHM_LINE);
+    quiet(link);
+    trl_shm_env(link)->up->failed(&link->base, reason);
+}
+
+void trl_shm_disconnect(struct trl_link *base)
+{
+    struct trl_shm_link *link = trl_shm_link(base);
+    if (link->own)
+        atomic_store(&link->own->closed, 1);
+    quiet(link);
+    trl_shm_reads_cancel(link);
+    trl_shm_borrowed_free(link);
+    trl_shm_lent_free(link);
+    trl_shm_mail_discard(link);
+    trl_shm_recall(trl_shm_rail_of(link));
+    if (link->own)
+        munmap(link->own, sizeof(*link->own));
+    if (link->peer)
+        munmap(link->peer, sizeof(*link->peer));
+    free(link);
+}
+
+static bool can_read_directly(struct trl_shm_link *link, const struct trl_shm_letter *letter)
+{
+    if (!trl_shm_rail_of(link)->canary || !letter->hello.canary_addr)
+        return false;
+    struct ucred peer = {0};
+    socklen_t size = sizeof(peer);
+    getsockopt(link->socket.fd, SOL_SOCKET, SO_PEERCRED, &peer, &size);
+    link->process =
+        (struct trl_shm_process){peer.pid, letter->hello.canary_addr, letter->hello.canary};
+    int error = trl_shm_probe(&link->process);
+    if (error)
+        trl_log(TRL_LOG_INFO,
+                "shm: memory of process %d that is not from its pools will be staged: %s",
+                (int)peer.pid,
+                error == ESRCH ? "it is in another pid namespace"
+                               : "process_vm_readv is forbidden; that needs the same user, "
+                                 "kernel.yama.ptrace_scope=0, or CAP_SYS_PTRACE");
+    return !error;
+}
+
+static int take_hello(struct trl_shm_link *link, const struct trl_shm_letter *letter,
+                      const struct trl_share *share)
+{
+    if (letter->subject != TRL_SHM_HELLO ||
+        CRYPTO_memcmp(letter->hello.cookie, link->expected_cookie, sizeof(link->expected_cookie)))
+        return trl_fail(TRL_EAUTH, "another process than the peer holds its local socket");
+    unwatch(link, &link->door);
+    void *segment = NULL;
+    int status = trl_shm_map_memory(share, sizeof(*link->peer), &segment);
+    if (status)
+        return status;
+    link->peer = segment;
+    link->borrowed.extents[link->borrowed.extent_count++] = link->peer->slots;
+    if (!can_read_directly(link, letter))
+        atomic_fetch_or(&link->own->refusals, TRL_SHM_NO_PTRACE);
+    trl_list_splice(&trl_shm_rail_of(link)->queued, &link->borrowed.waiting);
+    trl_shm_mail_flush(link);
+    return TRL_OK;
+}
+
+void trl_shm_read_mail(struct trl_shm_link *link)
+{
+    int status = TRL_OK;
+    for (int i = 0; !status && i < LETTERS_AT_ONCE; i++) {
+        struct trl_shm_letter letter;
+        struct trl_share share;
+        status = trl_shm_mail_receive(link, &letter, &share);
+        if (!status && !link->peer)
+            status = take_hello(link, &letter, &share);
+        else if (!status && letter.subject != TRL_SHM_DOORBELL)
+            status = trl_shm_borrow_letter(link, &letter, &share);
+        trl_shm_close_fds(&share);
+    }
+    if (!status || status == TRL_EAGAIN)
+        trl_shm_rouse(link);
+    else if (link->door.fd >= 0 && !link->mail_error)
+        unwatch(link, &link->socket); /* a stranger; the peer may still come */
+    else
+        trl_shm_fail(link);
+}
+
+static void socket_ready(struct trl_watch *watch, uint32_t events)
+{
+    struct trl_shm_link *link = trl_container(watch, struct trl_shm_link, socket);
+    if (events & EPOLLOUT)
+        trl_shm_mail_flush(link);
+    trl_shm_read_mail(link);
+}
+
+static void door_ready(struct trl_watch *watch, uint32_t events)
+{
+    struct trl_shm_link *link = trl_container(watch, struct trl_shm_link, door);
+    (void)events;
+    int fd = accept4(watch->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    if (fd < 0) {
+        if (errno != EAGAIN && errno != ECONNABORTED) {
+            trl_fail_errno(errno, "cannot accept the peer's local socket");
+            trl_shm_fail(link);
+        }
+        return;
+    }
+    unwatch(link, &link->socket); /* an earlier caller that said nothing */
+    link->socket.fd = fd;
+    if (trl_loop_add(trl_shm_env(link)->loop, &link->socket, EPOLLIN))
+        trl_shm_fail(link);
+    else
+        trl_shm_read_mail(link);
+}
+
+static int open_socket(struct trl_shm_link *link, const struct trl_shm_offer *offer, bool dialling)
+{
+    struct sockaddr_un name = {.sun_family = AF_UNIX};
+    int length = snprintf(name.sun_path + 1, sizeof(name.sun_path) - 1,
+                          "tensorrail-%016" PRIx64 "%016" PRIx64, offer->name[0], offer->name[1]);
+    socklen_t size = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length);
+
+    struct trl_watch *watch = dialling ? &link->door : &link->socket;
+    watch->fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (watch->fd < 0)
+        return trl_fail_errno(errno, "cannot create a local socket");
+    if (dialling) {
+        if (bind(watch->fd, (struct sockaddr *)&name, size) || listen(watch->fd, DOOR_BACKLOG))
+            return trl_fail_errno(errno, "cannot listen on a local socket");
+    } else if (connect(watch->fd, (struct sockaddr *)&name, size)) {
+        if (errno != ECONNREFUSED)
+            return trl_fail_errno(errno, "cannot connect to the peer's local socket");
+        return trl_fail(TRL_ECONNECT,
+                        "the peer is on another host or in another network namespace");
+    }
+    return trl_loop_add(trl_shm_env(link)->loop, watch, EPOLLIN);
+}
+
+static int make_segment(struct trl_shm_link *link, const uint8_t *cookie)
+{
+    const uint64_t *canary = trl_shm_rail_of(link)->canary;
+    struct trl_shm_letter letter = {.subject = TRL_SHM_HELLO};
+    memcpy(letter.hello.cookie, cookie, sizeof(letter.hello.cookie));
+    if (canary) {
+        letter.hello.canary_addr = (uintptr_t)canary;
+        letter.hello.canary = *canary;
+    }
+    void *segment = NULL;
+    int status = trl_shm_mail_memory(link, letter, sizeof(*link->own), &segment);
+    if (status)
+        return status;
+    link->own = segment;
+    if (!trl_shm_env(link)->settings->shm_device_ipc)
+        atomic_store(&link->own->refusals, TRL_SHM_NO_DEVICES);
+    return link->mail_error ? trl_fail_memory() : TRL_OK;
+}
+
+static int make_link(struct trl_rail *rail, const struct trl_shm_offer *offer, bool dialling,
+                     struct trl_link **out)
+{
+    struct trl_shm_link *link = malloc(sizeof(*link));
+    if (!link)
+        return trl_fail_memory();
+    *link = (struct trl_shm_link){
+        .base.rail = rail, .socket = {-1, socket_ready}, .door = {-1, door_ready}};
+    trl_list_init(&link->entry);
+    trl_list_init(&link->unarmed_entry);
+    trl_list_init(&link->outbox);
+    trl_list_init(&link->borrowed.waiting);
+    memcpy(link->expected_cookie, dialling ? offer->knock : offer->reply, sizeof(offer->knock));
+
+    int status = make_segment(link, dialling ? offer->reply : offer->knock);
+    if (!status)
+        status = open_socket(link, offer, dialling);
+    if (status) {
+        trl_shm_disconnect(&link->base);
+        return status;
+    }
+    if (!dialling)
+        trl_shm_mail_flush(link);
+    *out = &link->base;
+    return TRL_OK;
+}
+
+int trl_shm_offer(struct trl_rail *rail, const struct trl_route *route, struct trl_blob *blob,
+                  struct trl_link **out)
+{
+    struct trl_shm_offer offer;
+    (void)route;
+    int status = trl_random(&offer, sizeof(offer));
+    if (status)
+        return status;
+    blob->size = sizeof(offer);
+    memcpy(blob->bytes, &offer, sizeof(offer));
+    return make_link(rail, &offer, true, out);
+}
+
+int trl_shm_answer(struct trl_rail *rail, const struct trl_route *route,
+                   const struct trl_blob *blob, struct trl_blob *answer, struct trl_link **out)
+{
+    struct trl_shm_offer offer;
+    (void)route;
+    if (blob->size != sizeof(offer))
+        return trl_fail(TRL_EPROTO, "the peer's shm offer is malformed");
+    memcpy(&offer, blob->bytes, sizeof(offer));
+    answer->size = 0;
+    return make_link(rail, &offer, false, out);
+}

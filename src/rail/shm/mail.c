@@ -1,0 +1,198 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Letters on a link's socket, and the sealed memory that they carry. */
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "rail/shm/shm.h"
+
+#ifndef F_SEAL_FUTURE_WRITE
+#define F_SEAL_FUTURE_WRITE 0x0010
+#endif
+
+struct envelope {
+    struct trl_list entry;
+    struct trl_shm_letter letter;
+    uint32_t fd_count, blob_size;
+    int fds[]; /* and then the blob */
+};
+
+union control {
+    struct cmsghdr align;
+    char bytes[CMSG_SPACE(TRL_SHARE_FDS * sizeof(int))];
+};
+
+void trl_shm_close_fds(struct trl_share *share)
+{
+    while (share->fd_count)
+        close(share->fds[--share->fd_count]);
+}
+
+static void discard(struct envelope *envelope)
+{
+    for (uint32_t i = 0; i < envelope->fd_count; i++)
+        close(envelope->fds[i]);
+    trl_list_remove(&envelope->entry);
+    free(envelope);
+}
+
+void trl_shm_mail_discard(struct trl_shm_link *link)
+{
+    trl_list_each (envelope, &link->outbox, struct envelope, entry)
+        discard(envelope);
+}
+
+/* Letters are mailed where no upcall may be made, so the loop is left to find the hang-up. */
+static void hang_up(struct trl_shm_link *link, int error)
+{
+    if (error == EPIPE || error == ECONNRESET)
+        return;
+    link->mail_error = error;
+    if (link->socket.fd >= 0)
+        shutdown(link->socket.fd, SHUT_RDWR);
+}
+
+/* Returns 0 or an errno. */
+static int transmit(int fd, struct envelope *envelope, uint32_t fd_count)
+{
+    union control control = {0};
+    struct iovec parts[] = {{&envelope->letter, sizeof(envelope->letter)},
+                            {envelope->fds + envelope->fd_count, envelope->blob_size}};
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = TRL_COUNT(parts)};
+    if (fd_count) {
+        size_t size = fd_count * sizeof(int);
+        message.msg_control = &control;
+        message.msg_controllen = CMSG_SPACE(size);
+        control.align = (struct cmsghdr){
+            .cmsg_len = CMSG_LEN(size), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+        memcpy(control.bytes + CMSG_LEN(0), envelope->fds, size);
+    }
+    return sendmsg(fd, &message, MSG_NOSIGNAL) < 0 ? errno : 0;
+}
+
+void trl_shm_mail_flush(struct trl_shm_link *link)
+{
+    uint32_t events = EPOLLIN;
+    trl_list_each (envelope, &link->outbox, struct envelope, entry) {
+        /* Only the answering side's hello goes to somebody who has yet to show the cookie. */
+        if (!link->peer && envelope->letter.subject != TRL_SHM_HELLO)
+            break;
+        int error = transmit(link->socket.fd, envelope, envelope->fd_count);
+        /* Too many descriptors are in flight. The peer can do without this share. */
+        if (error == ETOOMANYREFS && envelope->letter.subject == TRL_SHM_SHARE)
+            error = transmit(link->socket.fd, envelope, 0);
+        if (error == EAGAIN) {
+            events |= EPOLLOUT;
+            break;
+        }
+        if (error)
+            hang_up(link, error);
+        discard(envelope);
+    }
+    trl_loop_change(trl_shm_env(link)->loop, &link->socket, events);
+}
+
+void trl_shm_mail(struct trl_shm_link *link, struct trl_shm_letter letter, struct trl_share *share)
+{
+    uint32_t fd_count = share ? share->fd_count : 0, blob_size = share ? share->blob_size : 0;
+    struct envelope *envelope = malloc(sizeof(*envelope) + fd_count * sizeof(int) + blob_size);
+    if (!envelope) {
+        if (share)
+            trl_shm_close_fds(share);
+        hang_up(link, ENOMEM);
+        return;
+    }
+    envelope->letter = letter;
+    envelope->letter.fd_count = envelope->fd_count = fd_count;
+    envelope->blob_size = blob_size;
+    if (share) {
+        memcpy(envelope->fds, share->fds, fd_count * sizeof(int));
+        memcpy(envelope->fds + fd_count, share->blob, blob_size);
+    }
+    bool first = trl_list_empty(&link->outbox);
+    trl_list_append(&link->outbox, &envelope->entry);
+    if (first && link->peer && !link->failed)
+        trl_shm_mail_flush(link);
+}
+
+void trl_shm_doorbell(struct trl_shm_link *link)
+{
+    static const struct trl_shm_letter letter = {.subject = TRL_SHM_DOORBELL};
+    /* A full socket rings by itself. */
+    if (send(link->socket.fd, &letter, sizeof(letter), MSG_NOSIGNAL) < 0 && errno != EAGAIN)
+        hang_up(link, errno);
+}
+
+int trl_shm_mail_receive(struct trl_shm_link *link, struct trl_shm_letter *letter,
+                         struct trl_share *share)
+{
+    union control control;
+    struct iovec parts[] = {{letter, sizeof(*letter)}, {share->blob, sizeof(share->blob)}};
+    struct msghdr message = {.msg_iov = parts,
+                             .msg_iovlen = TRL_COUNT(parts),
+                             .msg_control = &control,
+                             .msg_controllen = CMSG_LEN(sizeof(share->fds))};
+    share->fd_count = 0;
+    if (link->mail_error)
+        return trl_fail_errno(link->mail_error, "cannot write to the peer's local socket");
+    ssize_t size = recvmsg(link->socket.fd, &message, MSG_CMSG_CLOEXEC);
+    if (size < 0 && errno == EAGAIN)
+        return TRL_EAGAIN;
+    if (size < 0 && errno != ECONNRESET)
+        return trl_fail_errno(errno, "cannot read from the peer's local socket");
+
+    struct cmsghdr *rights = size < 0 ? NULL : CMSG_FIRSTHDR(&message);
+    if (rights && rights->cmsg_level == SOL_SOCKET && rights->cmsg_type == SCM_RIGHTS) {
+        share->fd_count = (uint16_t)((rights->cmsg_len - CMSG_LEN(0)) / sizeof(int));
+        memcpy(share->fds, CMSG_DATA(rights), share->fd_count * sizeof(int));
+    }
+    if (size <= 0)
+        return trl_fail(TRL_EPEERLOST, "the peer closed the link, or died");
+    if ((size_t)size < sizeof(*letter) || message.msg_flags & MSG_TRUNC)
+        return trl_fail(TRL_EPROTO, "the peer sent a malformed message on its local socket");
+    share->blob_size = (uint32_t)((size_t)size - sizeof(*letter));
+    return TRL_OK;
+}
+
+int trl_shm_mail_memory(struct trl_shm_link *link, struct trl_shm_letter letter, size_t size,
+                        void **addr)
+{
+    int fd = memfd_create("tensorrail-link", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (fd < 0)
+        return trl_fail_errno(errno, "cannot create shared memory");
+    void *mapped = MAP_FAILED;
+    if (!ftruncate(fd, (off_t)size) && !fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW))
+        mapped = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (mapped == MAP_FAILED) {
+        int status = trl_fail_errno(errno, "cannot map %zu bytes of shared memory", size);
+        close(fd);
+        return status;
+    }
+    /* Linux before 5.1 refuses, so nothing here depends on what it wrote earlier. */
+    fcntl(fd, F_ADD_SEALS, F_SEAL_FUTURE_WRITE);
+    trl_shm_mail(link, letter, &(struct trl_share){.fd_count = 1, .fds = {fd}});
+    *addr = mapped;
+    return TRL_OK;
+}
+
+int trl_shm_map_memory(const struct trl_share *share, size_t size, void **addr)
+{
+    if (!share->fd_count)
+        return trl_fail_errno(EMFILE, "cannot receive the peer's shared memory");
+    /* Memory that could shrink would raise SIGBUS. */
+    struct stat file;
+    int seals = fcntl(share->fds[0], F_GET_SEALS);
+    if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(share->fds[0], &file) ||
+        file.st_size != (off_t)size)
+        return trl_fail(TRL_EPROTO, "the peer's shared memory is unsealed or of the wrong size");
+    void *mapped = mmap(NULL, size, PROT_READ, MAP_SHARED, share->fds[0], 0);
+    if (mapped == MAP_FAILED)
+        return trl_fail_errno(errno, "cannot map the peer's shared memory");
+    *addr = mapped;
+    return TRL_OK;
+}

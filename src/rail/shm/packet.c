@@ -1,0 +1,154 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * Packets, and sleeping until there are some. To arm a link, an end changes `wants_packet` and then
+ * looks at the ring once more; the other end writes a packet and then looks at `wants_packet`. The
+ * link stays armed until the doorbell is read, so a sleep costs nothing for links that were quiet.
+ */
+#include "rail/shm/ring.h"
+#include "rail/shm/shm.h"
+
+#define PACKETS_PER_POLL 32
+#define COLD_AFTER_POLLS 1024
+#define COLD_LINKS_PER_POLL 2
+
+static inline void heat(struct trl_shm_link *link)
+{
+    link->idle_polls = 0;
+    if (trl_unlikely(!link->hot) && !link->failed) {
+        link->hot = true;
+        trl_list_move(&trl_shm_rail_of(link)->hot, &link->entry);
+    }
+}
+
+void trl_shm_rouse(struct trl_shm_link *link)
+{
+    if (!link->peer || link->failed)
+        return;
+    heat(link);
+    trl_list_move(&trl_shm_rail_of(link)->unarmed, &link->unarmed_entry);
+}
+
+static inline void ring_if_wanted(struct trl_shm_link *link, _Atomic uint32_t *wish, uint32_t *rung)
+{
+    uint32_t wanted = atomic_load(wish);
+    if (trl_unlikely(wanted != *rung)) {
+        *rung = wanted;
+        trl_shm_doorbell(link);
+    }
+}
+
+/* A peer that lies about its position garbles only the packets that it is sent. */
+static bool has_room(struct trl_shm_link *link, size_t size)
+{
+    link->tx_consumed = atomic_load(&link->peer->consumed);
+    return trl_ring_fits(link->tx_at, size, link->tx_consumed);
+}
+
+int trl_shm_send(struct trl_link *base, const void *head, size_t head_size, const void *body,
+                 size_t body_size)
+{
+    struct trl_shm_link *link = trl_shm_link(base);
+    size_t size = head_size + body_size;
+    if (trl_unlikely(size > TRL_SHM_PACKET_MAX))
+        return trl_fail(TRL_EINVAL, "a packet of %zu bytes is too large for the shm rail", size);
+    if (trl_unlikely(!link->peer || (!trl_ring_fits(link->tx_at, size, link->tx_consumed) &&
+                                     !has_room(link, size)))) {
+        link->blocked = true;
+        trl_shm_rouse(link);
+        return TRL_EAGAIN;
+    }
+    link->tx_at = trl_ring_put(link->own->ring, link->tx_at, head, head_size, body, body_size);
+    ring_if_wanted(link, &link->peer->wants_packet, &link->rung_packet);
+    heat(link); /* an answer is likely */
+    return TRL_OK;
+}
+
+int trl_shm_deliver(struct trl_shm_link *link, int budget)
+{
+    struct trl_shm_rail *rail = trl_shm_rail_of(link);
+    int count = 0;
+    for (; count < budget; count++) {
+        int size = trl_ring_peek(link->peer->ring, link->rx_at);
+        if (size < 0)
+            break;
+        if (trl_unlikely((size_t)size > TRL_SHM_PACKET_MAX))
+            return TRL_EPROTO;
+        link->rx_at = trl_ring_take(link->peer->ring, link->rx_at, rail->packet, (size_t)size);
+        if (trl_unlikely(link->rx_at - link->rx_reported >= TRL_SHM_REPORT_EVERY)) {
+            link->rx_reported = link->rx_at;
+            atomic_store(&link->own->consumed, link->rx_at);
+            ring_if_wanted(link, &link->peer->wants_room, &link->rung_room);
+        }
+        rail->base.env->up->packet(&link->base, rail->packet, (size_t)size);
+    }
+    return count;
+}
+
+static inline bool has_packet(const struct trl_shm_link *link)
+{
+    return trl_ring_peek(link->peer->ring, link->rx_at) >= 0;
+}
+
+static inline bool unblocked(struct trl_shm_link *link)
+{
+    return link->blocked && has_room(link, TRL_SHM_PACKET_MAX);
+}
+
+static int poll_hot(struct trl_shm_link *link)
+{
+    int events = has_packet(link) ? trl_shm_deliver(link, PACKETS_PER_POLL) : 0;
+    if (trl_unlikely(events < 0)) {
+        trl_error_set("the peer put a malformed packet in shared memory");
+        trl_shm_fail(link);
+        return 1;
+    }
+    if (trl_unlikely(unblocked(link))) {
+        link->blocked = false;
+        trl_shm_env(link)->up->writable(&link->base);
+        events++;
+    }
+    if (events || link->blocked) {
+        link->idle_polls = 0;
+    } else if (++link->idle_polls == COLD_AFTER_POLLS) {
+        link->hot = false;
+        trl_list_move(&trl_shm_rail_of(link)->cold, &link->entry);
+    }
+    return events;
+}
+
+int trl_shm_links_poll(struct trl_shm_rail *rail)
+{
+    for (int i = 0; i < COLD_LINKS_PER_POLL && !trl_list_empty(&rail->cold); i++) {
+        struct trl_shm_link *link = trl_container(rail->cold.next, struct trl_shm_link, entry);
+        if (has_packet(link))
+            heat(link);
+        else
+            trl_list_move(&rail->cold, &link->entry);
+    }
+    int events = 0;
+    trl_list_each (link, &rail->hot, struct trl_shm_link, entry)
+        events += poll_hot(link);
+    return events;
+}
+
+static bool arm_link(struct trl_shm_link *link)
+{
+    if (has_packet(link) || unblocked(link))
+        return false; /* and the peer is spared a doorbell */
+    atomic_fetch_add(&link->own->wants_packet, 1);
+    if (link->blocked)
+        atomic_fetch_add(&link->own->wants_room, 1);
+    return !has_packet(link) && !unblocked(link);
+}
+
+enum trl_rail_mood trl_shm_links_arm(struct trl_shm_rail *rail)
+{
+    trl_list_each (link, &rail->unarmed, struct trl_shm_link, unarmed_entry) {
+        if (!arm_link(link)) {
+            heat(link);
+            return TRL_RAIL_BUSY;
+        }
+        trl_list_remove(&link->unarmed_entry);
+    }
+    return TRL_RAIL_ASLEEP;
+}

@@ -1,0 +1,77 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * One direction of a link's packets. A packet starts a cache line with a mark, which holds its
+ * size and the ring's lap, so the reader polls the very line that brings the bytes: a packet of up
+ * to 60 bytes moves one line between the cores. The reader never writes to the ring, and reports
+ * its position only a few times a lap.
+ */
+#pragma once
+
+#include <string.h>
+
+#include "rail/shm/wire.h"
+
+#define TRL_SHM_REPORT_EVERY (TRL_SHM_RING / 4)
+
+static inline _Atomic uint32_t *trl_ring_mark(char *ring, uint64_t at)
+{
+    return (_Atomic uint32_t *)(void *)(ring + at % TRL_SHM_RING);
+}
+
+/* Counts from 1, so that a new ring reads as empty. */
+static inline uint16_t trl_ring_lap(uint64_t at)
+{
+    return (uint16_t)(at / TRL_SHM_RING + 1);
+}
+
+/* Where the packet after one of `size` bytes at `at` starts. */
+static inline uint64_t trl_ring_next(uint64_t at, size_t size)
+{
+    return trl_min(at + trl_round_up(sizeof(uint32_t) + size, TRL_SHM_LINE),
+                   trl_round_up(at + 1, TRL_SHM_RING));
+}
+
+/* The line after the packet must be free as well: trl_ring_put may write to it. */
+static inline bool trl_ring_fits(uint64_t at, size_t size, uint64_t consumed)
+{
+    return trl_ring_next(at, size) - consumed < TRL_SHM_RING;
+}
+
+/* Returns the next position. Sequentially consistent, for the doorbell's sake. */
+static inline uint64_t trl_ring_put(char *ring, uint64_t at, const void *head, size_t head_size,
+                                    const void *body, size_t body_size)
+{
+    size_t size = head_size + body_size;
+    uint64_t next = trl_ring_next(at, size);
+
+    /* Old payload may look like the next mark. Clearing it every time would move a second line. */
+    _Atomic uint32_t *stale = trl_ring_mark(ring, next);
+    if (trl_unlikely((uint16_t)atomic_load_explicit(stale, memory_order_relaxed) ==
+                     trl_ring_lap(next)))
+        atomic_store_explicit(stale, trl_ring_lap(next) ^ 0x8000U, memory_order_relaxed);
+
+    char *bytes = ring + at % TRL_SHM_RING + sizeof(uint32_t);
+    if (body_size)
+        memcpy(bytes + head_size, body, body_size);
+    memcpy(bytes, head, head_size);
+    atomic_store(trl_ring_mark(ring, at), (uint32_t)size << 16 | trl_ring_lap(at));
+    return next;
+}
+
+/* The unchecked size of the packet at `at`, or -1 if there is none yet. */
+static inline int trl_ring_peek(char *ring, uint64_t at)
+{
+    uint32_t mark = atomic_load(trl_ring_mark(ring, at));
+    return (uint16_t)mark == trl_ring_lap(at) ? (int)(mark >> 16) : -1;
+}
+
+/* Copies the packet out, and returns the next position. `to` holds TRL_SHM_PACKET_MAX bytes. */
+static inline uint64_t trl_ring_take(const char *ring, uint64_t at, char *to, size_t size)
+{
+    const char *bytes = ring + at % TRL_SHM_RING + sizeof(uint32_t);
+    if (size <= TRL_SHM_LINE - sizeof(uint32_t))
+        memcpy(to, bytes, TRL_SHM_LINE - sizeof(uint32_t)); /* a constant size needs no call */
+    else
+        memcpy(to, bytes, size);
+    return trl_ring_next(at, size);
+}

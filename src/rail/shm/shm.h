@@ -1,0 +1,241 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The same-host rail's state, and what its files ask of each other. See docs/rails/shm.md. */
+#pragma once
+
+#include <pthread.h>
+#include <sys/types.h>
+
+#include "base/error.h"
+#include "base/loop.h"
+#include "rail/rail.h"
+#include "rail/shm/wire.h"
+
+/* Threads for large host reads. */
+struct trl_shm_crew {
+    pthread_mutex_t lock;
+    pthread_cond_t posted, ended;
+    struct trl_list todo, done;
+    atomic_bool has_done;
+    bool closing;
+    unsigned started, unfinished;
+    pthread_t *threads;
+};
+
+struct trl_shm_rail {
+    struct trl_rail base;
+    /* Every poll visits the hot links, and only the next few of the cold ones. */
+    struct trl_list hot, cold;
+    struct trl_list unarmed; /* links that no doorbell is sure to announce */
+
+    struct trl_list queued;  /* reads that have not started */
+    struct trl_list copying; /* reads on a device's copier */
+    uint64_t backlog;        /* bytes of host reads that are posted and have not ended */
+    struct trl_copiers copiers;
+    struct trl_shm_crew crew;
+
+    _Atomic(struct trl_shm_reg *) retired; /* deregistered, and still shared with peers */
+    /* A random word that no other process has at this address, not even a forked child. NULL if
+     * peers may not use process_vm_readv. */
+    uint64_t *canary;
+    alignas(TRL_SHM_LINE) char packet[TRL_SHM_PACKET_MAX];
+};
+
+/* A peer's process, as process_vm_readv finds it. */
+struct trl_shm_process {
+    pid_t pid;
+    uint64_t canary_addr, canary;
+};
+
+struct trl_shm_link {
+    struct trl_link base;
+    struct trl_shm_segment *own, *peer; /* `peer` is NULL until its hello */
+    uint64_t rx_at, rx_reported;
+    uint64_t tx_at, tx_consumed;
+    uint32_t rung_packet, rung_room; /* the peer's wishes that have been met */
+    uint32_t idle_polls;
+    bool hot;
+    bool blocked; /* `writable` is owed */
+    bool failed;
+    struct trl_list entry, unarmed_entry;
+
+    struct trl_watch socket;
+    struct trl_watch door; /* where the dialling side waits for the other to knock */
+    uint8_t expected_cookie[16];
+    struct trl_list outbox;
+    int mail_error; /* the errno that made this end hang up */
+    struct trl_shm_process process;
+
+    struct {
+        struct trl_shm_slot *extents[TRL_SHM_EXTENTS];
+        struct trl_shm_window *windows[TRL_SHM_EXTENTS], *free;
+        unsigned extent_count;
+        size_t used; /* of the last extent */
+        uint64_t generation, last_share;
+        void *loans; /* a tsearch tree, by registration */
+    } lent;
+
+    struct {
+        struct trl_shm_slot *extents[TRL_SHM_EXTENTS];
+        unsigned extent_count, share_count;
+        uint64_t last_share;
+        void *shares;            /* a tsearch tree, by number */
+        struct trl_list waiting; /* reads that have overtaken a letter */
+        unsigned running;        /* reads in a worker's hands; under the crew's lock */
+    } borrowed;
+};
+
+/* A range that the peer has lent. */
+struct trl_shm_source {
+    struct trl_shm_slot *slot;
+    struct trl_shm_share *share; /* held; NULL if the range is not mapped here */
+    char *base;                  /* the key's base: in that mapping, or else in the peer */
+};
+
+/* A read's state, kept in its work's scratch. */
+struct __attribute__((may_alias)) trl_shm_read {
+    struct trl_shm_link *link;
+    struct trl_shm_source source;
+    union {
+        struct {
+            int status;
+            bool stream; /* bypass the cache */
+        } host;
+        struct {
+            struct trl_copier *copier;
+            struct trl_copy copy;
+        } device;
+    };
+};
+
+_Static_assert(sizeof(struct trl_shm_read) <= sizeof(((struct trl_work *)0)->scratch), "no room");
+
+static inline struct trl_shm_read *trl_shm_read_of(struct trl_work *work)
+{
+    return (struct trl_shm_read *)work->scratch;
+}
+
+static inline struct trl_shm_rail *trl_shm_rail(struct trl_rail *rail)
+{
+    return trl_container(rail, struct trl_shm_rail, base);
+}
+
+static inline struct trl_shm_link *trl_shm_link(struct trl_link *link)
+{
+    return trl_container(link, struct trl_shm_link, base);
+}
+
+static inline struct trl_shm_rail *trl_shm_rail_of(const struct trl_shm_link *link)
+{
+    return trl_shm_rail(link->base.rail);
+}
+
+static inline const struct trl_rail_env *trl_shm_env(const struct trl_shm_link *link)
+{
+    return link->base.rail->env;
+}
+
+/* An address in the peer, for the kernel's eyes only. */
+static inline char *trl_shm_foreign(uint64_t addr)
+{
+    return (char *)(uintptr_t)addr; /* NOLINT(performance-no-int-to-ptr) */
+}
+
+extern const struct trl_rail_driver trl_rail_shm;
+
+/* link.c: making and ending links. */
+int trl_shm_offer(struct trl_rail *rail, const struct trl_route *route, struct trl_blob *blob,
+                  struct trl_link **out);
+int trl_shm_answer(struct trl_rail *rail, const struct trl_route *route,
+                   const struct trl_blob *blob, struct trl_blob *answer, struct trl_link **out);
+void trl_shm_disconnect(struct trl_link *base);
+/* Acts on the letters that wait. Like trl_shm_fail, it makes upcalls. */
+void trl_shm_read_mail(struct trl_shm_link *link);
+/* Delivers the packets that are left, then reports the link with trl_last_error(). */
+void trl_shm_fail(struct trl_shm_link *link);
+
+/* mail.c: letters, and the sealed memory that they carry. */
+/* Sends now, or queues until the peer has greeted and the socket has room. `share` may be NULL; its
+ * descriptors are consumed. A letter that cannot be sent hangs the link up. */
+void trl_shm_mail(struct trl_shm_link *link, struct trl_shm_letter letter, struct trl_share *share);
+void trl_shm_mail_flush(struct trl_shm_link *link);
+void trl_shm_mail_discard(struct trl_shm_link *link);
+void trl_shm_doorbell(struct trl_shm_link *link);
+/* Fills the descriptors and blob of `share`. TRL_EAGAIN if no letter waits. */
+int trl_shm_mail_receive(struct trl_shm_link *link, struct trl_shm_letter *letter,
+                         struct trl_share *share);
+void trl_shm_close_fds(struct trl_share *share);
+/* Maps new memory that only this process can write, and mails it with `letter`. */
+int trl_shm_mail_memory(struct trl_shm_link *link, struct trl_shm_letter letter, size_t size,
+                        void **addr);
+/* Maps what trl_shm_mail_memory sent. */
+int trl_shm_map_memory(const struct trl_share *share, size_t size, void **addr);
+
+/* packet.c: packets, and sleeping until there are some. */
+int trl_shm_send(struct trl_link *base, const void *head, size_t head_size, const void *body,
+                 size_t body_size);
+/* Returns how many packets it delivered, or TRL_EPROTO. */
+int trl_shm_deliver(struct trl_shm_link *link, int budget);
+/* Has the link polled every time, and armed anew before the next sleep. */
+void trl_shm_rouse(struct trl_shm_link *link);
+int trl_shm_links_poll(struct trl_shm_rail *rail);
+enum trl_rail_mood trl_shm_links_arm(struct trl_shm_rail *rail);
+
+/* lend.c: this process's memory, as keys and shares. */
+int trl_shm_reg(struct trl_rail *rail, const struct trl_mem *mem, void **out);
+void trl_shm_dereg(struct trl_rail *base, void *handle);
+int trl_shm_expose(struct trl_link *base, const struct trl_span *span, unsigned access,
+                   bool lasting, struct trl_key *key, void **out);
+bool trl_shm_conceal(struct trl_link *base, void *handle);
+/* Has peers drop the shares of what has been deregistered. */
+void trl_shm_recall(struct trl_shm_rail *rail);
+void trl_shm_lent_free(struct trl_shm_link *link);
+
+/* borrow.c: the peer's memory. */
+/* Takes an extent, a share or a drop. Descriptors left in `share` are the caller's to close. */
+int trl_shm_borrow_letter(struct trl_shm_link *link, const struct trl_shm_letter *letter,
+                          struct trl_share *share);
+/* Checks the work's key and blocks, and finds its source. TRL_EAGAIN: a letter must come first. */
+int trl_shm_borrow(struct trl_shm_link *link, const struct trl_work *work,
+                   struct trl_shm_source *source);
+/* On any thread, after a copy that ended with `status`: the status that holds, given what has
+ * become of the key and the link meanwhile. */
+int trl_shm_verdict(struct trl_work *work, int status);
+void trl_shm_share_release(struct trl_shm_share *share);
+void trl_shm_borrowed_free(struct trl_shm_link *link);
+
+/* read.c: work, from `post` to `done`. */
+int trl_shm_post(struct trl_link *base, struct trl_work *const *work, int count);
+int trl_shm_reads_poll(struct trl_shm_rail *rail);
+/* Forgets the link's reads, and waits for those that are moving. */
+void trl_shm_reads_cancel(struct trl_shm_link *link);
+
+/* copy.c: moving host memory, on any thread. */
+/* Whether process_vm_readv reaches the process: 0 or an errno. */
+int trl_shm_probe(const struct trl_shm_process *process);
+/* Leaves the verdict in the read's host.status. */
+void trl_shm_copy(struct trl_work *work);
+
+/* crew.c */
+void trl_shm_crew_init(struct trl_shm_crew *crew);
+void trl_shm_crew_close(struct trl_shm_crew *crew);
+/* False if there is no thread to take it. */
+bool trl_shm_crew_give(struct trl_shm_rail *rail, struct trl_work *work);
+/* Moves the reads that have been copied to `out`. */
+void trl_shm_crew_collect(struct trl_shm_crew *crew, struct trl_list *out);
+/* Moves all of the link's reads to `out`, once no worker is copying one, and counts them. */
+unsigned trl_shm_crew_withdraw(struct trl_shm_crew *crew, struct trl_shm_link *link,
+                               struct trl_list *out);
+
+/* Moves the link's reads from one list to another, and returns how many. */
+static inline unsigned trl_shm_reads_move(struct trl_list *to, struct trl_list *from,
+                                          const struct trl_shm_link *link)
+{
+    unsigned count = 0;
+    trl_list_each (work, from, struct trl_work, entry) {
+        if (trl_shm_read_of(work)->link == link) {
+            trl_list_move(to, &work->entry);
+            count++;
+        }
+    }
+    return count;
+}
