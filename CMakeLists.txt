@@ -47,6 +47,8 @@ add_library(tensorrail_objects OBJECT ${sources})
 target_include_directories(tensorrail_objects PUBLIC include src)
 target_compile_options(tensorrail_objects PRIVATE -fno-semantic-interposition -fno-plt)
 target_link_libraries(tensorrail_objects PUBLIC Threads::Threads OpenSSL::Crypto ${CMAKE_DL_LIBS})
+include(cmake/ptx.cmake)
+trl_embed_ptx(tensorrail_objects ${PROJECT_SOURCE_DIR}/src/mem/cuda gather)
 
 set(version_script ${PROJECT_SOURCE_DIR}/cmake/tensorrail.map)
 add_library(tensorrail SHARED)

@@ -15,6 +15,13 @@
 
 #define NUMA_NODES 1024
 
+/* The kernel reads the signal set before it finds the request invalid, so nothing changes. */
+static bool is_readable(const char *addr)
+{
+    const char *word = addr - (uintptr_t)addr % sizeof(uint64_t);
+    return !syscall(SYS_rt_sigprocmask, -1, word, NULL, sizeof(uint64_t)) || errno != EFAULT;
+}
+
 static int host_identify(void *addr, uint64_t size, struct trl_mem *mem)
 {
     /* This flushes nothing. It walks the range's mappings, not its pages, and fails at a hole. */
@@ -23,6 +30,12 @@ static int host_identify(void *addr, uint64_t size, struct trl_mem *mem)
         return trl_fail(TRL_EFAULT,
                         "the %" PRIu64 " bytes at %p are not all mapped; check the address and "
                         "the size",
+                        size, addr);
+    /* Addresses that a GPU has freed, or only reserved, are mapped without access. */
+    if (size && !(is_readable(addr) && is_readable((char *)addr + size - 1)))
+        return trl_fail(TRL_EFAULT,
+                        "the %" PRIu64 " bytes at %p are neither readable nor allocated on a GPU; "
+                        "check the address and the size",
                         size, addr);
     *mem = (struct trl_mem){.fd = -1, .addr = addr, .size = size};
     return TRL_OK;

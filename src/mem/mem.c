@@ -11,6 +11,7 @@
 
 const struct trl_mem_kind *const trl_mem_kinds[TRL_MEM_KINDS] = {
     [TRL_MEM_HOST] = &trl_mem_host,
+    [TRL_MEM_CUDA] = &trl_mem_cuda,
     [TRL_MEM_EMULATED] = &trl_mem_emulated,
 };
 
@@ -36,8 +37,6 @@ static bool parse_index(const char *text, uint16_t *index)
 int trl_device_parse(const char *text, struct trl_device *device)
 {
     for (unsigned kind = 0; kind < TRL_MEM_KINDS; kind++) {
-        if (!trl_mem_kinds[kind])
-            continue;
         const char *name = trl_mem_kinds[kind]->name;
         size_t length = strlen(name);
         uint16_t index = 0;
@@ -66,8 +65,6 @@ int trl_mem_identify(void *addr, uint64_t size, struct trl_mem *mem)
         return trl_fail(TRL_EFAULT, "the %" PRIu64 " bytes at %p are not mapped", size, addr);
     /* The host comes last: a device's addresses are mapped too, though without access. */
     for (unsigned kind = TRL_MEM_KINDS - 1; kind != TRL_MEM_HOST; kind--) {
-        if (!trl_mem_kinds[kind])
-            continue;
         int status = trl_mem_kinds[kind]->identify(addr, size, mem);
         if (status != TRL_EAGAIN)
             return status;

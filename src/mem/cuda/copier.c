@@ -1,0 +1,316 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Asynchronous copies on a GPU, and marks on the caller's streams. */
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "mem/cuda/gather.h"
+#include "mem/cuda/gpu.h"
+
+/* A list this short, of blocks this large on average, is not worth a kernel. */
+#define ENGINE_BLOCKS 4
+#define ENGINE_BLOCK_MIN TRL_MIB
+/* Large blocks are cut so that no warp has much more than an even share of the bytes. */
+#define SHARES 16384
+#define PIECE_MIN (4 * TRL_KIB)
+
+#define TABLE_PIECES 65536
+#define TABLES_AT_START 3
+#define JOBS_AT_START 32
+
+/* Pinned rows for the kernel. They are taken in order, and all come back with the last user. */
+struct table {
+    struct table *next;
+    struct trl_piece *pieces;
+    uint64_t capacity, used;
+    unsigned users;
+};
+
+/* A running copy, or a mark. */
+struct job {
+    struct job *next;
+    void *event;
+    struct table *table;
+};
+
+struct trl_copier {
+    unsigned index;
+    struct job *idle;
+    struct table *tables;
+};
+
+static int add_table(struct trl_copier *copier, uint64_t capacity)
+{
+    struct table *table = malloc(sizeof(*table));
+    if (!table)
+        return trl_fail_memory();
+    void *rows = NULL;
+    int result =
+        trl_cu.cuMemHostAlloc(&rows, capacity * sizeof(struct trl_piece), CU_HOST_PORTABLE_MAPPED);
+    if (result) {
+        free(table);
+        return trl_cuda_check(result, "cannot allocate pinned memory for a block list");
+    }
+    *table = (struct table){.next = copier->tables, .pieces = rows, .capacity = capacity};
+    copier->tables = table;
+    return TRL_OK;
+}
+
+static int find_table(struct trl_copier *copier, uint64_t rows, struct table **found)
+{
+    for (struct table *table = copier->tables; table; table = table->next) {
+        if (table->capacity - table->used >= rows) {
+            *found = table;
+            return TRL_OK;
+        }
+    }
+    uint64_t capacity = TABLE_PIECES;
+    while (capacity < rows)
+        capacity *= 2;
+    int status = add_table(copier, capacity);
+    *found = copier->tables;
+    return status;
+}
+
+static void put_job(struct trl_copier *copier, struct job *job)
+{
+    if (job->table && !--job->table->users)
+        job->table->used = 0;
+    job->table = NULL;
+    job->next = copier->idle;
+    copier->idle = job;
+}
+
+static int add_job(struct trl_copier *copier)
+{
+    struct job *job = calloc(1, sizeof(*job));
+    if (!job)
+        return trl_fail_memory();
+    int result = trl_cu.cuEventCreate(&job->event, CU_EVENT_NO_TIMING);
+    if (result)
+        free(job);
+    else
+        put_job(copier, job);
+    return trl_cuda_check(result, "cannot create a CUDA event");
+}
+
+static int take_job(struct trl_copier *copier, struct job **job)
+{
+    int status = copier->idle ? TRL_OK : add_job(copier);
+    *job = copier->idle;
+    if (*job)
+        copier->idle = (*job)->next;
+    return status;
+}
+
+int trl_cuda_copier_open(unsigned index, struct trl_copier **copier)
+{
+    struct trl_gpu_visit visit;
+    int status = trl_gpu_enter(index, &visit);
+    if (status)
+        return status;
+    struct trl_copier *made = calloc(1, sizeof(*made));
+    if (!made) {
+        trl_gpu_leave(&visit);
+        return trl_fail_memory();
+    }
+    made->index = index;
+    for (int i = 0; !status && i < TABLES_AT_START; i++)
+        status = add_table(made, TABLE_PIECES);
+    for (int i = 0; !status && i < JOBS_AT_START; i++)
+        status = add_job(made);
+    trl_gpu_leave(&visit);
+    if (status)
+        trl_cuda_copier_close(made);
+    else
+        *copier = made;
+    return status;
+}
+
+void trl_cuda_copier_close(struct trl_copier *copier)
+{
+    struct trl_gpu_visit visit;
+    bool alive = !trl_gpu_enter(copier->index, &visit);
+    while (copier->idle) {
+        struct job *job = copier->idle;
+        copier->idle = job->next;
+        if (alive)
+            trl_cu.cuEventDestroy(job->event);
+        free(job);
+    }
+    while (copier->tables) {
+        struct table *table = copier->tables;
+        copier->tables = table->next;
+        if (alive)
+            trl_cu.cuMemFreeHost(table->pieces);
+        free(table);
+    }
+    if (alive)
+        trl_gpu_leave(&visit);
+    free(copier);
+}
+
+/* `before` is the sum of the sizes of the earlier blocks. */
+static struct trl_piece piece_of(const struct trl_copy *copy, uint32_t i, uint64_t before)
+{
+    const struct trl_block *block = &copy->blocks[i];
+    char *local = copy->local + block->local;
+    char *other = copy->other + (copy->packed ? before : block->remote);
+    return copy->to_local ? (struct trl_piece){local, other, block->size}
+                          : (struct trl_piece){other, local, block->size};
+}
+
+static int use_engine(const struct trl_copy *copy, void *stream)
+{
+    int result = CU_OK;
+    uint64_t before = 0;
+    for (uint32_t i = 0; !result && i < copy->count; i++) {
+        struct trl_piece piece = piece_of(copy, i, before);
+        result = trl_cu.cuMemcpyAsync(piece.to, piece.from, piece.size, stream);
+        before += piece.size;
+    }
+    return trl_cuda_check(result, "cannot start a GPU copy");
+}
+
+/* Takes the copy by value: the rows cannot alias it then, and its fields stay in registers. */
+static uint64_t write_rows(struct trl_copy copy, uint64_t limit, struct trl_piece *rows)
+{
+    struct trl_piece *row = rows;
+    uint64_t before = 0;
+    for (uint32_t i = 0; i < copy.count; i++) {
+        struct trl_piece piece = piece_of(&copy, i, before);
+        before += piece.size;
+        while (piece.size > limit) {
+            *row++ = (struct trl_piece){piece.to, piece.from, limit};
+            piece = (struct trl_piece){piece.to + limit, piece.from + limit, piece.size - limit};
+        }
+        *row++ = piece;
+    }
+    return (uint64_t)(row - rows);
+}
+
+static int use_kernel(struct trl_copier *copier, struct job *job, const struct trl_copy *copy,
+                      uint64_t bytes, void *kernel, void *stream)
+{
+    uint64_t limit = trl_round_up(trl_max(bytes / SHARES, 1), PIECE_MIN);
+    struct table *table = NULL;
+    int status = find_table(copier, copy->count + bytes / limit, &table);
+    if (status)
+        return status;
+    struct trl_piece *rows = table->pieces + table->used;
+    uint64_t count = write_rows(*copy, limit, rows);
+    uint64_t taken = trl_round_up(count, TRL_GATHER_PIECES);
+    table->used += taken;
+    table->users++;
+    job->table = table;
+
+    void *arguments[] = {(void *)&rows, &count};
+    return trl_cuda_check(trl_cu.cuLaunchKernel(kernel, (unsigned)(taken / TRL_GATHER_PIECES), 1, 1,
+                                                TRL_GATHER_PIECES * TRL_GATHER_LANES, 1, 1, 0,
+                                                stream, arguments, NULL),
+                          "cannot launch the copy kernel");
+}
+
+static int enqueue(struct trl_copier *copier, struct job *job, const struct trl_copy *copy,
+                   const struct trl_gpu *gpu)
+{
+    enum trl_gpu_lane host_lane = copy->to_local ? TRL_LANE_FROM_HOST : TRL_LANE_TO_HOST;
+    void *stream = gpu->streams[copy->other_host ? host_lane : TRL_LANE_DEVICE];
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < copy->count; i++)
+        bytes += copy->blocks[i].size;
+
+    bool few_and_large = copy->count <= ENGINE_BLOCKS && bytes >= copy->count * ENGINE_BLOCK_MIN;
+    int status = copy->count == 1 || few_and_large || !gpu->kernel
+                     ? use_engine(copy, stream)
+                     : use_kernel(copier, job, copy, bytes, gpu->kernel, stream);
+    if (!status)
+        status = trl_cuda_check(trl_cu.cuEventRecord(job->event, stream), "cannot track a copy");
+    /* Part of it may be running, and a failure hands the memory back. */
+    if (status)
+        trl_cu.cuStreamSynchronize(stream);
+    return status;
+}
+
+int trl_cuda_copy_start(struct trl_copier *copier, struct trl_copy *copy)
+{
+    struct trl_gpu_visit visit;
+    int status = trl_gpu_enter(copier->index, &visit);
+    if (status)
+        return status;
+    struct job *job = NULL;
+    status = take_job(copier, &job);
+    if (job) {
+        status = enqueue(copier, job, copy, visit.gpu);
+        if (status)
+            put_job(copier, job);
+        else
+            copy->token = job;
+    }
+    trl_gpu_leave(&visit);
+    return status;
+}
+
+static int test_job(struct trl_copier *copier, struct job *job, bool wait, const char *what)
+{
+    struct trl_gpu_visit visit;
+    int status = trl_gpu_enter(copier->index, &visit);
+    if (status)
+        return status;
+    int result = wait ? trl_cu.cuEventSynchronize(job->event) : trl_cu.cuEventQuery(job->event);
+    trl_gpu_leave(&visit);
+    return result == CU_NOT_READY ? TRL_EAGAIN : trl_cuda_check(result, what);
+}
+
+int trl_cuda_copy_test(struct trl_copier *copier, struct trl_copy *copy, bool wait)
+{
+    int status = test_job(copier, copy->token, wait, "a GPU copy failed");
+    if (status != TRL_EAGAIN) {
+        put_job(copier, copy->token);
+        copy->token = NULL;
+    }
+    return status;
+}
+
+static int record_mark(const struct trl_copier *copier, struct job *job, void *stream)
+{
+    int capturing = 0, result = trl_cu.cuStreamIsCapturing(stream, &capturing);
+    if (!result && capturing)
+        return trl_fail(TRL_EINVAL, "an op cannot follow a stream that is capturing a graph; post "
+                                    "it after the graph's launch");
+    if (!result)
+        result = trl_cu.cuEventRecord(job->event, stream);
+    if (result)
+        return trl_fail(TRL_EINVAL, "cannot follow the stream: %s; it must be one of cuda:%u",
+                        trl_cuda_text(result), copier->index);
+    return TRL_OK;
+}
+
+int trl_cuda_mark(struct trl_copier *copier, void *stream, void **mark)
+{
+    struct trl_gpu_visit visit;
+    int status = trl_gpu_enter(copier->index, &visit);
+    if (status)
+        return status;
+    struct job *job = NULL;
+    status = take_job(copier, &job);
+    if (job) {
+        status = record_mark(copier, job, stream);
+        if (status)
+            put_job(copier, job);
+        else
+            *mark = job;
+    }
+    trl_gpu_leave(&visit);
+    return status;
+}
+
+int trl_cuda_mark_test(struct trl_copier *copier, void *mark)
+{
+    return test_job(copier, mark, false, "the work on the op's stream failed");
+}
+
+/* Recording an event again forgets what it was waiting for. */
+void trl_cuda_mark_free(struct trl_copier *copier, void *mark)
+{
+    put_job(copier, mark);
+}

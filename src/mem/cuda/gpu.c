@@ -1,0 +1,158 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* GPUs: their contexts, their streams and the kernel. */
+#include "mem/cuda/gpu.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "gather.ptx.h"
+
+#define GPUS_MAX 64
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct trl_gpu gpus[GPUS_MAX];
+static atomic_bool ready[GPUS_MAX];
+
+int trl_gpu_attribute(int device, enum cu_device_attribute attribute)
+{
+    int value = 0;
+    return trl_cu.cuDeviceGetAttribute(&value, (int)attribute, device) ? 0 : value;
+}
+
+static int find_device(unsigned index, int *device)
+{
+    int count = trl_cuda_start();
+    if (count < 0)
+        return count;
+    if (index >= (unsigned)count)
+        return trl_fail(TRL_ENOTSUP,
+                        "there is no cuda:%u: the last GPU that this process sees is cuda:%d; "
+                        "check CUDA_VISIBLE_DEVICES",
+                        index, count - 1);
+    return trl_cuda_check(trl_cu.cuDeviceGet(device, (int)index), "cannot find the GPU");
+}
+
+static int visit_gpu(const struct trl_gpu *gpu, struct trl_gpu_visit *visit)
+{
+    int result = trl_cu.cuCtxPushCurrent(gpu->context);
+    if (result)
+        return trl_cuda_check(result, "cannot use the GPU");
+    /* Otherwise a mere event query here ruins a graph that any thread is capturing. */
+    *visit = (struct trl_gpu_visit){gpu, CU_CAPTURE_RELAXED};
+    trl_cu.cuThreadExchangeStreamCaptureMode(&visit->capture_mode);
+    return TRL_OK;
+}
+
+void trl_gpu_leave(struct trl_gpu_visit *visit)
+{
+    void *context = NULL;
+    trl_cu.cuThreadExchangeStreamCaptureMode(&visit->capture_mode);
+    trl_cu.cuCtxPopCurrent(&context);
+}
+
+/* The highest priority lets a copy take the next free multiprocessor from a running kernel. */
+static int create_streams(struct trl_gpu *gpu)
+{
+    int least = 0, greatest = 0;
+    int result = trl_cu.cuCtxGetStreamPriorityRange(&least, &greatest);
+    for (int lane = 0; !result && lane < TRL_LANES; lane++)
+        if (!gpu->streams[lane])
+            result = trl_cu.cuStreamCreateWithPriority(&gpu->streams[lane], CU_STREAM_NON_BLOCKING,
+                                                       greatest);
+    return trl_cuda_check(result, "cannot create a CUDA stream");
+}
+
+static void load_kernel(struct trl_gpu *gpu, unsigned index)
+{
+    void *module = NULL, *kernel = NULL;
+    int result = trl_cu.cuModuleLoadData(&module, gather_ptx);
+    if (!result)
+        result = trl_cu.cuModuleGetFunction(&kernel, module, "trl_gather");
+    if (result)
+        trl_log(TRL_LOG_WARN,
+                "cuda:%u copies block lists one block at a time, since its kernel did not load: "
+                "%s; check that the driver's libnvidia-ptxjitcompiler is installed",
+                index, trl_cuda_text(result));
+    else
+        gpu->kernel = kernel;
+}
+
+/* After a failure, another call carries on from where this one stopped. */
+static int open_gpu(struct trl_gpu *gpu, unsigned index, int device)
+{
+    gpu->device = device;
+    int result = gpu->context ? CU_OK : trl_cu.cuDevicePrimaryCtxRetain(&gpu->context, device);
+    if (result)
+        return trl_cuda_check(result, "cannot open the GPU");
+    struct trl_gpu_visit visit;
+    int status = visit_gpu(gpu, &visit);
+    if (status)
+        return status;
+    status = create_streams(gpu);
+    if (!status)
+        load_kernel(gpu, index);
+    trl_gpu_leave(&visit);
+    return status;
+}
+
+int trl_gpu_get(unsigned index, const struct trl_gpu **gpu)
+{
+    if (trl_unlikely(index >= GPUS_MAX || !atomic_load(&ready[index]))) {
+        int device = 0, status = find_device(index, &device);
+        if (status)
+            return status;
+        if (index >= GPUS_MAX)
+            return trl_fail(TRL_ELIMIT, "only the first %d GPUs can be used", GPUS_MAX);
+        pthread_mutex_lock(&lock);
+        if (!atomic_load(&ready[index])) {
+            status = open_gpu(&gpus[index], index, device);
+            atomic_store(&ready[index], !status);
+        }
+        pthread_mutex_unlock(&lock);
+        if (status)
+            return status;
+    }
+    *gpu = &gpus[index];
+    return TRL_OK;
+}
+
+int trl_gpu_enter(unsigned index, struct trl_gpu_visit *visit)
+{
+    const struct trl_gpu *gpu = NULL;
+    int status = trl_gpu_get(index, &gpu);
+    return status ? status : visit_gpu(gpu, visit);
+}
+
+/* Makes no context, which would cost hundreds of megabytes on each GPU. */
+int trl_cuda_describe(unsigned index, struct trl_device_info *info)
+{
+    int device = 0, status = find_device(index, &device);
+    if (status)
+        return status;
+    char model[sizeof(info->model)] = "", bus[32] = "";
+    size_t memory = 0;
+    int result = trl_cu.cuDeviceGetName(model, sizeof(model), device);
+    if (!result)
+        result = trl_cu.cuDeviceGetPCIBusId(bus, sizeof(bus), device);
+    if (!result)
+        result = trl_cu.cuDeviceTotalMem(&memory, device);
+    if (result)
+        return trl_cuda_check(result, "cannot describe the GPU");
+
+    const char *rdma = "no GPUDirect RDMA";
+    if (trl_gpu_attribute(device, CU_DEVICE_DMA_BUF))
+        rdma = "GPUDirect RDMA by dma-buf";
+    else if (trl_gpu_attribute(device, CU_DEVICE_RDMA))
+        rdma = "GPUDirect RDMA by nvidia-peermem only";
+    bool ordered = trl_gpu_attribute(device, CU_DEVICE_RDMA_ORDERING) >= CU_ORDERED_FOR_OWNER;
+    info->memory = memory;
+    snprintf(info->device, sizeof(info->device), "cuda:%u", index);
+    trl_text_copy(info->model, sizeof(info->model), model, sizeof(model));
+    snprintf(info->detail, sizeof(info->detail), "PCI %s, compute %d.%d, %s, RDMA writes need %s",
+             bus, trl_gpu_attribute(device, CU_DEVICE_MAJOR),
+             trl_gpu_attribute(device, CU_DEVICE_MINOR), rdma, ordered ? "no flush" : "a flush");
+    return TRL_OK;
+}

@@ -1,0 +1,67 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* What the files of the CUDA kind share. */
+#pragma once
+
+#include "mem/cuda/driver.h"
+#include "mem/kinds.h"
+
+/* A stream for each, so that none waits behind another. */
+enum trl_gpu_lane {
+    TRL_LANE_TO_HOST,
+    TRL_LANE_FROM_HOST,
+    TRL_LANE_DEVICE,
+    TRL_LANE_BLOCKING,
+    TRL_LANES
+};
+
+/* A GPU in use. It is made once, never changes, and lasts as long as the process. */
+struct trl_gpu {
+    int device;
+    void *context; /* the primary one, which the CUDA runtime and the frameworks use too */
+    /* All nodes share these. A context has few hardware queues, and a stream that lands on the
+     * same one as the caller's waits for the caller's kernels. */
+    void *streams[TRL_LANES];
+    void *kernel; /* NULL if the driver could not compile it */
+};
+
+int trl_gpu_get(unsigned index, const struct trl_gpu **gpu);
+/* 0 where the driver does not know the attribute. */
+int trl_gpu_attribute(int device, enum cu_device_attribute attribute);
+
+/* The time that a thread spends in a GPU's context. */
+struct trl_gpu_visit {
+    const struct trl_gpu *gpu;
+    int capture_mode;
+};
+int trl_gpu_enter(unsigned index, struct trl_gpu_visit *visit);
+void trl_gpu_leave(struct trl_gpu_visit *visit);
+
+enum trl_cuda_origin {
+    TRL_CUDA_PLAIN,   /* cudaMalloc */
+    TRL_CUDA_VMM,     /* cuMemMap */
+    TRL_CUDA_POOL,    /* cudaMallocAsync */
+    TRL_CUDA_MANAGED, /* cudaMallocManaged */
+};
+/* Where device memory came from. Call it during a visit. */
+enum trl_cuda_origin trl_cuda_origin_of(char *addr);
+
+static inline struct trl_mem trl_cuda_mem(unsigned index, char *addr, uint64_t size)
+{
+    return (struct trl_mem){
+        .device = {TRL_MEM_CUDA, (uint16_t)index}, .fd = -1, .addr = addr, .size = size};
+}
+
+/* Slots of the kind; see mem.h. */
+int trl_cuda_describe(unsigned index, struct trl_device_info *info);
+
+int trl_cuda_share(const struct trl_mem *mem, struct trl_share *share);
+int trl_cuda_attach(const struct trl_share *share, unsigned index, struct trl_mem *mem);
+void trl_cuda_detach(struct trl_mem *mem);
+
+int trl_cuda_copier_open(unsigned index, struct trl_copier **copier);
+void trl_cuda_copier_close(struct trl_copier *copier);
+int trl_cuda_copy_start(struct trl_copier *copier, struct trl_copy *copy);
+int trl_cuda_copy_test(struct trl_copier *copier, struct trl_copy *copy, bool wait);
+int trl_cuda_mark(struct trl_copier *copier, void *stream, void **mark);
+int trl_cuda_mark_test(struct trl_copier *copier, void *mark);
+void trl_cuda_mark_free(struct trl_copier *copier, void *mark);

@@ -1,0 +1,295 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The CUDA kind: recognising, allocating and pinning memory, and opening it to a NIC. */
+#include <fcntl.h>
+#include <inttypes.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/list.h"
+#include "mem/cuda/gpu.h"
+
+/* The GPU that owns an address, or -1. Pinned host memory has none. Needs no context. */
+static int owner_of(const char *addr)
+{
+    unsigned type = 0, managed = 0;
+    int ordinal = -1;
+    int attributes[] = {CU_POINTER_MEMORY_TYPE, CU_POINTER_IS_MANAGED, CU_POINTER_ORDINAL};
+    void *values[] = {&type, &managed, &ordinal};
+    if (trl_cu.cuPointerGetAttributes(TRL_COUNT(values), attributes, values, addr))
+        return -1;
+    return type == CU_MEMORY_DEVICE || managed ? ordinal : -1;
+}
+
+/* Attributes differ in width, and one that does not apply reads as 0. */
+static uint64_t attribute_of(const char *addr, enum cu_pointer_attribute attribute)
+{
+    uint64_t value = 0;
+    return trl_cu.cuPointerGetAttribute(&value, (int)attribute, addr) ? 0 : value;
+}
+
+enum trl_cuda_origin trl_cuda_origin_of(char *addr)
+{
+    if (attribute_of(addr, CU_POINTER_IS_MANAGED))
+        return TRL_CUDA_MANAGED;
+    if (attribute_of(addr, CU_POINTER_POOL))
+        return TRL_CUDA_POOL;
+    uint64_t handle = 0;
+    if (trl_cu.cuMemRetainAllocationHandle(&handle, addr))
+        return TRL_CUDA_PLAIN;
+    trl_cu.cuMemRelease(handle);
+    return TRL_CUDA_VMM;
+}
+
+/* A kernel that strays ends every user of the context, so all of the range is checked. */
+static int check_range(struct trl_mem *mem)
+{
+    bool vmm = trl_cuda_origin_of(mem->addr) == TRL_CUDA_VMM;
+    char *at = mem->addr;
+    do {
+        char *base = NULL;
+        size_t size = 0;
+        if ((at != mem->addr && !vmm) || owner_of(at) != mem->device.index ||
+            trl_cu.cuMemGetAddressRange(&base, &size, at) || base + size <= at)
+            return trl_fail(TRL_EFAULT,
+                            "only %td of the %" PRIu64 " bytes at %p are allocated on cuda:%u; "
+                            "check the address and the size",
+                            at - mem->addr, mem->size, (void *)mem->addr, mem->device.index);
+        uint64_t access = vmm ? attribute_of(at, CU_POINTER_ACCESS) : CU_ACCESS_READ_WRITE;
+        if (!access || !attribute_of(at, CU_POINTER_ON_DEVICE))
+            return trl_fail(TRL_ENOTSUP, "the primary context of cuda:%u cannot reach %p; %s",
+                            mem->device.index, (void *)at,
+                            vmm ? "call cuMemSetAccess first" : "allocate in that context");
+        mem->read_only |= access == CU_ACCESS_READ;
+        at = base + size;
+    } while (at < mem->addr + mem->size);
+    return TRL_OK;
+}
+
+static int cuda_identify(void *addr, uint64_t size, struct trl_mem *mem)
+{
+    int index = trl_cuda_present() ? owner_of(addr) : -1;
+    if (index < 0)
+        return TRL_EAGAIN;
+    struct trl_gpu_visit visit;
+    int status = trl_gpu_enter((unsigned)index, &visit);
+    if (status)
+        return status;
+    struct trl_mem found = trl_cuda_mem((unsigned)index, addr, size);
+    status = check_range(&found);
+    trl_gpu_leave(&visit);
+    if (!status)
+        *mem = found;
+    return status;
+}
+
+static int cuda_alloc(unsigned index, uint64_t size, int numa_node, struct trl_mem *mem)
+{
+    (void)numa_node;
+    struct trl_gpu_visit visit;
+    int status = trl_gpu_enter(index, &visit);
+    if (status)
+        return status;
+    char *addr = NULL;
+    int result = trl_cu.cuMemAlloc(&addr, size);
+    trl_gpu_leave(&visit);
+    if (result == CU_OUT_OF_MEMORY)
+        return trl_fail(TRL_ENOMEM,
+                        "cuda:%u has no room for %" PRIu64 " bytes; nvidia-smi shows what uses it",
+                        index, size);
+    if (!result)
+        *mem = trl_cuda_mem(index, addr, size);
+    return trl_cuda_check(result, "cannot allocate GPU memory");
+}
+
+static void cuda_free(struct trl_mem *mem)
+{
+    struct trl_gpu_visit visit;
+    if (trl_gpu_enter(mem->device.index, &visit))
+        return;
+    trl_cu.cuMemFree(mem->addr);
+    trl_gpu_leave(&visit);
+}
+
+static int cuda_store(const struct trl_mem *mem, char *to, const void *from, uint64_t size)
+{
+    if (!size)
+        return TRL_OK;
+    struct trl_gpu_visit visit;
+    int status = trl_gpu_enter(mem->device.index, &visit);
+    if (status)
+        return status;
+    void *stream = visit.gpu->streams[TRL_LANE_BLOCKING];
+    int result = trl_cu.cuMemcpyAsync(to, from, size, stream);
+    if (!result)
+        result = trl_cu.cuStreamSynchronize(stream);
+    trl_gpu_leave(&visit);
+    return trl_cuda_check(result, "cannot copy between the host and the GPU");
+}
+
+/* The driver tells the direction from the addresses. */
+static int cuda_load(const struct trl_mem *mem, void *to, const char *from, uint64_t size)
+{
+    return cuda_store(mem, to, from, size);
+}
+
+static int export_dma_buf(const struct trl_gpu *gpu, struct trl_dma *dma)
+{
+    if (!trl_cu.cuMemGetHandleForAddressRange || !trl_gpu_attribute(gpu->device, CU_DEVICE_DMA_BUF))
+        return trl_fail(TRL_ENOTSUP, "the GPU's driver has no dma-buf support, which takes "
+                                     "NVIDIA's open kernel modules and Linux 5.12");
+    int result = trl_cu.cuMemGetHandleForAddressRange(&dma->dmabuf_fd, dma->addr, dma->size,
+                                                      CU_HANDLE_DMA_BUF, 0);
+    if (result)
+        return trl_fail(TRL_ENOTSUP, "cannot export this GPU memory as a dma-buf: %s",
+                        trl_cuda_text(result));
+    fcntl(dma->dmabuf_fd, F_SETFD, FD_CLOEXEC);
+    return TRL_OK;
+}
+
+static int check_rdma_capable(char *addr)
+{
+    static const char *const cures[] = {
+        [TRL_CUDA_PLAIN] = "this GPU does not have it",
+        [TRL_CUDA_VMM] = "set gpuDirectRDMACapable in cuMemCreate",
+        [TRL_CUDA_POOL] = "use cudaMalloc instead of a stream-ordered pool",
+        [TRL_CUDA_MANAGED] = "use cudaMalloc instead of managed memory",
+    };
+    if (attribute_of(addr, CU_POINTER_IS_RDMA_CAPABLE))
+        return TRL_OK;
+    return trl_fail(TRL_ENOTSUP, "GPUDirect RDMA cannot reach this memory: %s",
+                    cures[trl_cuda_origin_of(addr)]);
+}
+
+static int cuda_dma(const struct trl_mem *mem, unsigned attempt, struct trl_dma *dma)
+{
+    static const char *const methods[] = {"dma-buf", "peer-memory"};
+    if (attempt >= TRL_COUNT(methods))
+        return TRL_EAGAIN;
+    struct trl_gpu_visit visit;
+    int status = trl_gpu_enter(mem->device.index, &visit);
+    if (status)
+        return status;
+    struct trl_pages pages = trl_pages_of(mem->addr, mem->size, (uint64_t)getpagesize());
+    struct trl_dma way = {.method = methods[attempt],
+                          .dmabuf_fd = -1,
+                          .addr = pages.addr,
+                          .iova = (uintptr_t)pages.addr,
+                          .size = pages.size};
+    status = attempt ? check_rdma_capable(mem->addr) : export_dma_buf(visit.gpu, &way);
+    if (!status) {
+        /* Without this, cudaMemcpy may return before a NIC would see its bytes. VMM memory does
+         * not have the attribute. */
+        trl_cu.cuPointerSetAttribute(&(unsigned){1}, CU_POINTER_SYNC_MEMOPS, mem->addr);
+        *dma = way;
+    }
+    trl_gpu_leave(&visit);
+    return status;
+}
+
+static bool cuda_needs_flush(const struct trl_mem *mem)
+{
+    const struct trl_gpu *gpu = NULL;
+    return trl_gpu_get(mem->device.index, &gpu) ||
+           trl_gpu_attribute(gpu->device, CU_DEVICE_RDMA_ORDERING) < CU_ORDERED_FOR_OWNER;
+}
+
+/* The driver pins a range once for all GPUs and keeps no count. */
+struct pin {
+    struct trl_list entry;
+    char *addr;
+    uint64_t size;
+    unsigned users;
+};
+
+static pthread_mutex_t pins_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct trl_list pins = {&pins, &pins};
+
+static struct pin *find_pin(const struct trl_mem *host)
+{
+    trl_list_each (pin, &pins, struct pin, entry)
+        if (trl_covers(pin->addr, pin->size, host->addr, host->size))
+            return pin;
+    return NULL;
+}
+
+static int add_pin(const struct trl_mem *host)
+{
+    struct pin *pin = find_pin(host);
+    if (pin) {
+        pin->users++;
+        return TRL_OK;
+    }
+    pin = malloc(sizeof(*pin));
+    if (!pin)
+        return trl_fail_memory();
+    int result = trl_cu.cuMemHostRegister(host->addr, host->size, CU_HOST_PORTABLE_MAPPED);
+    if (result) {
+        free(pin);
+        if (result == CU_ALREADY_PINNED) /* by the caller, who will undo it too */
+            return TRL_OK;
+        return trl_cuda_check(result, "cannot pin host memory for the GPU");
+    }
+    *pin = (struct pin){.addr = host->addr, .size = host->size, .users = 1};
+    trl_list_append(&pins, &pin->entry);
+    return TRL_OK;
+}
+
+static int cuda_pin(unsigned index, const struct trl_mem *host)
+{
+    struct trl_gpu_visit visit;
+    int status = trl_gpu_enter(index, &visit);
+    if (status)
+        return status;
+    if (trl_gpu_attribute(visit.gpu->device, CU_DEVICE_USES_HOST_POINTERS)) {
+        pthread_mutex_lock(&pins_lock);
+        status = add_pin(host);
+        pthread_mutex_unlock(&pins_lock);
+    } else {
+        status = trl_fail(TRL_ENOTSUP, "cuda:%u cannot reach host memory by its address", index);
+    }
+    trl_gpu_leave(&visit);
+    return status;
+}
+
+static void cuda_unpin(unsigned index, const struct trl_mem *host)
+{
+    pthread_mutex_lock(&pins_lock);
+    struct pin *pin = find_pin(host);
+    if (pin && !--pin->users) {
+        struct trl_gpu_visit visit;
+        if (!trl_gpu_enter(index, &visit)) {
+            trl_cu.cuMemHostUnregister(pin->addr);
+            trl_gpu_leave(&visit);
+        }
+        trl_list_remove(&pin->entry);
+        free(pin);
+    }
+    pthread_mutex_unlock(&pins_lock);
+}
+
+const struct trl_mem_kind trl_mem_cuda = {
+    .name = "cuda",
+    .identify = cuda_identify,
+    .alloc = cuda_alloc,
+    .free = cuda_free,
+    .store = cuda_store,
+    .load = cuda_load,
+    .dma = cuda_dma,
+    .needs_flush = cuda_needs_flush,
+    .share = trl_cuda_share,
+    .attach = trl_cuda_attach,
+    .detach = trl_cuda_detach,
+    .pin = cuda_pin,
+    .unpin = cuda_unpin,
+    .copier_open = trl_cuda_copier_open,
+    .copier_close = trl_cuda_copier_close,
+    .copy_start = trl_cuda_copy_start,
+    .copy_test = trl_cuda_copy_test,
+    .mark = trl_cuda_mark,
+    .mark_test = trl_cuda_mark_test,
+    .mark_free = trl_cuda_mark_free,
+    .count = trl_cuda_start,
+    .describe = trl_cuda_describe,
+};
