@@ -209,7 +209,7 @@ int trl_shm_expose(struct trl_link *base, const struct trl_span *span, unsigned 
     struct trl_shm_window *window = link->lent.free;
     link->lent.free = window->next_free;
     do
-        key->id = ++link->lent.generation << (TRL_SHM_INDEX_BITS + TRL_SHM_EXTENT_BITS);
+        key->id = ++trl_shm_rail_of(link)->generation << (TRL_SHM_INDEX_BITS + TRL_SHM_EXTENT_BITS);
     while (!key->id);
     key->id |= window->place;
     key->base = (uintptr_t)span->addr;

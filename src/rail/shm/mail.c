@@ -9,11 +9,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "mem/memfd.h"
 #include "rail/shm/shm.h"
-
-#ifndef F_SEAL_FUTURE_WRITE
-#define F_SEAL_FUTURE_WRITE 0x0010
-#endif
 
 struct envelope {
     struct trl_list entry;
@@ -162,19 +159,10 @@ int trl_shm_mail_receive(struct trl_shm_link *link, struct trl_shm_letter *lette
 int trl_shm_mail_memory(struct trl_shm_link *link, struct trl_shm_letter letter, size_t size,
                         void **addr)
 {
-    int fd = memfd_create("tensorrail-link", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    char *mapped = NULL;
+    int fd = trl_memfd_create("tensorrail-link", size, &mapped);
     if (fd < 0)
-        return trl_fail_errno(errno, "cannot create shared memory");
-    void *mapped = MAP_FAILED;
-    if (!ftruncate(fd, (off_t)size) && !fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW))
-        mapped = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    if (mapped == MAP_FAILED) {
-        int status = trl_fail_errno(errno, "cannot map %zu bytes of shared memory", size);
-        close(fd);
-        return status;
-    }
-    /* Linux before 5.1 refuses, so nothing here depends on what it wrote earlier. */
-    fcntl(fd, F_ADD_SEALS, F_SEAL_FUTURE_WRITE);
+        return fd;
     trl_shm_mail(link, letter, &(struct trl_share){.fd_count = 1, .fds = {fd}});
     *addr = mapped;
     return TRL_OK;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <stdalign.h>
 #include <sys/types.h>
 
 #include "base/error.h"
@@ -33,6 +34,7 @@ struct trl_shm_rail {
     struct trl_copiers copiers;
     struct trl_shm_crew crew;
 
+    uint64_t generation; /* of the last key, so that one from an earlier link is dead */
     _Atomic(struct trl_shm_reg *) retired; /* deregistered, and still shared with peers */
     /* A random word that no other process has at this address, not even a forked child. NULL if
      * peers may not use process_vm_readv. */
@@ -70,7 +72,7 @@ struct trl_shm_link {
         struct trl_shm_window *windows[TRL_SHM_EXTENTS], *free;
         unsigned extent_count;
         size_t used; /* of the last extent */
-        uint64_t generation, last_share;
+        uint64_t last_share;
         void *loans; /* a tsearch tree, by registration */
     } lent;
 

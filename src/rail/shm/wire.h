@@ -5,7 +5,6 @@
  */
 #pragma once
 
-#include <stdalign.h>
 #include <stdatomic.h>
 
 #include "base/util.h"
@@ -51,11 +50,15 @@ struct trl_shm_segment {
     _Atomic uint32_t wants_packet, wants_room;
     _Atomic uint32_t closed;
     _Atomic uint32_t refusals;                        /* the ways in which this end cannot read */
-    alignas(TRL_SHM_APART) _Atomic uint64_t consumed; /* of the other end's ring */
-    alignas(TRL_SHM_APART) struct trl_shm_slot slots[TRL_SHM_SLOTS];
+    char apart_1[TRL_SHM_APART - 4 * sizeof(uint32_t)];
+    _Atomic uint64_t consumed; /* of the other end's ring */
+    char apart_2[TRL_SHM_APART - sizeof(uint64_t)];
+    struct trl_shm_slot slots[TRL_SHM_SLOTS];
     /* The last packet of a lap runs on past the end, so that none is ever cut in two. */
     char ring[TRL_SHM_RING + TRL_SHM_PACKET_MAX];
 };
+
+_Static_assert(offsetof(struct trl_shm_segment, ring) % TRL_SHM_APART == 0, "packets start lines");
 
 /* Letters go over the link's socket. Each of them also serves as a doorbell. */
 enum trl_shm_subject {
