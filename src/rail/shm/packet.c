@@ -8,6 +8,8 @@
 #include "rail/shm/shm.h"
 
 #define PACKETS_PER_POLL 32
+#define BURST_AFTER_PACKETS 3
+#define CLAIM_AHEAD (UINT64_C(4) * TRL_SHM_LINE)
 #define COLD_AFTER_POLLS 1024
 #define COLD_LINKS_PER_POLL 2
 
@@ -59,6 +61,9 @@ int trl_shm_send(struct trl_link *base, const void *head, size_t head_size, cons
     }
     link->tx_at = trl_ring_put(link->own->ring, link->tx_at, head, head_size, body, body_size);
     ring_if_wanted(link, &link->peer->wants_packet, &link->rung_packet);
+    /* This multiplies the rate of a stream, but in a dialogue it would add to the latency. */
+    if (++link->unanswered > BURST_AFTER_PACKETS)
+        trl_ring_claim(link->own->ring, link->tx_at + CLAIM_AHEAD);
     heat(link); /* an answer is likely */
     return TRL_OK;
 }
@@ -79,6 +84,7 @@ int trl_shm_deliver(struct trl_shm_link *link, int budget)
             atomic_store(&link->own->consumed, link->rx_at);
             ring_if_wanted(link, &link->peer->wants_room, &link->rung_room);
         }
+        link->unanswered = 0;
         rail->base.env->up->packet(&link->base, rail->packet, (size_t)size);
     }
     return count;

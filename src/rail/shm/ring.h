@@ -58,6 +58,16 @@ static inline uint64_t trl_ring_put(char *ring, uint64_t at, const void *head, s
     return next;
 }
 
+/* Starts to take a line from the reader's cache, ahead of the packet that will go there. */
+static inline void trl_ring_claim(const char *ring, uint64_t at)
+{
+#ifdef __x86_64__ /* where the builtin would prefetch for reading, short of -mprfchw */
+    __asm__ volatile("prefetchw %0" : : "m"(ring[at % TRL_SHM_RING]));
+#else
+    __builtin_prefetch(&ring[at % TRL_SHM_RING], 1);
+#endif
+}
+
 /* The unchecked size of the packet at `at`, or -1 if there is none yet. */
 static inline int trl_ring_peek(char *ring, uint64_t at)
 {

@@ -54,6 +54,7 @@ struct trl_shm_link {
     uint64_t rx_at, rx_reported;
     uint64_t tx_at, tx_consumed;
     uint32_t rung_packet, rung_room; /* the peer's wishes that have been met */
+    uint32_t unanswered;             /* packets sent since one came */
     uint32_t idle_polls;
     bool hot;
     bool blocked; /* `writable` is owed */

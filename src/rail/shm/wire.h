@@ -49,7 +49,7 @@ struct trl_shm_segment {
     /* A change asks for one doorbell: after the next packet, or once `consumed` next moves. */
     _Atomic uint32_t wants_packet, wants_room;
     _Atomic uint32_t closed;
-    _Atomic uint32_t refusals;                        /* the ways in which this end cannot read */
+    _Atomic uint32_t refusals; /* the ways in which this end cannot read */
     char apart_1[TRL_SHM_APART - 4 * sizeof(uint32_t)];
     _Atomic uint64_t consumed; /* of the other end's ring */
     char apart_2[TRL_SHM_APART - sizeof(uint64_t)];
