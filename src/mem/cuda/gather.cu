@@ -10,25 +10,28 @@ typedef unsigned long word;
 typedef word vector __attribute__((ext_vector_type(2)));
 
 constexpr unsigned LANES = TRL_GATHER_LANES;
+constexpr unsigned LINE = 128;
 
 /* Loads `Depth` vectors before it stores any, to keep enough bytes in flight. */
 template <unsigned Depth, typename Load>
 DEVICE void copy_vectors(GLOBAL vector *to, word count, unsigned lane, Load load)
 {
-    word at = lane;
+    /* The warp starts early enough to store whole lines, which PCIe carries twice as fast. An
+     * index before the first wraps around, and so counts as past the last. */
+    word early = (word)to % LINE / sizeof(vector);
 #pragma nounroll
-    for (; at + (Depth - 1) * LANES < count; at += Depth * LANES) {
-        vector held[Depth];
+    for (word done = 0; done < early + count; done += Depth * LANES) {
+        word at = done + lane - early;
+        vector held[Depth] = {};
 #pragma unroll
         for (unsigned i = 0; i < Depth; i++)
-            held[i] = load(at + i * LANES);
+            if (at + i * LANES < count)
+                held[i] = load(at + i * LANES);
 #pragma unroll
         for (unsigned i = 0; i < Depth; i++)
-            to[at + i * LANES] = held[i];
+            if (at + i * LANES < count)
+                to[at + i * LANES] = held[i];
     }
-#pragma nounroll
-    for (; at < count; at += LANES)
-        to[at] = load(at);
 }
 
 /* The 16 bytes that begin `skew` bytes into `low` and end in `high`. */

@@ -48,19 +48,19 @@ static int check_range(struct trl_mem *mem)
     bool vmm = trl_cuda_origin_of(mem->addr) == TRL_CUDA_VMM;
     char *at = mem->addr;
     do {
-        char *base = NULL;
-        size_t size = 0;
-        if ((at != mem->addr && !vmm) || owner_of(at) != mem->device.index ||
-            trl_cu.cuMemGetAddressRange(&base, &size, at) || base + size <= at)
+        if ((at != mem->addr && !vmm) || owner_of(at) != mem->device.index)
             return trl_fail(TRL_EFAULT,
                             "only %td of the %" PRIu64 " bytes at %p are allocated on cuda:%u; "
                             "check the address and the size",
                             at - mem->addr, mem->size, (void *)mem->addr, mem->device.index);
+        char *base = NULL;
+        size_t size = 0;
         uint64_t access = vmm ? attribute_of(at, CU_POINTER_ACCESS) : CU_ACCESS_READ_WRITE;
-        if (!access || !attribute_of(at, CU_POINTER_ON_DEVICE))
-            return trl_fail(TRL_ENOTSUP, "the primary context of cuda:%u cannot reach %p; %s",
+        if (!access || !attribute_of(at, CU_POINTER_ON_DEVICE) ||
+            trl_cu.cuMemGetAddressRange(&base, &size, at) || base + size <= at)
+            return trl_fail(TRL_EFAULT, "the primary context of cuda:%u cannot reach %p; %s",
                             mem->device.index, (void *)at,
-                            vmm ? "call cuMemSetAccess first" : "allocate in that context");
+                            vmm ? "call cuMemSetAccess first" : "allocate it in that context");
         mem->read_only |= access == CU_ACCESS_READ;
         at = base + size;
     } while (at < mem->addr + mem->size);
