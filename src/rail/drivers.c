@@ -3,9 +3,11 @@
 #include "rail/tcp/tcp.h"
 
 extern const struct trl_rail_driver trl_rail_shm;
+extern const struct trl_rail_driver trl_rail_verbs;
 
 const struct trl_rail_driver *const trl_rail_drivers[] = {
     &trl_rail_shm,
+    &trl_rail_verbs,
     &trl_rail_tcp,
     NULL,
 };

@@ -1,0 +1,66 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "rail/verbs/lib.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/error.h"
+
+struct symbol {
+    size_t offset;
+    const char *name, *version;
+};
+
+#define SYMBOL(member, symbol, version) {offsetof(struct trl_ibv, member), #symbol, version},
+
+static const struct symbol required[] = {TRL_IBV_REQUIRED(SYMBOL)};
+static const struct symbol dmabuf[] = {TRL_IBV_DMABUF(SYMBOL)};
+static const struct symbol mlx5[] = {TRL_IBV_MLX5(SYMBOL)};
+static const struct symbol cm[] = {TRL_IBV_CM(SYMBOL)};
+
+struct trl_ibv trl_ibv;
+static char failure[TRL_ERROR_MAX];
+
+/* Takes all of the symbols or none. On failure dlerror() says why. */
+static bool import(const char *file, const struct symbol *symbols, size_t count)
+{
+    struct trl_ibv table = trl_ibv;
+    void *library = dlopen(file, RTLD_NOW | RTLD_LOCAL);
+    if (!library)
+        return false;
+    for (size_t i = 0; i < count; i++) {
+        void *address = dlvsym(library, symbols[i].name, symbols[i].version);
+        if (!address)
+            return false;
+        memcpy((char *)&table + symbols[i].offset, (const void *)&address, sizeof(address));
+    }
+    trl_ibv = table;
+    return true;
+}
+
+static void load(void)
+{
+    if (!import("libibverbs.so.1", required, TRL_COUNT(required))) {
+        snprintf(failure, sizeof(failure),
+                 "cannot load libibverbs (%s); install rdma-core 32 or later (on Debian: "
+                 "libibverbs1, ibverbs-providers, librdmacm1)",
+                 dlerror());
+        return;
+    }
+    import("libibverbs.so.1", dmabuf, TRL_COUNT(dmabuf));
+    import("libmlx5.so.1", mlx5, TRL_COUNT(mlx5));
+    import("librdmacm.so.1", cm, TRL_COUNT(cm));
+
+    /* Before Linux 5.12, a fork can leave the parent's pinned pages to the child unless this
+     * precedes the first registration. If the program has made one, the choice was its own. */
+    trl_ibv.fork_init();
+}
+
+int trl_ibv_load(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, load);
+    return *failure ? trl_fail(TRL_ENOTSUP, "%s", failure) : TRL_OK;
+}
