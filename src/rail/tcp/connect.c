@@ -1,6 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Making and ending links. Only the side that offers ever dials, so one open port is enough. */
 #include <errno.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -96,9 +98,25 @@ static int attach_packets(struct trl_tcp_link *link, int fd)
     return status ? status : trl_loop_add(loop, &link->packets, EPOLLIN | EPOLLOUT);
 }
 
+/* Within a host nothing is congested, and an algorithm that paces, such as BBR, only costs CPU. */
+static void tune(int fd)
+{
+    static const char unpaced[] = "reno"; /* always built in, and open to every user */
+    struct sockaddr_storage address = {0};
+    socklen_t size = sizeof(address);
+    struct trl_endpoint local, remote;
+    getsockname(fd, (struct sockaddr *)&address, &size);
+    if (!trl_endpoint_from(&local, (struct sockaddr *)&address))
+        return;
+    trl_net_remote(fd, &remote);
+    if (trl_endpoint_is_loopback(&remote) || trl_endpoint_same_subnet(&local, &remote, 128))
+        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, unpaced, sizeof(unpaced) - 1);
+}
+
 /* Takes `fd`, whatever happens. */
 static int attach(struct trl_tcp_link *link, unsigned socket, int fd)
 {
+    tune(fd);
     if (socket == TRL_TCP_PACKETS)
         return attach_packets(link, fd);
     int status = link->lanes[socket] ? TRL_OK : open_lane(link, socket);

@@ -6,7 +6,7 @@
 #include "base/error.h"
 
 /* Work up to this size costs less to copy than to hand to a worker and back. */
-#define NEAR_WORK_MAX (128 * TRL_KIB)
+#define NEAR_WORK_MAX (256 * TRL_KIB)
 /* A backlog past this is worth more threads than one. */
 #define NEAR_LOAD_MAX TRL_MIB
 #define NEWS_PER_POLL 64

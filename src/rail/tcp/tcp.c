@@ -10,7 +10,7 @@
 
 /* Polls that read only the hot socket, between two that ask epoll about the rest. */
 #define BLIND_POLLS 3
-#define PIECE_MIN (256 * TRL_KIB)
+#define PIECE_MIN (512 * TRL_KIB)
 #define PIECE_MAX (2 * TRL_MIB)
 #define LANE_WINDOW (4 * PIECE_MAX)
 
