@@ -1,0 +1,106 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The other end of a benchmark. It takes one client at a time, since two would time each other. */
+#include <string.h>
+
+#include "bench/bench.h"
+#include "traffic.h"
+
+const struct trl_service trl_bench_service = {"bench", "bench --listen", 1};
+
+struct listener {
+    const struct trl_options *options;
+    trl_node *node;
+    struct trl_talk talk;
+    struct trl_end end;
+};
+
+static json_t *set_up(struct listener *listener, json_t *request)
+{
+    struct trl_end *end = &listener->end;
+    const char *op = "", *memory = "", *device = listener->options->device;
+    json_int_t size = 0, blocks = 0, depth = 0, seed = 0;
+    trl_end_close(end);
+    json_unpack(request, "{s:s, s:I, s:I, s:I, s:s, s?s, s:I}", "op", &op, "size", &size, "blocks",
+                &blocks, "seed", &seed, "memory", &memory, "device", &device, "depth", &depth);
+    struct trl_case spec = {trl_workload_find(op), (uint64_t)size, (uint64_t)blocks,
+                            (uint64_t)depth, (uint64_t)seed};
+    if (!spec.workload || !spec.depth || spec.depth > TRL_CLI_DEPTH_MAX ||
+        spec.blocks > TRL_BLOCKS_MAX ||
+        spec.size > TRL_CLI_OP_BYTES_MAX / trl_cli_max(spec.blocks, 1)) {
+        trl_cli_set_error("it does not know this case; run the same release on both sides");
+        return NULL;
+    }
+    end->spec = spec;
+    if (trl_end_open(end, listener->node, false, device, memory))
+        return NULL;
+    return json_pack("{s:s, s:s, s:o?}", "device", device, "memory", end->memory, "ticket",
+                     end->grant ? trl_ticket_to_json(end->grant) : NULL);
+}
+
+/* A one-sided run is answered once. A two-sided run is answered again when it has ended. */
+static json_t *run(struct listener *listener)
+{
+    struct trl_end *end = &listener->end;
+    uint64_t received = 0;
+    if (trl_end_spoil(end))
+        return NULL;
+    if (end->spec.workload->follow && (trl_talk_send(&listener->talk, json_object()) ||
+                                       end->spec.workload->follow(end, &received)))
+        return NULL;
+    return json_pack("{s:I}", "received", (json_int_t)received);
+}
+
+static json_t *answer(struct listener *listener, json_t *request)
+{
+    struct trl_end *end = &listener->end;
+    const char *question = trl_talk_question(&trl_bench_service, request);
+    if (!question)
+        return NULL;
+    if (!strcmp(question, "setup"))
+        return set_up(listener, request);
+    if (!strcmp(question, "run") && end->spec.workload)
+        return run(listener);
+    if (strcmp(question, "check") || !end->spec.workload)
+        trl_cli_set_error("it did not expect the request \"%.40s\"", question);
+    else if (!trl_end_check(end))
+        return json_pack("{s:o}", "staging",
+                         trl_json_text(trl_traffic_obstacle(trl_end_region(end))));
+    return NULL;
+}
+
+static void attend(struct listener *listener, trl_peer *peer)
+{
+    struct trl_talk *talk = &listener->talk;
+    *talk = (struct trl_talk){.service = &trl_bench_service, .peer = peer};
+    listener->end = (struct trl_end){.peer = peer};
+    bool going = !trl_channel_open(peer, TRL_TALK_CHANNEL, &talk->channel) &&
+                 !trl_channel_open(peer, TRL_BENCH_DATA_CHANNEL, &listener->end.channel);
+    while (going) {
+        json_t *request = trl_talk_receive(talk, TRL_FOREVER);
+        json_t *reply = request ? answer(listener, request) : NULL;
+        going = reply != NULL;
+        if (request && trl_talk_send(talk, reply ? reply : trl_talk_refusal()))
+            going = false;
+        json_decref(request);
+    }
+    trl_peer_disconnect(peer);
+    trl_end_close(&listener->end);
+    trl_channel_close(listener->end.channel);
+    trl_talk_close(talk);
+}
+
+int trl_bench_listen(const struct trl_options *options)
+{
+    struct listener listener = {.options = options};
+    if (trl_session_open(options, &listener.node))
+        return -1;
+    int status = trl_session_announce(listener.node);
+    while (!status) {
+        trl_peer *peer;
+        status = trl_cli_try(trl_accept(listener.node, TRL_FOREVER, &peer), "cannot accept");
+        if (!status)
+            attend(&listener, peer);
+    }
+    trl_session_close(listener.node);
+    return trl_signals_caught() ? 0 : status;
+}

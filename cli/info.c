@@ -1,0 +1,157 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* `tensorrail info`: what this machine offers, and the cure for what it lacks. */
+#include <sched.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "traffic.h"
+
+struct survey {
+    int cores;
+    rlim_t memlock;
+    int gpu_count;
+    char no_gpu[512];
+    int rail_count;
+    struct trl_rail_info rails[TRL_RAILS_MAX];
+};
+
+static void take_survey(trl_node *node, struct survey *survey)
+{
+    cpu_set_t cpus;
+    survey->cores = sched_getaffinity(0, sizeof(cpus), &cpus) ? (int)sysconf(_SC_NPROCESSORS_ONLN)
+                                                              : CPU_COUNT(&cpus);
+    struct rlimit limit = {0};
+    getrlimit(RLIMIT_MEMLOCK, &limit);
+    survey->memlock = limit.rlim_cur;
+
+    survey->gpu_count = trl_device_count();
+    if (survey->gpu_count <= 0)
+        trl_cli_printable(survey->no_gpu, sizeof(survey->no_gpu),
+                          survey->gpu_count ? trl_last_error() : "the driver reports none");
+
+    survey->rail_count = trl_node_rail_count(node);
+    for (int i = 0; i < survey->rail_count; i++) {
+        survey->rails[i].struct_size = sizeof(survey->rails[i]);
+        trl_node_rail(node, i, &survey->rails[i]);
+    }
+}
+
+static struct trl_device_info describe_gpu(int index)
+{
+    struct trl_device_info gpu = {.struct_size = sizeof(gpu)};
+    if (trl_device_info(index, &gpu)) {
+        snprintf(gpu.device, sizeof(gpu.device), "cuda:%d", index);
+        snprintf(gpu.detail, sizeof(gpu.detail), "%s", trl_last_error());
+    }
+    return gpu;
+}
+
+/* The usable rails of the best kind: those that a peer with the same hardware would share. */
+static json_t *choice(const struct survey *survey, bool same_host)
+{
+    json_t *names = json_array();
+    const char *best = NULL;
+    for (int i = 0; i < survey->rail_count; i++) {
+        const struct trl_rail_info *rail = &survey->rails[i];
+        if (rail->state == TRL_RAIL_UNUSABLE || (!same_host && !strcmp(rail->name, "shm")))
+            continue;
+        best = best ? best : rail->name;
+        if (trl_rail_same_kind(best, rail->name))
+            json_array_append_new(names, trl_json_text(rail->name));
+    }
+    return names;
+}
+
+static int print_json(const struct survey *survey)
+{
+    json_t *gpus = json_array(), *rails = json_array();
+    for (int i = 0; i < survey->gpu_count; i++) {
+        struct trl_device_info gpu = describe_gpu(i);
+        json_array_append_new(gpus,
+                              json_pack("{s:s, s:o, s:I, s:o}", "device", gpu.device, "model",
+                                        trl_json_text(gpu.model), "memory", (json_int_t)gpu.memory,
+                                        "detail", trl_json_text(gpu.detail)));
+    }
+    for (int i = 0; i < survey->rail_count; i++) {
+        const struct trl_rail_info *rail = &survey->rails[i];
+        bool usable = rail->state != TRL_RAIL_UNUSABLE;
+        json_array_append_new(rails, json_pack("{s:o, s:b, s:o, s:o}", "name",
+                                               trl_json_text(rail->name), "usable", usable,
+                                               "detail", trl_json_text(rail->detail), "reason",
+                                               usable ? json_null() : trl_json_text(rail->reason)));
+    }
+    json_t *memlock =
+        survey->memlock == RLIM_INFINITY ? json_null() : json_integer((json_int_t)survey->memlock);
+    return trl_json_print(
+        json_pack("{s:s, s:i, s:o, s:o, s:s?, s:o, s:o, s:o}", "version", trl_version(), "cores",
+                  survey->cores, "memlock", memlock, "gpus", gpus, "no_gpu_reason",
+                  *survey->no_gpu ? survey->no_gpu : NULL, "rails", rails, "same_host",
+                  choice(survey, true), "between_hosts", choice(survey, false)));
+}
+
+static void print_choice(const char *title, json_t *names)
+{
+    printf("  %-16s%s", title, json_array_size(names) ? "" : "none");
+    for (size_t i = 0; i < json_array_size(names); i++)
+        printf("%s%s", i ? ", " : "", json_string_value(json_array_get(names, i)));
+    putchar('\n');
+    json_decref(names);
+}
+
+static void print_text(const struct survey *survey)
+{
+    printf("tensorrail %s\n  %-16s%d\n", trl_version(), "cores", survey->cores);
+    if (survey->memlock == RLIM_INFINITY)
+        printf("  %-16sunlimited\n", "memlock limit");
+    else
+        printf("  %-16s%s (RDMA locks the memory that it uses; `ulimit -l unlimited` lifts this)\n",
+               "memlock limit", trl_cli_size(survey->memlock).text);
+
+    puts("\nGPUs");
+    if (survey->gpu_count <= 0)
+        printf("  none: %s\n", survey->no_gpu);
+    for (int i = 0; i < survey->gpu_count; i++) {
+        struct trl_device_info gpu = describe_gpu(i);
+        printf("  %-16s%s, %s, %s\n", gpu.device, gpu.model, trl_cli_size(gpu.memory).text,
+               gpu.detail);
+    }
+
+    puts("\nRails, best first");
+    for (int i = 0; i < survey->rail_count; i++) {
+        const struct trl_rail_info *rail = &survey->rails[i];
+        bool usable = rail->state != TRL_RAIL_UNUSABLE;
+        printf("  %-15s %s%s\n", rail->name,
+               usable ? "" : "unusable: ", usable ? rail->detail : rail->reason);
+    }
+
+    puts("\nChosen for a peer with the same rails");
+    print_choice("on this host", choice(survey, true));
+    print_choice("between hosts", choice(survey, false));
+}
+
+static int run(const struct trl_options *options)
+{
+    trl_node *node;
+    if (trl_session_open(options, &node))
+        return -1;
+    struct survey survey = {0};
+    take_survey(node, &survey);
+    trl_session_close(node);
+    if (options->given & OPTION(JSON))
+        return print_json(&survey);
+    print_text(&survey);
+    return 0;
+}
+
+const struct trl_command trl_info_command = {
+    .name = "info",
+    .summary = "show this machine's GPUs and rails, and why any cannot be used",
+    .options = OPTION(JSON) | OPTION(RAILS),
+    .help = "Usage: tensorrail info [--rails LIST] [--json]\n"
+            "Shows this machine's GPUs and rails, and why any cannot be used.\n\n"
+            "  --rails LIST  auto, or some of shm, tcp[:INTERFACE], verbs[:DEVICE[:PORT]]\n"
+            "  --json        print one JSON object\n",
+    .run = run,
+};

@@ -1,0 +1,110 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "traffic.h"
+
+#include <stdio.h>
+#include <string.h>
+
+void trl_traffic_start(struct trl_traffic *traffic, trl_node *node, trl_peer *peer)
+{
+    *traffic = (struct trl_traffic){.peer = peer, .count = trl_node_rail_count(node)};
+    trl_traffic_update(traffic);
+    memset(traffic->bytes, 0, sizeof(traffic->bytes));
+    traffic->total = traffic->staged = 0;
+}
+
+void trl_traffic_update(struct trl_traffic *traffic)
+{
+    for (int i = 0; i < traffic->count; i++) {
+        struct trl_rail_info now = {.struct_size = sizeof(now)}, *last = &traffic->rails[i];
+        if (trl_peer_rail(traffic->peer, i, &now))
+            continue;
+        uint64_t moved =
+            now.bytes_sent - last->bytes_sent + now.bytes_received - last->bytes_received;
+        traffic->bytes[i] += moved;
+        traffic->total += moved;
+        traffic->staged += now.bytes_staged - last->bytes_staged;
+        *last = now;
+    }
+}
+
+const char *trl_traffic_obstacle(trl_region *region)
+{
+    static struct trl_region_info info;
+    info = (struct trl_region_info){.struct_size = sizeof(info)};
+    return region && !trl_region_info(region, &info) ? info.reason : "";
+}
+
+void trl_traffic_explain(struct trl_traffic *traffic, trl_region *region, const char *theirs)
+{
+    const char *ours = trl_traffic_obstacle(region);
+    char text[sizeof(traffic->staging)] = "the rail cannot reach the memory at both ends directly";
+    if (!traffic->staged)
+        return;
+    if (*ours && *theirs)
+        snprintf(text, sizeof(text), "here, %s; on the other side, %s", ours, theirs);
+    else if (*ours || *theirs)
+        snprintf(text, sizeof(text), "%s, %s%s", *ours ? "here" : "on the other side", ours,
+                 theirs);
+    trl_cli_printable(traffic->staging, sizeof(traffic->staging), text);
+}
+
+bool trl_rail_same_kind(const char *name, const char *other)
+{
+    size_t length = strcspn(name, ":");
+    return length == strcspn(other, ":") && !strncmp(name, other, length);
+}
+
+/* Whether rail `index` failed, or would have been chosen over one that carried bytes. */
+static bool passed_over(const struct trl_traffic *traffic, int index)
+{
+    const struct trl_rail_info *rail = &traffic->rails[index];
+    if (rail->state == TRL_RAIL_ACTIVE || !*rail->reason)
+        return false;
+    for (int i = index + 1; i < traffic->count; i++)
+        if (traffic->bytes[i] && !trl_rail_same_kind(rail->name, traffic->rails[i].name))
+            return true;
+    return rail->state == TRL_RAIL_DOWN;
+}
+
+void trl_traffic_to_json(const struct trl_traffic *traffic, json_t *object)
+{
+    json_t *rails = json_object(), *fallback = json_object();
+    for (int i = 0; i < traffic->count; i++) {
+        const struct trl_rail_info *rail = &traffic->rails[i];
+        if (traffic->bytes[i])
+            json_object_set_new(rails, rail->name, json_integer((json_int_t)traffic->bytes[i]));
+        if (passed_over(traffic, i))
+            json_object_set_new(fallback, rail->name, trl_json_text(rail->reason));
+    }
+    json_object_set_new(object, "rails", rails);
+    json_object_set_new(object, "staged_bytes", json_integer((json_int_t)traffic->staged));
+    json_object_set_new(object, "staged_reason",
+                        traffic->staged ? json_string(traffic->staging) : json_null());
+    json_object_set_new(object, "fallback", fallback);
+}
+
+void trl_traffic_print_rails(const struct trl_traffic *traffic)
+{
+    const char *separator = "";
+    for (int i = 0; i < traffic->count; i++) {
+        uint64_t bytes = traffic->bytes[i];
+        if (traffic->total ? !bytes : traffic->rails[i].state != TRL_RAIL_ACTIVE)
+            continue;
+        printf("%s%s", separator, traffic->rails[i].name);
+        if (bytes < traffic->total)
+            printf(" %.0f%%", 100.0 * (double)bytes / (double)traffic->total);
+        separator = ", ";
+    }
+}
+
+void trl_traffic_print_notes(const struct trl_traffic *traffic, bool fallback)
+{
+    if (traffic->staged)
+        printf("  staged %s: %s\n", trl_cli_size(traffic->staged).text, traffic->staging);
+    for (int i = 0; fallback && i < traffic->count; i++) {
+        char reason[4 * sizeof(traffic->rails[i].reason)];
+        trl_cli_printable(reason, sizeof(reason), traffic->rails[i].reason);
+        if (passed_over(traffic, i))
+            printf("  fell back from %s: %s\n", traffic->rails[i].name, reason);
+    }
+}

@@ -1,0 +1,31 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Which rails carried a stretch of work with one peer, and why better ones did not. */
+#pragma once
+
+#include "session.h"
+
+struct trl_traffic {
+    trl_peer *peer;
+    int count;
+    struct trl_rail_info rails[TRL_RAILS_MAX]; /* as last seen */
+    uint64_t bytes[TRL_RAILS_MAX];             /* since the start */
+    uint64_t total, staged;
+    char staging[640]; /* why bytes were staged, where known */
+};
+
+void trl_traffic_start(struct trl_traffic *traffic, trl_node *node, trl_peer *peer);
+void trl_traffic_update(struct trl_traffic *traffic);
+/* Records why bytes were staged, if any were: from our region, and the peer's word on its own. */
+void trl_traffic_explain(struct trl_traffic *traffic, trl_region *region, const char *theirs);
+/* Why some rail cannot reach the region directly, or "". Valid until the next call. */
+const char *trl_traffic_obstacle(trl_region *region);
+
+/* Adds "rails", "staged_bytes", "staged_reason" and "fallback". */
+void trl_traffic_to_json(const struct trl_traffic *traffic, json_t *object);
+/* "shm", or "verbs:a:1 52%, verbs:b:1 48%", with no newline. */
+void trl_traffic_print_rails(const struct trl_traffic *traffic);
+/* A line for staging, and with `fallback` one for each better rail that was passed over. */
+void trl_traffic_print_notes(const struct trl_traffic *traffic, bool fallback);
+
+/* Whether two rails differ only in their device. */
+bool trl_rail_same_kind(const char *name, const char *other);
