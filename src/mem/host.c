@@ -14,6 +14,12 @@
 #include "mem/memfd.h"
 
 #define NUMA_NODES 1024
+/* A larger allocation may be sparse, and gets its pages as they are touched. */
+#define COMMIT_MAX TRL_GIB
+
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25
+#endif
 
 /* The kernel reads the signal set before it finds the request invalid, so nothing changes. */
 static bool is_readable(const char *addr)
@@ -51,6 +57,19 @@ static void prefer_node(char *addr, uint64_t size, int node)
     syscall(SYS_mbind, addr, size, MPOL_PREFERRED, mask, NUMA_NODES + 1UL, 0U);
 }
 
+/*
+ * Most systems give shared memory no huge pages on a fault, but from Linux 6.1 do on this request,
+ * which needs one page to start from. That is also faster than 512 faults, here and in each peer.
+ */
+static void commit_huge_pages(char *addr, uint64_t size)
+{
+    for (uint64_t at = 0; at < size; at += TRL_HUGE_PAGE) {
+        addr[at] = 0;
+        if (madvise(addr + at, TRL_HUGE_PAGE, MADV_COLLAPSE))
+            return;
+    }
+}
+
 static int host_alloc(unsigned index, uint64_t size, int numa_node, struct trl_mem *mem)
 {
     (void)index;
@@ -59,6 +78,8 @@ static int host_alloc(unsigned index, uint64_t size, int numa_node, struct trl_m
     if (fd < 0)
         return fd;
     prefer_node(addr, size, numa_node);
+    if (size <= COMMIT_MAX)
+        commit_huge_pages(addr, size);
     *mem = (struct trl_mem){.fd = fd, .addr = addr, .size = size, .priv = addr};
     return TRL_OK;
 }

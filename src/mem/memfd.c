@@ -8,6 +8,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/sysinfo.h>
 #include <unistd.h>
 
 #include "base/error.h"
@@ -38,8 +39,15 @@ int trl_memfd_map(int fd, uint64_t size, int protection, char **addr)
 
 static int check_size(uint64_t size)
 {
-    if (size > SIZE_LIMIT)
-        return trl_fail(TRL_ENOMEM, "cannot allocate %" PRIu64 " bytes: the limit is 64 TiB", size);
+    /* The kernel would agree to any size, and kill the process when it came to use it. */
+    struct sysinfo machine;
+    uint64_t most = SIZE_LIMIT;
+    if (!sysinfo(&machine))
+        most = trl_min(most, ((uint64_t)machine.totalram + machine.totalswap) * machine.mem_unit);
+    if (size > most)
+        return trl_fail(TRL_ENOMEM,
+                        "cannot allocate %" PRIu64 " bytes: the host's memory is %" PRIu64 " bytes",
+                        size, most);
     /* Past this limit the kernel would raise SIGXFSZ. */
     struct rlimit limit;
     if (!getrlimit(RLIMIT_FSIZE, &limit) && size > limit.rlim_cur)
