@@ -1,0 +1,148 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The life of one side: its node, its peer, and what it releases at the end. */
+#include <stdio.h>
+
+#include "run.h"
+
+struct deferred {
+    void (*release)(void *);
+    void *thing;
+    struct deferred *earlier;
+};
+
+static _Atomic(struct deferred *) latest;
+
+void defer(void (*release)(void *), void *thing)
+{
+    struct deferred *entry = malloc(sizeof(*entry));
+    expect(entry);
+    *entry = (struct deferred){release, thing, NULL};
+    entry->earlier = atomic_exchange(&latest, entry);
+}
+
+void *scratch(size_t size)
+{
+    void *memory = calloc(1, size ? size : 1);
+    expect(memory);
+    defer(free, memory);
+    return memory;
+}
+
+static void close_node(void *node)
+{
+    trl_node_close(node);
+}
+
+static void release_peer(void *peer)
+{
+    trl_peer_release(peer);
+}
+
+static void close_channel(void *channel)
+{
+    trl_channel_close(channel);
+}
+
+static void release_queue(void *queue)
+{
+    trl_queue_release(queue);
+}
+
+trl_node *node_new(struct side *s)
+{
+    struct trl_node_opts opts =
+        TRL_INIT(trl_node_opts, .listen = s->listen, .rails = s->rails, .settings = s->settings);
+    trl_node *node = NULL;
+    int status = trl_node_open(&opts, &node);
+    if (status == TRL_ENOTSUP)
+        absent(s->rails);
+    expect_ok(status);
+    defer(close_node, node);
+
+    if (strcmp(s->device, "cpu")) {
+        trl_region *probe = NULL;
+        status = trl_region_alloc(node, 1, &TRL_INIT(trl_region_opts, .device = s->device), &probe);
+        if (status == TRL_ENOTSUP)
+            absent(s->device);
+        expect_ok(status);
+        trl_region_release(probe);
+    }
+    return node;
+}
+
+static trl_peer *join(const struct side *s, trl_node *node, char theirs[ADDRESS_MAX])
+{
+    char mine[ADDRESS_MAX] = "";
+    snprintf(mine, sizeof(mine), "%s", trl_node_address(node));
+    tell(mine, ADDRESS_MAX);
+    hear(theirs, ADDRESS_MAX);
+    trl_peer *peer = NULL;
+    if (s->client)
+        expect_ok(trl_connect(node, theirs, PATIENCE, &peer));
+    else
+        expect_ok(trl_accept(node, PATIENCE, &peer));
+    defer(release_peer, peer);
+    meet();
+    return peer;
+}
+
+void side_connect(struct side *s)
+{
+    if (!s->node)
+        s->node = node_new(s);
+    s->peer = join(s, s->node, s->address);
+}
+
+trl_peer *peer_new(struct side *s, trl_node *node)
+{
+    char theirs[ADDRESS_MAX];
+    return join(s, node, theirs);
+}
+
+trl_channel *channel_new(struct side *s, uint64_t id)
+{
+    trl_channel *channel = NULL;
+    expect_ok(trl_channel_open(s->peer, id, &channel));
+    defer(close_channel, channel);
+    return channel;
+}
+
+trl_queue *queue_new(struct side *s)
+{
+    trl_queue *queue = NULL;
+    expect_ok(trl_queue_create(s->node, &queue));
+    defer(release_queue, queue);
+    return queue;
+}
+
+struct trl_result queue_next(trl_queue *queue)
+{
+    struct trl_result result = TRL_INIT(trl_result, .status = 0);
+    expect_eq(trl_queue_poll(queue, &result, 1, PATIENCE), 1);
+    return result;
+}
+
+void side_main(void)
+{
+    const struct test_case *test = this_run->test;
+    struct side side = this_run->options->sides[this_role];
+    char settings[1024];
+    snprintf(settings, sizeof(settings), "%s %s", side.settings,
+             test->settings ? test->settings : "");
+    side.settings = settings;
+    side.life = this_run->processes[this_role].life;
+
+    if (test->start == CONNECTED && !side.life)
+        side_connect(&side);
+    test->body(&side);
+    note("the clean-up after the case");
+    if (test->start != ALONE && this_run->processes[!this_role].fate == FATE_LIVE)
+        meet();
+    while (latest) {
+        struct deferred *entry = latest;
+        latest = entry->earlier;
+        entry->release(entry->thing);
+        free(entry);
+    }
+    exit(EXIT_SUCCESS); /* not _exit: LeakSanitizer runs now */
+}
