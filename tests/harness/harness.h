@@ -149,5 +149,7 @@ uint64_t draw(uint64_t *state, uint64_t below);
 int64_t now(void);
 void nap(int64_t duration);
 bool readable(int fd, int64_t timeout);
+/* Threads of this process that are not asleep, the caller among them. */
+unsigned running_threads(void);
 /* Runs `body` on `count` threads at once, and waits for them. */
 void in_threads(unsigned count, void (*body)(void *context, unsigned index), void *context);

@@ -40,29 +40,35 @@ static pid_t signal_other(int number)
     return pid;
 }
 
-static bool thread_runs(const char *stat_path)
+/* How many of the process's threads are in one of these states, as /proc writes them. */
+static unsigned count_threads(pid_t pid, const char *states)
 {
-    char line[512];
-    FILE *file = fopen(stat_path, "re");
-    if (!file)
-        return false;
-    const char *name_end = fgets(line, sizeof(line), file) ? strrchr(line, ')') : NULL;
-    fclose(file);
-    return name_end && !strchr("TtZX", name_end[2]);
+    char pattern[64], line[512];
+    snprintf(pattern, sizeof(pattern), "/proc/%d/task/*/stat", pid);
+    glob_t threads;
+    expect(!glob(pattern, 0, NULL, &threads));
+    unsigned count = 0;
+    for (size_t i = 0; i < threads.gl_pathc; i++) {
+        FILE *file = fopen(threads.gl_pathv[i], "re");
+        if (!file)
+            continue;
+        const char *name_end = fgets(line, sizeof(line), file) ? strrchr(line, ')') : NULL;
+        count += name_end && strchr(states, name_end[2]);
+        fclose(file);
+    }
+    globfree(&threads);
+    return count;
+}
+
+unsigned running_threads(void)
+{
+    return count_threads(getpid(), "R");
 }
 
 void pause_other(void)
 {
-    char pattern[64];
-    snprintf(pattern, sizeof(pattern), "/proc/%d/task/*/stat", signal_other(SIGSTOP));
-    for (bool running = true; running; nap(TRL_MSEC)) {
-        glob_t threads;
-        expect(!glob(pattern, 0, NULL, &threads));
-        running = false;
-        for (size_t i = 0; i < threads.gl_pathc; i++)
-            running |= thread_runs(threads.gl_pathv[i]);
-        globfree(&threads);
-    }
+    for (pid_t pid = signal_other(SIGSTOP); count_threads(pid, "RSD");)
+        nap(TRL_MSEC);
 }
 
 void resume_other(void)

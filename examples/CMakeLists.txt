@@ -1,0 +1,9 @@
+# SPDX-License-Identifier: Apache-2.0
+# A project of its own, which uses an installed Tensorrail:
+#   cmake -S examples -B build-examples -DCMAKE_PREFIX_PATH=PREFIX && cmake --build build-examples
+cmake_minimum_required(VERSION 3.21)
+project(tensorrail_examples LANGUAGES C)
+
+find_package(tensorrail 0.1 REQUIRED)
+add_executable(write write.c)
+target_link_libraries(write PRIVATE tensorrail::tensorrail)
