@@ -17,6 +17,8 @@ int trl_signals_start(void);
 void trl_signals_watch(trl_node *node);
 /* The signal that came, or 0. */
 int trl_signals_caught(void);
+/* A descriptor that is readable once it has come. */
+int trl_signals_fd(void);
 /* Ends the process as that signal would have. */
 _Noreturn void trl_signals_die(int number);
 

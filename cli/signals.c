@@ -1,8 +1,10 @@
 /* SPDX-License-Identifier: Apache-2.0 */
+#include <errno.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <string.h>
+#include <sys/eventfd.h>
 #include <unistd.h>
 
 #include "session.h"
@@ -11,6 +13,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static trl_node *watched;
 static atomic_int caught;
 static sigset_t stopping;
+static int bell;
 
 static void *watch(void *unused)
 {
@@ -19,6 +22,7 @@ static void *watch(void *unused)
         if (!watched && !caught)
             trl_signals_die(number);
         caught = number;
+        eventfd_write(bell, 1);
         if (watched)
             trl_node_stop(watched);
         pthread_mutex_unlock(&lock);
@@ -40,6 +44,9 @@ int trl_signals_start(void)
         sigaddset(&stopping, SIGHUP);
     pthread_sigmask(SIG_BLOCK, &stopping, NULL);
 
+    bell = eventfd(0, EFD_CLOEXEC);
+    if (bell < 0)
+        return trl_cli_fail("cannot make a descriptor: %s", strerror(errno));
     pthread_t thread;
     int error = pthread_create(&thread, NULL, watch, NULL);
     if (error)
@@ -58,6 +65,11 @@ void trl_signals_watch(trl_node *node)
 int trl_signals_caught(void)
 {
     return caught;
+}
+
+int trl_signals_fd(void)
+{
+    return bell;
 }
 
 void trl_signals_die(int number)

@@ -1,0 +1,295 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "model/folder.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <fnmatch.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "model/safetensors.h"
+
+#define INDEX_SUFFIX ".index.json"
+#define CLOCK_TICK_NS 20000000 /* two of the slowest kernel's ticks */
+
+int trl_model_read(const struct trl_model_file *file, uint64_t offset, void *to, uint64_t size)
+{
+    for (uint64_t done = 0; done < size;) {
+        ssize_t got = pread(file->fd, (char *)to + done, size - done, (off_t)(offset + done));
+        if (got <= 0)
+            return trl_cli_fail("cannot read %s: %s", file->path,
+                                got ? strerror(errno) : "it was truncated meanwhile");
+        done += (uint64_t)got;
+    }
+    return 0;
+}
+
+static int64_t nanoseconds(struct timespec time)
+{
+    return (int64_t)((uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec);
+}
+
+/* A write in the same clock tick as the last one would leave the times alone. */
+static void outwait_tick(const struct stat *stat)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    if (llabs(nanoseconds(now) - nanoseconds(stat->st_ctim)) < CLOCK_TICK_NS)
+        nanosleep(&(struct timespec){.tv_nsec = CLOCK_TICK_NS}, NULL);
+}
+
+static int open_file(struct trl_model_file *file)
+{
+    struct stat link;
+    file->fd = open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a FIFO must not hang */
+    int error = file->fd < 0 || fstat(file->fd, &file->stat) ? errno : 0;
+    if (error == ENOENT && !lstat(file->path, &link))
+        return trl_cli_fail("%s is a link to a file that is missing; download the model again",
+                            file->path);
+    if (error)
+        return trl_cli_fail("cannot open %s: %s", file->path, strerror(error));
+    if (!S_ISREG(file->stat.st_mode))
+        return trl_cli_fail("%s is not a regular file; save the model to one", file->path);
+    file->size = (uint64_t)file->stat.st_size;
+    outwait_tick(&file->stat);
+    return 0;
+}
+
+/* `prefix` is "" or ends in a slash. The result is valid until the next call. */
+static struct trl_model_file *add_file(struct trl_model *model, struct trl_text prefix,
+                                       struct trl_text name)
+{
+    struct trl_model_file *files = trl_cli_grow(model->files, model->count, sizeof(*files));
+    if (!files)
+        return NULL;
+    model->files = files;
+    char *path = trl_cli_alloc(prefix.size + name.size + 1, 1);
+    if (!path)
+        return NULL;
+    memcpy(path, prefix.at, prefix.size);
+    memcpy(path + prefix.size, name.at, name.size);
+    struct trl_model_file *file = &files[model->count++];
+    *file = (struct trl_model_file){.path = path, .name = path + prefix.size};
+    if (open_file(file))
+        return NULL;
+    model->file_bytes += file->size;
+    return file;
+}
+
+static void note_new_dtype(const struct trl_model_file *file, const struct trl_header *header)
+{
+    for (size_t i = 0; i < header->count; i++) {
+        if (!header->tensors[i].bits) {
+            trl_cli_note("%s has the unknown dtype %.*s, which is served as it is", file->path,
+                         TEXT_ARGS(header->tensors[i].dtype.raw));
+            return;
+        }
+    }
+}
+
+/* `claims` are the index's entries for this file. */
+static int check_shard(struct trl_model *model, const struct trl_model_file *file,
+                       const struct trl_pair *claims, size_t claim_count)
+{
+    char first[TRL_SNIFF_SIZE];
+    uint64_t size = file->size, some = trl_cli_min(size, sizeof(first)), length;
+    if (trl_model_read(file, 0, first, some))
+        return -1;
+    if (trl_header_length(first, some, size, &length))
+        return trl_cli_fail("%s %s", file->path, trl_cli_error());
+    uint64_t data_size = size - TRL_HEADER_PREFIX - length;
+    struct trl_header header = {0};
+    char *json = trl_cli_alloc(length, 1);
+    int status = json ? trl_model_read(file, TRL_HEADER_PREFIX, json, length) : -1;
+    if (!status && trl_header_parse((struct trl_text){json, length}, data_size, &header))
+        status = trl_cli_fail("%s is damaged: %s; download or export it again", file->path,
+                              trl_cli_error());
+    for (size_t i = 0; !status && i < claim_count; i++)
+        if (!trl_names_find(header.tensors, header.count, sizeof(*header.tensors),
+                            claims[i].key.text))
+            status = trl_cli_fail("%s lacks tensor %.*s, which the index puts there; download the "
+                                  "shards and the index of one revision",
+                                  file->path, TEXT_ARGS(claims[i].key.raw));
+    if (!status)
+        note_new_dtype(file, &header);
+    model->tensors += header.count;
+    model->tensor_bytes += data_size;
+    trl_header_free(&header);
+    free(json);
+    return status;
+}
+
+static int by_file(const void *left, const void *right)
+{
+    const struct trl_pair *a = left, *b = right;
+    int order = trl_text_compare(a->value.text, b->value.text);
+    return order ? order : trl_text_compare(a->key.text, b->key.text);
+}
+
+static int add_shards(struct trl_model *model, struct trl_text prefix, struct trl_index *index)
+{
+    const char *path = model->files[0].path;
+    struct trl_pair *weights = index->weights;
+    for (size_t i = 0; i < index->count; i++) {
+        struct trl_text *name = &weights[i].value.text;
+        while (name->size > 2 && !memcmp(name->at, "./", 2))
+            *name = (struct trl_text){name->at + 2, name->size - 2};
+        if (!trl_file_name_is_safe(*name))
+            return trl_cli_fail("%s names %.*s, which is outside its folder or is no file name; "
+                                "put each shard in the folder, or a link to it",
+                                path, TEXT_ARGS(weights[i].value.raw));
+    }
+    qsort(weights, index->count, sizeof(*weights), by_file);
+    for (size_t first = 0, next = 0; first < index->count; first = next) {
+        struct trl_text name = weights[first].value.text;
+        while (next < index->count && !trl_text_compare(name, weights[next].value.text))
+            next++;
+        if (model->count > TRL_MODEL_FILES_MAX)
+            return trl_cli_fail("%s names more than %d shards, which is the limit; save the model "
+                                "in larger ones",
+                                path, TRL_MODEL_FILES_MAX);
+        const struct trl_model_file *file = add_file(model, prefix, name);
+        if (!file)
+            return trl_cli_fail("%s (the index names this shard)", trl_cli_error());
+        if (check_shard(model, file, &weights[first], next - first))
+            return -1;
+    }
+    return 0;
+}
+
+static int open_index(struct trl_model *model, struct trl_text prefix, struct trl_model_file *file)
+{
+    uint64_t size = file->size;
+    model->folder = file->is_index = true;
+    if (size > TRL_HEADER_MAX)
+        return trl_cli_fail("%s is over %d bytes, which is the limit for an index", file->path,
+                            TRL_HEADER_MAX);
+    struct trl_index index = {0};
+    char *json = trl_cli_alloc(size + 1, 1);
+    int status = json ? trl_model_read(file, 0, json, size) : -1;
+    if (!status && trl_index_parse((struct trl_text){json, size}, &index)) {
+        bool absent = !size || !strncmp(json, "version ", 8);
+        const char *other = absent ? trl_sniff(json, size) : NULL;
+        status = other ? trl_cli_fail("%s %s", file->path, other)
+                       : trl_cli_fail("%s is not a valid index: %s; download or save it again",
+                                      file->path, trl_cli_error());
+    }
+    if (!status)
+        status = add_shards(model, prefix, &index);
+    trl_index_free(&index);
+    free(json);
+    return status;
+}
+
+static int open_entry(struct trl_model *model, const char *path)
+{
+    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+    struct trl_text prefix = {path, (size_t)(name - path)};
+    struct trl_model_file *file = add_file(model, prefix, (struct trl_text){name, strlen(name)});
+    if (!file)
+        return -1;
+    /* A variant's index is named like model.safetensors.index.fp16.json. */
+    return fnmatch("*.index*.json", name, 0) ? check_shard(model, file, NULL, 0)
+                                             : open_index(model, prefix, file);
+}
+
+/* What a folder may hold, best first. */
+static const char *const patterns[] = {
+    "model.safetensors" INDEX_SUFFIX, "model.safetensors", "*.safetensors" INDEX_SUFFIX,
+    "*.safetensors.index.*.json",     "*.safetensors",     "*.@(bin|pt|pth|ckpt|gguf|h5|onnx|npz)",
+};
+
+/* Finds the entries that match the best pattern. `names` gets the first two in sorted order. */
+static int survey_folder(const char *path, char names[2][NAME_MAX + 1], size_t *best)
+{
+    struct dirent **entries;
+    int count = scandir(path, &entries, NULL, alphasort), found = 0;
+    if (count < 0)
+        return trl_cli_fail("cannot list %s: %s", path, strerror(errno));
+    for (size_t pattern = 0; !found && pattern < COUNT(patterns); pattern++) {
+        *best = pattern;
+        for (int i = 0; i < count && found < 2; i++)
+            if (!fnmatch(patterns[pattern], entries[i]->d_name, FNM_PERIOD | FNM_EXTMATCH))
+                snprintf(names[found++], NAME_MAX + 1, "%s", entries[i]->d_name);
+    }
+    for (int i = 0; i < count; i++)
+        free(entries[i]);
+    free(entries);
+    return found;
+}
+
+static int open_folder(struct trl_model *model, const char *path)
+{
+    char names[2][NAME_MAX + 1], *entry;
+    size_t best = 0;
+    int found = survey_folder(path, names, &best);
+    if (found < 0)
+        return -1;
+    if (!found)
+        return trl_cli_fail(
+            "%s holds no .safetensors file; give the folder that does (in a Hugging "
+            "Face cache, snapshots/REVISION)",
+            path);
+    if (best == COUNT(patterns) - 1)
+        return trl_cli_fail("%s holds no .safetensors file, only other formats such as %s; "
+                            "download the model's safetensors release, or convert it",
+                            path, names[0]);
+    if (!fnmatch("*[0-9]-of-!(*(0)1.*)", names[0], FNM_EXTMATCH)) /* of more than one */
+        return trl_cli_fail("%s holds shards such as %s, but no model.safetensors" INDEX_SUFFIX
+                            "; download the index too",
+                            path, names[0]);
+    if (found > 1)
+        return trl_cli_fail("%s holds several models, such as %s and %s, and no index of them; "
+                            "give the path of one",
+                            path, names[0], names[1]);
+    if (asprintf(&entry, "%s%s%s", path, trl_cli_ends_with(path, "/") ? "" : "/", names[0]) < 0)
+        return trl_cli_fail("out of memory for a path");
+    model->folder = true;
+    int status = open_entry(model, entry);
+    free(entry);
+    return status;
+}
+
+int trl_model_open(const char *path, struct trl_model *model)
+{
+    struct stat about;
+    *model = (struct trl_model){0};
+    if (!stat(path, &about) && S_ISDIR(about.st_mode))
+        return open_folder(model, path);
+    return open_entry(model, path);
+}
+
+void trl_model_close(struct trl_model *model)
+{
+    for (size_t i = 0; i < model->count; i++) {
+        if (model->files[i].fd >= 0)
+            close(model->files[i].fd);
+        free(model->files[i].path);
+    }
+    free(model->files);
+    *model = (struct trl_model){0};
+}
+
+int trl_model_unchanged(struct trl_model *model)
+{
+    for (size_t i = 0; i < model->count; i++) {
+        struct trl_model_file *file = &model->files[i];
+        struct stat now, *then = &file->stat;
+        if (fstat(file->fd, &now))
+            return trl_cli_fail("cannot check %s: %s", file->name, strerror(errno));
+        /* A writer can put mtime back, but not ctime. That also moves when the file is unlinked or
+         * replaced, which leaves the open one as it was. */
+        bool relinked = now.st_nlink != then->st_nlink || now.st_mode != then->st_mode ||
+                        now.st_uid != then->st_uid || now.st_gid != then->st_gid;
+        if (now.st_size != then->st_size ||
+            nanoseconds(now.st_mtim) != nanoseconds(then->st_mtim) ||
+            (nanoseconds(now.st_ctim) != nanoseconds(then->st_ctim) && !relinked))
+            return trl_cli_fail("%s was %s after it was opened", file->name,
+                                now.st_size < then->st_size ? "truncated" : "changed");
+        *then = now;
+    }
+    return 0;
+}

@@ -1,0 +1,314 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "pull/layout.h"
+
+#include <fnmatch.h>
+#include <inttypes.h>
+#include <locale.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+struct pick {
+    const struct trl_tensor *tensor; /* first, for trl_tensor_by_offset */
+    const struct trl_source *source;
+};
+
+struct picks {
+    struct pick *items;
+    size_t count;
+};
+
+/* Marks each glob that matches. A name matches itself too, whatever characters it has. */
+static int match(const struct trl_options *options, struct trl_text name, bool *used)
+{
+    char *text = trl_cli_alloc(name.size + 1, 1);
+    if (!text)
+        return -1;
+    memcpy(text, name.at, name.size);
+    for (size_t i = 0; i < name.size; i++)
+        if (!text[i])
+            text[i] = '\x01'; /* NUL is one character, not the end */
+    int matched = 0;
+    for (size_t i = 0; i < options->glob_count; i++)
+        if (trl_text_is(name, options->globs[i]) || !fnmatch(options->globs[i], text, 0))
+            matched = used[i] = true;
+    free(text);
+    return matched;
+}
+
+static int select_tensors(const struct trl_source *sources, size_t count,
+                          const struct trl_options *options, struct picks *picks)
+{
+    size_t total = 0;
+    for (size_t i = 0; i < count; i++)
+        total += sources[i].header.count;
+    picks->items = trl_cli_alloc(total, sizeof(*picks->items));
+    if (!picks->items)
+        return -1;
+    if (options->glob_count)
+        setlocale(LC_CTYPE, "C.UTF-8"); /* so that ? is one character */
+    bool used[TRL_CLI_GLOBS_MAX] = {false};
+    struct trl_text example = {"none", 4};
+    for (const struct trl_source *source = sources; source < sources + count; source++) {
+        for (size_t i = 0; i < source->header.count; i++) {
+            const struct trl_tensor *tensor = &source->header.tensors[i];
+            int wanted = options->glob_count ? match(options, tensor->name.text, used) : 1;
+            if (wanted < 0)
+                return -1;
+            if (wanted)
+                picks->items[picks->count++] = (struct pick){tensor, source};
+            example = tensor->name.raw;
+        }
+    }
+    for (size_t i = 0; i < options->glob_count; i++)
+        if (!used[i])
+            return trl_cli_fail("--only '%s' matches no tensor of the %zu served (for example "
+                                "%.*s); a glob must match the whole name",
+                                options->globs[i], total, TEXT_ARGS(example));
+    return 0;
+}
+
+static int by_name(const void *left, const void *right)
+{
+    const struct pick *a = left, *b = right;
+    int order = trl_text_compare(a->tensor->name.text, b->tensor->name.text);
+    return order ? order : (a->source > b->source) - (a->source < b->source);
+}
+
+static unsigned alignment(const struct trl_tensor *tensor)
+{
+    uint64_t size = (tensor->end - tensor->begin) | 8;
+    return tensor->bits ? (unsigned)trl_cli_max(tensor->bits / 8, 1) : (unsigned)(size & -size);
+}
+
+/* The widest elements come first, as the library has it, so that every tensor is aligned. */
+static int by_place(const void *left, const void *right)
+{
+    const struct pick *a = left, *b = right;
+    if (alignment(a->tensor) != alignment(b->tensor))
+        return alignment(a->tensor) > alignment(b->tensor) ? -1 : 1;
+    if (a->source != b->source)
+        return a->source < b->source ? -1 : 1;
+    return trl_tensor_by_offset(a, b);
+}
+
+static int add_extent(struct trl_part *part, const struct trl_source *source, uint64_t begin,
+                      uint64_t end)
+{
+    struct trl_extent next = {source, source->head_size + begin, end - begin};
+    struct trl_extent *last = part->extent_count ? &part->extents[part->extent_count - 1] : NULL;
+    part->data_size += next.size;
+    if (!next.size)
+        return 0;
+    if (last && last->source == source && last->offset + last->size == next.offset) {
+        last->size += next.size;
+        return 0;
+    }
+    struct trl_extent *extents = trl_cli_grow(part->extents, part->extent_count, sizeof(next));
+    if (!extents)
+        return -1;
+    part->extents = extents;
+    extents[part->extent_count++] = next;
+    return 0;
+}
+
+/* Writes each piece, with `lead` before it. */
+static void put(FILE *to, const char *lead, struct trl_text text)
+{
+    fputs(lead, to);
+    fwrite(text.at, 1, text.size, to);
+}
+
+static const struct trl_pair *find_pair(const struct trl_source *source, struct trl_text key)
+{
+    return trl_names_find(source->header.metadata, source->header.metadata_count,
+                          sizeof(struct trl_pair), key);
+}
+
+/* Shards usually repeat the same metadata. Where they disagree, the first one's value is kept. */
+static bool put_metadata(FILE *to, const struct trl_source *sources, size_t count)
+{
+    bool any = false;
+    const char *lead = "";
+    for (const struct trl_source *source = sources; source < sources + count; source++) {
+        if (source->header.has_metadata && !any)
+            fputs("\"__metadata__\":{", to);
+        any = any || source->header.has_metadata;
+        for (size_t i = 0; i < source->header.metadata_count; i++) {
+            const struct trl_pair *pair = &source->header.metadata[i], *first = NULL;
+            for (const struct trl_source *earlier = sources; !first && earlier < source; earlier++)
+                first = find_pair(earlier, pair->key.text);
+            if (!first) {
+                put(to, lead, pair->key.raw);
+                put(to, ":", pair->value.raw);
+                lead = ",";
+            } else if (trl_text_compare(first->value.text, pair->value.text)) {
+                trl_cli_note("%s has another value for the metadata %.*s; keeping the first",
+                             source->file->name, TEXT_ARGS(pair->key.raw));
+            }
+        }
+    }
+    fputs(any ? "}" : "", to);
+    return any;
+}
+
+static int finish_head(struct trl_part *part, FILE *stream)
+{
+    bool broken = !stream || ferror(stream);
+    if ((stream && fclose(stream)) || broken)
+        return trl_cli_fail("out of memory for the header of %s", part->name);
+    part->head = part->built;
+    return 0;
+}
+
+/* Names, dtypes and shapes are copied as they were written, so nothing is lost in translation. */
+static int build_part(struct trl_part *part, struct picks picks, const struct trl_source *sources,
+                      size_t count)
+{
+    FILE *to = open_memstream(&part->built, &part->head_size);
+    if (!to)
+        return finish_head(part, to);
+    qsort(picks.items, picks.count, sizeof(*picks.items), by_place);
+    fprintf(to, "%*s{", TRL_HEADER_PREFIX, "");
+    bool comma = put_metadata(to, sources, count);
+    int status = 0;
+    for (size_t i = 0; !status && i < picks.count; i++) {
+        const struct trl_tensor *tensor = picks.items[i].tensor;
+        put(to, comma || i ? "," : "", tensor->name.raw);
+        put(to, ":{\"dtype\":", tensor->dtype.raw);
+        put(to, ",\"shape\":", tensor->shape);
+        fprintf(to, ",\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]}", part->data_size,
+                part->data_size + tensor->end - tensor->begin);
+        status = add_extent(part, picks.items[i].source, tensor->begin, tensor->end);
+    }
+    fputc('}', to);
+    fprintf(to, "%*s", (int)(-ftell(to) & 7), "");
+    if (finish_head(part, to) || status)
+        return -1;
+    uint64_t length = part->head_size - TRL_HEADER_PREFIX;
+    if (length > TRL_HEADER_MAX)
+        return trl_cli_fail("these tensors need a header of %" PRIu64 " bytes, and the format's "
+                            "limit is %d; pull fewer, or into a folder",
+                            length, TRL_HEADER_MAX);
+    memcpy(part->built, &length, TRL_HEADER_PREFIX);
+    return 0;
+}
+
+static int copy_part(struct trl_part *part, const struct trl_source *source)
+{
+    part->head = source->head;
+    part->head_size = source->head_size;
+    return add_extent(part, source, 0, source->file->size - source->head_size);
+}
+
+static struct trl_part *next_part(struct trl_layout *layout, const struct trl_source *source)
+{
+    layout->parts[layout->count].name = source->file->name;
+    return &layout->parts[layout->count++];
+}
+
+static int merge_shards(struct trl_layout *layout, struct picks picks,
+                        const struct trl_source *shards, size_t count)
+{
+    qsort(picks.items, picks.count, sizeof(*picks.items), by_name);
+    for (size_t i = 1; i < picks.count; i++) {
+        const struct pick *a = &picks.items[i - 1], *b = &picks.items[i];
+        if (!trl_text_compare(a->tensor->name.text, b->tensor->name.text))
+            return trl_cli_fail("tensor %.*s is in both %s and %s, so they cannot become one file; "
+                                "give -o a folder",
+                                TEXT_ARGS(a->tensor->name.raw), a->source->file->name,
+                                b->source->file->name);
+    }
+    return build_part(next_part(layout, shards), picks, shards, count);
+}
+
+/* A shard that loses nothing is copied. One that loses everything is left out. */
+static int keep_shards(struct trl_layout *layout, struct picks picks,
+                       const struct trl_source *shards, size_t count)
+{
+    size_t next = 0;
+    for (const struct trl_source *shard = shards; shard < shards + count; shard++) {
+        struct picks own = {picks.items + next, 0};
+        for (; next < picks.count && picks.items[next].source == shard; next++)
+            own.count++;
+        if (own.count == shard->header.count
+                ? copy_part(next_part(layout, shard), shard)
+                : own.count && build_part(next_part(layout, shard), own, shard, 1))
+            return -1;
+    }
+    return 0;
+}
+
+static void put_index(FILE *to, const struct trl_index *old, struct picks picks, uint64_t bytes)
+{
+    fprintf(to, "{\n  \"metadata\": {\n    \"total_size\": %" PRIu64, bytes);
+    for (size_t i = 0; i < old->metadata_count; i++) {
+        const struct trl_pair *pair = &old->metadata[i];
+        if (trl_text_is(pair->key.text, "total_size") ||
+            trl_text_is(pair->key.text, "total_parameters"))
+            continue;
+        put(to, ",\n    ", pair->key.raw);
+        put(to, ": ", pair->value.raw);
+    }
+    fputs("\n  },\n  \"weight_map\": {", to);
+    for (size_t i = 0; i < picks.count; i++) {
+        json_t *name = json_string(picks.items[i].source->file->name);
+        put(to, i ? ",\n    " : "\n    ", picks.items[i].tensor->name.raw);
+        fputs(": ", to);
+        json_dumpf(name, to, JSON_ENCODE_ANY);
+        json_decref(name);
+    }
+    fputs("\n  }\n}\n", to);
+}
+
+static int build_index(struct trl_part *part, const struct trl_source *source, struct picks picks,
+                       uint64_t bytes)
+{
+    struct trl_index old;
+    int status = trl_index_parse((struct trl_text){source->head, source->head_size}, &old);
+    if (status) {
+        trl_cli_set_error("the served %s is not a valid index: %s", part->name, trl_cli_error());
+    } else {
+        FILE *to = open_memstream(&part->built, &part->head_size);
+        qsort(picks.items, picks.count, sizeof(*picks.items), by_name);
+        if (to)
+            put_index(to, &old, picks, bytes);
+        status = finish_head(part, to);
+    }
+    trl_index_free(&old);
+    return status;
+}
+
+int trl_layout_make(struct trl_layout *layout, const struct trl_source *sources, size_t count,
+                    const struct trl_options *options, bool merge)
+{
+    bool indexed = sources[0].file->is_index;
+    const struct trl_source *shards = sources + indexed;
+    size_t shard_count = count - indexed, total = 0;
+    struct picks picks = {0};
+    *layout = (struct trl_layout){.parts = trl_cli_alloc(count, sizeof(*layout->parts))};
+    int status = layout->parts ? select_tensors(shards, shard_count, options, &picks) : -1;
+    if (!status)
+        status = merge && shard_count > 1 ? merge_shards(layout, picks, shards, shard_count)
+                                          : keep_shards(layout, picks, shards, shard_count);
+    for (size_t i = 0; i < shard_count; i++)
+        total += shards[i].header.count;
+    for (size_t i = 0; i < layout->count; i++)
+        layout->bytes += layout->parts[i].data_size;
+    layout->tensors = picks.count;
+    if (!status && indexed && !merge) {
+        struct trl_part *part = next_part(layout, sources);
+        status = picks.count == total ? copy_part(part, sources)
+                                      : build_index(part, sources, picks, layout->bytes);
+    }
+    free(picks.items);
+    return status;
+}
+
+void trl_layout_free(struct trl_layout *layout)
+{
+    for (size_t i = 0; i < layout->count; i++) {
+        free(layout->parts[i].built);
+        free(layout->parts[i].extents);
+    }
+    free(layout->parts);
+}
