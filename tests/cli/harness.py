@@ -1,0 +1,125 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Runs the command, and makes models."""
+
+import json
+import os
+import struct
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors
+from safetensors.numpy import save_file
+
+ROOT = Path(__file__).resolve().parents[2]
+BIN = os.path.abspath(os.environ.get("TENSORRAIL_BIN", ROOT / "build" / "tensorrail"))
+INDEX = "model.safetensors.index.json"
+MIB = 1 << 20
+PATIENCE = 120  # seconds; only a hang reaches it
+
+
+def run(*args, status=0, prefix=(), **kwargs):
+    done = subprocess.run(
+        [*prefix, BIN, *args], capture_output=True, text=True, timeout=PATIENCE, **kwargs
+    )
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def refused(*args, status=1, **kwargs):
+    """The message of a command that must fail, and print no result."""
+    done = run(*args, status=status, **kwargs)
+    assert done.stdout == ""
+    assert "Sanitizer" not in done.stderr
+    return done.stderr
+
+
+def pull(address, *args):
+    return json.loads(run("pull", address, "--json", *args).stdout)
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+def proc_number(pid, file, key):
+    lines = Path(f"/proc/{pid}/{file}").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(key + ":"))
+
+
+def in_namespace(script):
+    """A command prefix that runs a shell script, with the command as "$@", in private mounts."""
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    trial = subprocess.run([*prefix, "mount -t tmpfs none /tmp"], capture_output=True, text=True)
+    if trial.returncode:
+        pytest.skip(f"no mount namespace: {trial.stderr.strip()}")
+    return [*prefix, script, "sh"]
+
+
+def raw(header, data=b""):
+    """A file's bytes, from a header that may be JSON text or a value."""
+    if not isinstance(header, str | bytes):
+        header = json.dumps(header)
+    if isinstance(header, str):
+        header = header.encode()
+    return struct.pack("<Q", len(header)) + header + data
+
+
+def entry(dtype, shape, begin, end):
+    return {"dtype": dtype, "shape": shape, "data_offsets": [begin, end]}
+
+
+def contents(path):
+    """Every tensor's dtype, shape and bytes, as the safetensors library reads them."""
+    tensors = safetensors.deserialize(Path(path).read_bytes())
+    return {name: (t["dtype"], t["shape"], bytes(t["data"])) for name, t in tensors}
+
+
+def metadata(path):
+    with safetensors.safe_open(path, "np") as file:
+        return file.metadata()
+
+
+def layers(first, count, rows=64):
+    rng = np.random.default_rng(first)
+    tensors = {}
+    for i in range(first, first + count):
+        tensors[f"layers.{i}.weight"] = rng.random((rows, 257), dtype=np.float32)
+        tensors[f"layers.{i}.bias"] = rng.random(33).astype(np.float16)
+        tensors[f"layers.{i}.mask"] = rng.integers(0, 255, 7, dtype=np.uint8)
+    return tensors
+
+
+def write_index(folder, weight_map):
+    about = {"total_size": 1, "total_parameters": 2, "note": ["kept"]}
+    (folder / INDEX).write_text(json.dumps({"metadata": about, "weight_map": weight_map}, indent=2))
+
+
+def write_shards(folder, names=None):
+    names = names or [f"model-{i:05}-of-00003.safetensors" for i in (1, 2, 3)]
+    weight_map = {}
+    for i, name in enumerate(names):
+        tensors = layers(2 * i, 2)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        save_file(tensors, folder / name, {"format": "pt", f"shard{i}": "yes"})
+        weight_map |= dict.fromkeys(tensors, name)
+    write_index(folder, weight_map)
+    return folder
+
+
+def write_sparse(path, size):
+    """A model of one large tensor, which takes no room on the disk."""
+    head = raw({"big": entry("U8", [size], 0, size)})
+    path.write_bytes(head)
+    os.truncate(path, len(head) + size)
+    return path
+
+
+def tree(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
