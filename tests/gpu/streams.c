@@ -1,0 +1,202 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Ops beside the application's kernels. A kernel waits at a gate, so nothing depends on timing. */
+#include "app.h"
+
+#define SIZE (5 * MIB + 3)
+#define CAPTURE_GLOBAL 0
+
+static struct loan *lend_malloc(struct side *s)
+{
+    struct buffer *buffer = app_buffer(s, MALLOC, SIZE);
+    fill(buffer, s->client ? CLIENT_SEED : SERVER_SEED);
+    return lend(buffer,
+                s->client ? NULL : &TRL_INIT(trl_grant_opts, .access = TRL_READ | TRL_WRITE));
+}
+
+static struct trl_op_opts after(const struct gate *gate)
+{
+    return TRL_INIT(trl_op_opts, .flags = TRL_OP_AFTER_STREAM, .stream = gate->stream);
+}
+
+/* Queues a kernel that will put the marker's pattern in `buffer`. */
+static struct gate *mark_later(struct side *s, struct buffer *buffer, void *stream)
+{
+    struct buffer *marker = app_buffer(s, MALLOC, buffer->size);
+    struct gate *gate = gate_new(stream);
+    fill(marker, MARKER_SEED);
+    gate_copy(gate, buffer->addr, marker->addr, buffer->size);
+    return gate;
+}
+
+static void finish_after_gate(struct gate *gate, trl_op *op)
+{
+    expect_status(trl_op_wait(op, MOMENT, NULL), TRL_EAGAIN);
+    expect(gate_is_holding(gate));
+    gate_open(gate);
+    expect_ok(trl_op_finish(op, NULL));
+}
+
+static void write_after(struct side *s, void *stream)
+{
+    struct loan *loan = lend_malloc(s);
+    if (s->client) {
+        struct gate *gate = mark_later(s, loan->buffer, stream);
+        struct trl_transfer what = transfer_of(loan, NULL, 0);
+        struct trl_op_opts opts = after(gate);
+        trl_op *op = NULL;
+        expect_ok(trl_write(s->peer, &what, &opts, &op));
+        finish_after_gate(gate, op);
+    }
+    meet();
+    expect_pattern(loan->buffer, MARKER_SEED);
+}
+
+CASE(a_write_waits_for_a_side_stream, .start = APART)
+{
+    app_connect(s);
+    write_after(s, stream_new());
+}
+
+CASE(a_write_waits_for_the_default_stream, .start = APART)
+{
+    app_connect(s);
+    write_after(s, NULL);
+}
+
+CASE(a_read_waits_for_kernels_that_use_its_buffer, .start = APART)
+{
+    app_connect(s);
+    struct loan *loan = lend_malloc(s);
+    if (!s->client)
+        return;
+    struct buffer *saved = app_buffer(s, MALLOC, SIZE);
+    struct gate *gate = gate_new(stream_new());
+    gate_copy(gate, saved->addr, loan->buffer->addr, SIZE);
+    struct trl_transfer what = transfer_of(loan, NULL, 0);
+    struct trl_op_opts opts = after(gate);
+    trl_op *op = NULL;
+    expect_ok(trl_read(s->peer, &what, &opts, &op));
+    finish_after_gate(gate, op);
+    expect_pattern(saved, CLIENT_SEED);
+    expect_pattern(loan->buffer, SERVER_SEED);
+}
+
+CASE(a_send_waits_for_its_stream, .start = APART)
+{
+    static const uint64_t sizes[] = {100, SIZE};
+    app_connect(s);
+    trl_channel *channel = channel_new(s, 1);
+    for (size_t i = 0; i < COUNT(sizes); i++) {
+        struct buffer *buffer = app_buffer(s, MALLOC, sizes[i]);
+        fill(buffer, CLIENT_SEED);
+        if (s->client) {
+            struct gate *gate = mark_later(s, buffer, stream_new());
+            struct trl_op_opts opts = after(gate);
+            trl_op *op = NULL;
+            expect_ok(trl_send(channel, i, buffer->region, buffer->addr, sizes[i], &opts, &op));
+            finish_after_gate(gate, op);
+        } else {
+            expect_ok(recv_now(channel, i, buffer->region, buffer->addr, sizes[i], NULL));
+        }
+        expect_pattern(buffer, MARKER_SEED);
+    }
+}
+
+CASE(an_op_behind_a_stuck_stream_still_ends, .start = APART)
+{
+    app_connect(s);
+    struct loan *loan = lend_malloc(s);
+    if (s->client) {
+        struct gate *gate = mark_later(s, loan->buffer, stream_new());
+        struct trl_transfer what = transfer_of(loan, NULL, 0);
+        struct trl_op_opts opts = after(gate);
+        trl_op *cancelled = NULL, *late = NULL;
+        expect_ok(trl_write(s->peer, &what, &opts, &cancelled));
+        opts.timeout_ns = MOMENT;
+        expect_ok(trl_write(s->peer, &what, &opts, &late));
+        trl_op_cancel(cancelled);
+        expect_status(trl_op_finish(cancelled, NULL), TRL_ECANCELLED);
+        expect_status(trl_op_finish(late, NULL), TRL_EDEADLINE);
+        expect(gate_is_holding(gate));
+        gate_open(gate);
+    }
+    expect_healthy(s);
+    expect_pattern(loan->buffer, s->client ? MARKER_SEED : SERVER_SEED);
+}
+
+/* These are the connection's first ops, so whatever is set up on first use is covered too. */
+static void move_beside(struct side *s, void *stream)
+{
+    struct loan *loan = lend_malloc(s);
+    struct trl_block whole = {0, 0, SIZE}, small = {3, 5, 100};
+    struct trl_block *list = shuffled_blocks(512, 4 * KIB, 8 * KIB);
+    struct gate *gate = gate_new(stream);
+    gate_copy(gate, NULL, NULL, 0);
+    meet();
+    if (s->client) {
+        EACH_DIRECTION (way) {
+            struct trl_transfer what = transfer_of(loan, list, 512);
+            expect_ok(transfer_block(s->peer, way, loan, whole));
+            expect_ok(transfer(s->peer, way, &what, NULL));
+            expect_ok(transfer_block(s->peer, way, loan, small));
+        }
+        expect_ok(transfer_block(s->peer, WRITE, loan, whole));
+    }
+    meet();
+    expect_range(loan->buffer, SIZE - KIB, KIB, CLIENT_SEED, SIZE - KIB);
+    expect(gate_is_holding(gate));
+    gate_open(gate);
+}
+
+CASE(ops_end_while_a_side_stream_runs, .start = APART)
+{
+    app_connect(s);
+    move_beside(s, stream_new());
+}
+
+CASE(ops_end_while_the_default_stream_runs, .start = APART)
+{
+    app_connect(s);
+    move_beside(s, NULL);
+}
+
+CASE(a_kernel_sees_a_write_once_it_is_notified, .start = APART)
+{
+    app_connect(s);
+    struct loan *loan = lend_malloc(s);
+    if (s->client) {
+        struct trl_transfer what = transfer_of(loan, NULL, 0);
+        what.notify = "!";
+        what.notify_size = 1;
+        meet();
+        expect_ok(transfer(s->peer, WRITE, &what, NULL));
+        return;
+    }
+    struct buffer *seen = app_buffer(s, MALLOC, SIZE);
+    struct gate *gate = gate_new(stream_new());
+    char payload = 0;
+    meet();
+    expect_eq(trl_next_notification(s->node, &payload, 1, NULL, PATIENCE), 1);
+    gate_copy(gate, seen->addr, loan->buffer->addr, SIZE);
+    gate_open(gate);
+    expect_pattern(seen, CLIENT_SEED);
+}
+
+CASE(a_graph_capture_survives_transfers, .start = APART)
+{
+    app_connect(s);
+    struct loan *loan = lend_malloc(s);
+    struct gate *gate = gate_new(stream_new());
+    expect_cuda(cu.cuStreamBeginCapture(gate->stream, CAPTURE_GLOBAL));
+    gate_copy(gate, NULL, NULL, 0);
+    struct trl_block whole = {0, 0, SIZE};
+    EACH_DIRECTION (way)
+        move_checked(s, loan, way, &whole, 1, NULL);
+    if (s->client) {
+        struct trl_transfer what = transfer_of(loan, NULL, 0);
+        struct trl_op_opts opts = after(gate);
+        expect_error(trl_write(s->peer, &what, &opts, NULL), TRL_EINVAL, "capturing");
+    }
+    void *graph = NULL;
+    expect_cuda(cu.cuStreamEndCapture(gate->stream, &graph));
+}
