@@ -156,7 +156,7 @@ int trl_verbs_answer(struct trl_rail *rail, const struct trl_route *route,
     struct verbs_link *link;
     struct verbs_path path;
     struct terms peer;
-    uint8_t ours, theirs;
+    uint8_t ours = 0, theirs = 0;
     (void)route;
     int status = read_terms(port, offer, &peer);
     if (!status)
