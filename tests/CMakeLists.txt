@@ -18,31 +18,29 @@ foreach(suite conformance api)
   target_link_libraries(trl-${suite} PRIVATE test_harness)
 endforeach()
 
-# suite(NAME PROGRAM ARGUMENT...)
-function(suite name)
-  add_test(NAME ${name} COMMAND ${ARGN})
+# conformance(RAIL SCALE DEVICE PEER_DEVICE [SETTING])
+function(conformance rail scale device peer_device)
+  string(JOIN "." name ${rail} ${device}-${peer_device} ${ARGN})
+  if(NOT name MATCHES cuda)
+    set(require --require) # only a GPU may be absent
+  endif()
+  add_test(NAME ${name} COMMAND trl-conformance ${require} --rails ${rail} --scale ${scale}
+           --device ${device} --peer-device ${peer_device} --settings=${ARGN})
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
 endfunction()
 
-# conformance(RAIL SCALE DEVICE PEER_DEVICE [SETTING]). Every Linux has these rails and devices.
-function(conformance rail scale device peer_device)
-  string(JOIN "." name ${rail} ${device}-${peer_device} ${ARGN})
-  suite(${name} trl-conformance --require --rails ${rail} --scale ${scale} --device ${device}
-        --peer-device ${peer_device} --settings=${ARGN})
-endfunction()
-
 if(TRL_SANITIZE MATCHES thread)
-  suite(api trl-api --scale small)
+  add_test(NAME api COMMAND trl-api --scale small)
   foreach(rail shm tcp)
     conformance(${rail} small cpu cpu)
     conformance(${rail} tiny emulated emulated)
   endforeach()
 elseif(TRL_SANITIZE)
-  suite(api trl-api)
+  add_test(NAME api COMMAND trl-api)
   foreach(rail shm tcp)
-    suite(${rail}.over_4_gib trl-conformance --require --rails ${rail} --scale huge
-          --filter over_4_gib --timeout 600)
-    set_tests_properties(${rail}.over_4_gib PROPERTIES RESOURCE_LOCK memory)
+    add_test(NAME ${rail}.over_4_gib COMMAND trl-conformance --require --rails ${rail} --scale huge
+             --filter over_4_gib --timeout 600)
+    set_tests_properties(${rail}.over_4_gib PROPERTIES RESOURCE_LOCK memory SKIP_RETURN_CODE 77)
     conformance(${rail} full cpu cpu)
     conformance(${rail} small emulated emulated)
     conformance(${rail} tiny cpu emulated)
@@ -58,5 +56,8 @@ else()
   # The optimised build is what users run, and its timing meets other races.
   foreach(rail shm tcp)
     conformance(${rail} small cpu cpu)
+    conformance(${rail} full cuda cuda)
+    conformance(${rail} full cuda cpu)
+    conformance(${rail} full cpu cuda)
   endforeach()
 endif()

@@ -2,7 +2,8 @@
 """Usage: summary.py REPORTS STAGE:STATUS:SECONDS...
 
 Adds up the JUnit reports of tests/run, and lists every skip and failure. A test that runs many
-cases prints "cases: N passed, N failed, N skipped" and is counted by those lines.
+cases prints "cases: N passed, N failed, N skipped" and, unless all of them skipped, is
+counted by those lines.
 """
 
 import re
@@ -33,7 +34,7 @@ def count_test(stage: str, test: ElementTree.Element) -> Counter[str]:
         counts["failed"] = max(counts["failed"], 1)
         print(f"FAILED  {name}")
     elif skipped is not None:
-        counts["skipped"] = max(counts["skipped"], 1)
+        counts = Counter(skipped=1)
         reasons = reasons or Counter([skipped.get("message", "")])
     elif not counts:
         counts["passed"] = 1
