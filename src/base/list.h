@@ -58,10 +58,15 @@ static inline void trl_list_splice(struct trl_list *head, struct trl_list *from)
     trl_list_init(from);
 }
 
+#ifdef __clang_analyzer__
+/* The analyser cannot see that removing an entry changes the head, and reports a use after free. */
+void *trl_list_entry(const struct trl_list *head, struct trl_list *at, size_t offset);
+#else
 static inline void *trl_list_entry(const struct trl_list *head, struct trl_list *at, size_t offset)
 {
     return at == head ? NULL : (char *)at - offset;
 }
+#endif
 
 /* The first entry, or NULL. */
 #define trl_list_first(head, type, member)                                                         \

@@ -33,7 +33,7 @@ struct trl_listener;
 typedef void trl_caller_fn(void *context, int fd, const struct trl_greeting *greeting);
 
 int trl_listener_open(struct trl_loop *loop, struct trl_endpoint *endpoint,
-                      struct trl_listener **listener);
+                      struct trl_listener **out);
 /* NULL turns such callers away. */
 void trl_listener_serve(struct trl_listener *listener, enum trl_purpose purpose, trl_caller_fn *fn,
                         void *context);

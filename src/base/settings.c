@@ -75,8 +75,10 @@ static bool parse(const struct form *form, const char *text, int64_t *value)
     for (; isdigit((unsigned char)*at); at++)
         number = number * 10 + (*at - '0');
     if (*at == '.' && form->units[1].suffix)
-        for (at++; isdigit((unsigned char)*at); at++, divisor *= 10)
+        for (at++; isdigit((unsigned char)*at); at++) {
             number = number * 10 + (*at - '0');
+            divisor *= 10;
+        }
     for (const struct unit *unit = form->units; unit->suffix; unit++) {
         double scaled = number * unit->scale / divisor;
         if (!strcasecmp(at, unit->suffix) && scaled < 1e18) {

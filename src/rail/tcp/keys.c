@@ -2,6 +2,7 @@
 #include "rail/tcp/keys.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/error.h"
 #include "base/os.h"
@@ -14,7 +15,7 @@
 
 void trl_tcp_keys_init(struct trl_tcp_keys *keys)
 {
-    *keys = (struct trl_tcp_keys){0};
+    memset(keys, 0, sizeof(*keys));
     pthread_mutex_init(&keys->lock, NULL);
     pthread_cond_init(&keys->unpinned, NULL);
 }
