@@ -11,20 +11,13 @@
 /* Further shares of one peer are ignored, and their memory is reached as if it had none. */
 #define SHARES_MAX 32768
 
-/* A share, mapped for one device. */
-struct view {
-    struct view *next;
-    unsigned index;
-    bool usable;
-    struct trl_mem mem;
-};
-
 struct trl_shm_share {
     uint64_t number;
+    struct trl_shm_janitor *janitor;
     uint64_t addr; /* in the peer */
     uint16_t kind;
     unsigned refs;
-    struct view *views;
+    struct trl_shm_view *views;
     struct trl_share *parcel; /* kept until a read names the device to map it for */
 };
 
@@ -54,11 +47,12 @@ void trl_shm_share_release(struct trl_shm_share *share)
 {
     if (!share || --share->refs)
         return;
-    for (struct view *view = share->views, *next; view; view = next) {
+    for (struct trl_shm_view *view = share->views, *next; view; view = next) {
         next = view->next;
         if (view->usable)
-            trl_mem_kinds[share->kind]->detach(&view->mem);
-        free(view);
+            trl_shm_janitor_give(share->janitor, view);
+        else
+            free(view);
     }
     drop_parcel(share);
     free(share);
@@ -69,14 +63,17 @@ static const struct trl_mem *view_for(struct trl_shm_share *share, struct trl_de
 {
     if (device.kind != share->kind)
         return NULL;
-    struct view *view = share->views;
+    struct trl_shm_view *view = share->views;
     while (view && view->index != device.index)
         view = view->next;
     if (!view) {
         if (!share->parcel || !(view = malloc(sizeof(*view))))
             return NULL;
-        *view = (struct view){.next = share->views, .index = device.index};
+        *view = (struct trl_shm_view){.next = share->views, .index = device.index};
         share->views = view;
+        /* CUDA may refuse an allocation while an earlier one at its address is still mapped. */
+        if (device.kind != TRL_MEM_HOST)
+            trl_shm_janitor_wait(share->janitor);
         view->usable = !trl_mem_kinds[share->kind]->attach(share->parcel, device.index, &view->mem);
         if (!view->usable)
             trl_log(TRL_LOG_INFO, "shm: cannot map a peer's region: %s", trl_last_error());
@@ -110,6 +107,7 @@ static int take_share(struct trl_shm_link *link, const struct trl_shm_letter *le
     if (!share)
         return trl_fail_memory();
     *share = (struct trl_shm_share){.number = letter->share.number,
+                                    .janitor = &trl_shm_rail_of(link)->janitor,
                                     .addr = letter->share.addr,
                                     .kind = parcel->kind,
                                     .refs = 1,

@@ -79,6 +79,8 @@ static void close_rail(struct trl_rail *base)
     struct trl_shm_rail *rail = trl_shm_rail(base);
     trl_shm_recall(rail);
     trl_shm_crew_close(&rail->crew);
+    trl_shm_janitor_wait(&rail->janitor);
+    pthread_mutex_destroy(&rail->janitor.lock);
     trl_copiers_close(&rail->copiers);
     if (rail->canary)
         munmap(rail->canary, sizeof(*rail->canary));
@@ -158,6 +160,7 @@ static struct trl_rail *make_rail(const struct trl_rail_env *env, const char *se
     trl_list_init(&rail->queued);
     trl_list_init(&rail->copying);
     trl_shm_crew_init(&rail->crew);
+    pthread_mutex_init(&rail->janitor.lock, NULL);
     if (settings->shm_ptrace && hatch_canary(rail)) {
         close_rail(&rail->base);
         return NULL;

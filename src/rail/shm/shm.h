@@ -22,6 +22,21 @@ struct trl_shm_crew {
     pthread_t *threads;
 };
 
+/* A peer's share, mapped for one device. */
+struct trl_shm_view {
+    struct trl_shm_view *next;
+    unsigned index;
+    bool usable;
+    struct trl_mem mem;
+};
+
+struct trl_shm_janitor {
+    pthread_mutex_t lock; /* over `views` and `sweeping` */
+    struct trl_shm_view *views;
+    bool sweeping, joinable;
+    pthread_t thread;
+};
+
 struct trl_shm_rail {
     struct trl_rail base;
     /* Every poll visits the hot links, and only the next few of the cold ones. */
@@ -33,6 +48,7 @@ struct trl_shm_rail {
     uint64_t backlog;        /* bytes of host reads that are posted and have not ended */
     struct trl_copiers copiers;
     struct trl_shm_crew crew;
+    struct trl_shm_janitor janitor;
 
     uint64_t generation; /* of the last key, so that one from an earlier link is dead */
     _Atomic(struct trl_shm_reg *) retired; /* deregistered, and still shared with peers */
@@ -217,6 +233,11 @@ void trl_shm_reads_cancel(struct trl_shm_link *link);
 int trl_shm_probe(const struct trl_shm_process *process);
 /* Leaves the verdict in the read's host.status. */
 void trl_shm_copy(struct trl_work *work);
+
+/* janitor.c */
+/* Unmaps and frees the view, now or soon. */
+void trl_shm_janitor_give(struct trl_shm_janitor *janitor, struct trl_shm_view *view);
+void trl_shm_janitor_wait(struct trl_shm_janitor *janitor);
 
 /* crew.c */
 void trl_shm_crew_init(struct trl_shm_crew *crew);
