@@ -1,6 +1,9 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Asynchronous copies on a GPU, and marks on the caller's streams. */
 #include <stdlib.h>
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
 
 #include "base/error.h"
 #include "mem/cuda/gather.h"
@@ -171,6 +174,18 @@ static int use_engine(const struct trl_copy *copy, void *stream)
     return trl_cuda_check(result, "cannot start a GPU copy");
 }
 
+/* Goes around the CPU's cache, which would first fetch each line that only the GPU will read. */
+static void write_row(struct trl_piece *row, char *to, const char *from, uint64_t size)
+{
+#if defined(__x86_64__)
+    _mm_stream_si64((long long *)&row->to, (long long)to);
+    _mm_stream_si64((long long *)&row->from, (long long)from);
+    _mm_stream_si64((long long *)&row->size, (long long)size);
+#else
+    *row = (struct trl_piece){to, from, size};
+#endif
+}
+
 /* Takes the copy by value: the rows cannot alias it then, and its fields stay in registers. */
 static uint64_t write_rows(struct trl_copy copy, uint64_t limit, struct trl_piece *rows)
 {
@@ -180,11 +195,14 @@ static uint64_t write_rows(struct trl_copy copy, uint64_t limit, struct trl_piec
         struct trl_piece piece = piece_of(&copy, i, before);
         before += piece.size;
         while (piece.size > limit) {
-            *row++ = (struct trl_piece){piece.to, piece.from, limit};
+            write_row(row++, piece.to, piece.from, limit);
             piece = (struct trl_piece){piece.to + limit, piece.from + limit, piece.size - limit};
         }
-        *row++ = piece;
+        write_row(row++, piece.to, piece.from, piece.size);
     }
+#if defined(__x86_64__)
+    _mm_sfence();
+#endif
     return (uint64_t)(row - rows);
 }
 
