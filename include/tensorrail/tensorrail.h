@@ -66,12 +66,14 @@ enum trl_status {
     TRL_EPEERLOST = -11, /* the peer closed, died or fell silent */
     TRL_EDEADLINE = -12,
     TRL_ECANCELLED = -13,
-    TRL_EREVOKED = -14, /* the grant has ended */
-    TRL_ESTALE = -15,   /* the ticket is from another node, or from before a restart */
-    TRL_ERANGE = -16,   /* a block lies outside its region or grant */
-    TRL_EACCESS = -17,  /* the grant or region does not allow this */
-    TRL_ETOOBIG = -18,  /* the message is larger than the receive's buffer */
-    TRL_EFAULT = -19,   /* registered memory is no longer mapped */
+    TRL_EREVOKED = -14,  /* the grant has ended */
+    TRL_ESTALE = -15,    /* the ticket is from another node, or from before a restart */
+    TRL_ERANGE = -16,    /* a block lies outside its region or grant */
+    TRL_EACCESS = -17,   /* the grant or region does not allow this */
+    TRL_ETOOBIG = -18,   /* the message is larger than the receive's buffer */
+    TRL_EFAULT = -19,    /* registered memory is no longer mapped */
+    TRL_EFORKED = -20,   /* the handle belongs to the process that this one was forked from */
+    TRL_ECHECKSUM = -21, /* the bytes that arrived differ from those at the source */
 };
 
 /* The version of the library that is loaded, as "0.1.0". */
@@ -267,6 +269,9 @@ TRL_API int trl_ticket_info(const void *ticket, size_t ticket_size, struct trl_t
 enum trl_op_flags {
     TRL_OP_AFTER_STREAM = 1U << 0, /* start after the work now queued on `stream` */
     TRL_OP_CONFIRM = 1U << 1,      /* a small send ends only once the peer's node has it */
+    /* Compare checksums of source and destination, each made on its own device. The setting
+     * checksum=1, on either node, does so for every op. Not for a receive: the sender decides. */
+    TRL_OP_CHECKSUM = 1U << 2,
 };
 
 /*
@@ -281,7 +286,7 @@ struct trl_op_opts {
     int64_t timeout_ns; /* default: the node's; TRL_FOREVER lasts as long as the peer */
     trl_queue *queue;   /* gets the op's result */
     void *user;         /* comes back in the result */
-    void *stream;       /* a CUstream or cudaStream_t of the region's device */
+    void *stream;       /* a CUstream or cudaStream_t of the region's GPU; host memory has none */
 };
 
 enum trl_result_flags {

@@ -37,6 +37,8 @@ const char *trl_status_name(int status)
         [-TRL_EACCESS] = "access denied",
         [-TRL_ETOOBIG] = "message too big",
         [-TRL_EFAULT] = "memory not mapped",
+        [-TRL_EFORKED] = "used after fork",
+        [-TRL_ECHECKSUM] = "checksum mismatch",
     };
     return status <= 0 && status > -(int)TRL_COUNT(names) ? names[-status] : "unknown status";
 }

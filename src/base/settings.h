@@ -12,6 +12,7 @@ struct trl_settings {
     int64_t linger;
     int64_t spin;
     int64_t max_peers;
+    int64_t checksum;
     int64_t workers; /* never 0 once loaded */
     int64_t stage_size;
     int64_t stage_limit;

@@ -58,9 +58,13 @@ struct trl_copy {
     uint32_t count;
     bool to_local;
     bool packed; /* ignore block.remote: the blocks lie end to end in `other` */
-    bool
-        other_host; /* `other` is host memory that `pin` has seen; else from this kind's `attach` */
-    void *token;    /* the copier's own */
+    /* `other` is host memory that `pin` has seen; else it is from this kind's `attach`. */
+    bool other_host;
+    /* Copy nothing, and leave a checksum of the blocks of `local` in `sum`. It depends on their
+     * bytes, sizes and order alone, and is the same for every kind. */
+    bool digest;
+    uint64_t sum;
+    void *token; /* the copier's own */
 };
 
 /* Asynchronous copies for one device. One thread at a time uses it, not always the same one. */
