@@ -236,12 +236,13 @@ static int emulated_copy_test(struct trl_copier *copier, struct trl_copy *copy, 
     copy->token = NULL;
     if (early)
         return TRL_EAGAIN;
-    if (!copy->count)
-        return TRL_OK;
     char *local = NULL, *other = NULL;
-    int status = resolve(copy, true, &local);
-    if (!status)
-        status = resolve(copy, false, &other);
+    int status = copy->count ? resolve(copy, true, &local) : TRL_OK;
+    if (!status && copy->digest)
+        copy->sum = trl_digest_now(local, copy->blocks, copy->count);
+    if (status || copy->digest || !copy->count)
+        return status;
+    status = resolve(copy, false, &other);
     if (!status)
         trl_copy_now(copy, local, other);
     return status;

@@ -145,7 +145,10 @@ static void host_detach(struct trl_mem *mem)
 static int host_copy_start(struct trl_copier *copier, struct trl_copy *copy)
 {
     (void)copier;
-    trl_copy_now(copy, copy->local, copy->other);
+    if (copy->digest)
+        copy->sum = trl_digest_now(copy->local, copy->blocks, copy->count);
+    else
+        trl_copy_now(copy, copy->local, copy->other);
     return TRL_OK;
 }
 

@@ -10,6 +10,8 @@ extern const struct trl_mem_kind trl_mem_host, trl_mem_cuda, trl_mem_emulated;
 
 /* Carries out a copy on the CPU, with `local` and `other` in place of the copy's own. */
 void trl_copy_now(const struct trl_copy *copy, char *local, char *other);
+/* The checksum of digest.h, on the CPU. block.local counts from `base`. */
+uint64_t trl_digest_now(const char *base, const struct trl_block *blocks, uint32_t count);
 /* The copier of a kind that keeps nothing between copies. */
 int trl_stateless_copier_open(unsigned index, struct trl_copier **copier);
 void trl_stateless_copier_close(struct trl_copier *copier);
