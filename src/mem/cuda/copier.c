@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Asynchronous copies on a GPU, and marks on the caller's streams. */
+/* Asynchronous copies and checksums on a GPU, and marks on the caller's streams. */
 #include <stdlib.h>
 #if defined(__x86_64__)
 #include <emmintrin.h>
@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "mem/cuda/gather.h"
 #include "mem/cuda/gpu.h"
+#include "mem/digest.h"
 
 /* A list this short, of blocks this large on average, is not worth a kernel. */
 #define ENGINE_BLOCKS 4
@@ -33,6 +34,8 @@ struct job {
     struct job *next;
     void *event;
     struct table *table;
+    struct trl_piece *rows; /* its part of the table */
+    uint64_t row_count;
 };
 
 struct trl_copier {
@@ -79,6 +82,7 @@ static void put_job(struct trl_copier *copier, struct job *job)
     if (job->table && !--job->table->users)
         job->table->used = 0;
     job->table = NULL;
+    job->row_count = 0;
     job->next = copier->idle;
     copier->idle = job;
 }
@@ -158,8 +162,8 @@ static struct trl_piece piece_of(const struct trl_copy *copy, uint32_t i, uint64
     const struct trl_block *block = &copy->blocks[i];
     char *local = copy->local + block->local;
     char *other = copy->other + (copy->packed ? before : block->remote);
-    return copy->to_local ? (struct trl_piece){local, other, block->size}
-                          : (struct trl_piece){other, local, block->size};
+    return copy->to_local ? (struct trl_piece){{local}, other, block->size}
+                          : (struct trl_piece){{other}, local, block->size};
 }
 
 static int use_engine(const struct trl_copy *copy, void *stream)
@@ -175,38 +179,52 @@ static int use_engine(const struct trl_copy *copy, void *stream)
 }
 
 /* Goes around the CPU's cache, which would first fetch each line that only the GPU will read. */
-static void write_row(struct trl_piece *row, char *to, const char *from, uint64_t size)
+static void write_row(struct trl_piece *row, uint64_t to_or_number, const char *from, uint64_t size)
 {
 #if defined(__x86_64__)
-    _mm_stream_si64((long long *)&row->to, (long long)to);
+    _mm_stream_si64((long long *)&row->number, (long long)to_or_number);
     _mm_stream_si64((long long *)&row->from, (long long)from);
     _mm_stream_si64((long long *)&row->size, (long long)size);
 #else
-    *row = (struct trl_piece){to, from, size};
+    *row = (struct trl_piece){.number = to_or_number, .from = from, .size = size};
 #endif
 }
 
 /* Takes the copy by value: the rows cannot alias it then, and its fields stay in registers. */
-static uint64_t write_rows(struct trl_copy copy, uint64_t limit, struct trl_piece *rows)
+static uint64_t write_copy_rows(struct trl_copy copy, uint64_t limit, struct trl_piece *rows)
 {
     struct trl_piece *row = rows;
     uint64_t before = 0;
     for (uint32_t i = 0; i < copy.count; i++) {
         struct trl_piece piece = piece_of(&copy, i, before);
         before += piece.size;
-        while (piece.size > limit) {
-            write_row(row++, piece.to, piece.from, limit);
-            piece = (struct trl_piece){piece.to + limit, piece.from + limit, piece.size - limit};
-        }
-        write_row(row++, piece.to, piece.from, piece.size);
+        uint64_t at = 0;
+        for (; piece.size - at > limit; at += limit)
+            write_row(row++, (uintptr_t)piece.to + at, piece.from + at, limit);
+        write_row(row++, (uintptr_t)piece.to + at, piece.from + at, piece.size - at);
     }
-#if defined(__x86_64__)
-    _mm_sfence();
-#endif
     return (uint64_t)(row - rows);
 }
 
-static int use_kernel(struct trl_copier *copier, struct job *job, const struct trl_copy *copy,
+/* Starts the sum with the terms of the blocks' sizes. `limit` is a whole number of words. */
+static uint64_t write_digest_rows(struct trl_copy *copy, uint64_t limit, struct trl_piece *rows)
+{
+    struct trl_piece *row = rows;
+    uint64_t sum = 0, number = 0;
+    for (uint32_t i = 0; i < copy->count; i++) {
+        const char *from = copy->local + copy->blocks[i].local;
+        uint64_t size = copy->blocks[i].size, at = 0;
+        sum += trl_digest_term(size, number++);
+        for (; size - at > limit; at += limit)
+            write_row(row++, number + at / TRL_DIGEST_WORD, from + at, limit);
+        write_row(row++, number + at / TRL_DIGEST_WORD, from + at, size - at);
+        number += trl_digest_words(size);
+    }
+    copy->sum = sum;
+    return (uint64_t)(row - rows);
+}
+
+static int use_kernel(struct trl_copier *copier, struct job *job, struct trl_copy *copy,
                       uint64_t bytes, void *kernel, void *stream)
 {
     uint64_t limit = trl_round_up(trl_max(bytes / SHARES, 1), PIECE_MIN);
@@ -214,33 +232,51 @@ static int use_kernel(struct trl_copier *copier, struct job *job, const struct t
     int status = find_table(copier, copy->count + bytes / limit, &table);
     if (status)
         return status;
-    struct trl_piece *rows = table->pieces + table->used;
-    uint64_t count = write_rows(*copy, limit, rows);
-    uint64_t taken = trl_round_up(count, TRL_GATHER_PIECES);
+    job->rows = table->pieces + table->used;
+    job->row_count = copy->digest ? write_digest_rows(copy, limit, job->rows)
+                                  : write_copy_rows(*copy, limit, job->rows);
+#if defined(__x86_64__)
+    _mm_sfence();
+#endif
+    uint64_t taken = trl_round_up(job->row_count, TRL_GATHER_PIECES);
     table->used += taken;
     table->users++;
     job->table = table;
 
-    void *arguments[] = {(void *)&rows, &count};
+    void *arguments[] = {(void *)&job->rows, &job->row_count};
     return trl_cuda_check(trl_cu.cuLaunchKernel(kernel, (unsigned)(taken / TRL_GATHER_PIECES), 1, 1,
                                                 TRL_GATHER_PIECES * TRL_GATHER_LANES, 1, 1, 0,
                                                 stream, arguments, NULL),
-                          "cannot launch the copy kernel");
+                          "cannot launch a kernel");
 }
 
-static int enqueue(struct trl_copier *copier, struct job *job, const struct trl_copy *copy,
-                   const struct trl_gpu *gpu)
+static int launch(struct trl_copier *copier, struct job *job, struct trl_copy *copy,
+                  const struct trl_gpu *gpu, void *stream)
 {
-    enum trl_gpu_lane host_lane = copy->to_local ? TRL_LANE_FROM_HOST : TRL_LANE_TO_HOST;
-    void *stream = gpu->streams[copy->other_host ? host_lane : TRL_LANE_DEVICE];
     uint64_t bytes = 0;
     for (uint32_t i = 0; i < copy->count; i++)
         bytes += copy->blocks[i].size;
+    if (!copy->digest) {
+        bool few_large = copy->count <= ENGINE_BLOCKS && bytes >= copy->count * ENGINE_BLOCK_MIN;
+        return copy->count == 1 || few_large || !gpu->gather
+                   ? use_engine(copy, stream)
+                   : use_kernel(copier, job, copy, bytes, gpu->gather, stream);
+    }
+    if (!gpu->digest)
+        return trl_fail(
+            TRL_ENOTSUP,
+            "cuda:%u makes no checksums, since its kernels did not load; " TRL_KERNEL_CURE,
+            copier->index);
+    copy->sum = 0;
+    return copy->count ? use_kernel(copier, job, copy, bytes, gpu->digest, stream) : TRL_OK;
+}
 
-    bool few_and_large = copy->count <= ENGINE_BLOCKS && bytes >= copy->count * ENGINE_BLOCK_MIN;
-    int status = copy->count == 1 || few_and_large || !gpu->kernel
-                     ? use_engine(copy, stream)
-                     : use_kernel(copier, job, copy, bytes, gpu->kernel, stream);
+static int enqueue(struct trl_copier *copier, struct job *job, struct trl_copy *copy,
+                   const struct trl_gpu *gpu)
+{
+    enum trl_gpu_lane host_lane = copy->to_local ? TRL_LANE_FROM_HOST : TRL_LANE_TO_HOST;
+    void *stream = gpu->streams[copy->other_host && !copy->digest ? host_lane : TRL_LANE_DEVICE];
+    int status = launch(copier, job, copy, gpu, stream);
     if (!status)
         status = trl_cuda_check(trl_cu.cuEventRecord(job->event, stream), "cannot track a copy");
     /* Part of it may be running, and a failure hands the memory back. */
@@ -281,11 +317,16 @@ static int test_job(struct trl_copier *copier, struct job *job, bool wait, const
 
 int trl_cuda_copy_test(struct trl_copier *copier, struct trl_copy *copy, bool wait)
 {
-    int status = test_job(copier, copy->token, wait, "a GPU copy failed");
-    if (status != TRL_EAGAIN) {
-        put_job(copier, copy->token);
-        copy->token = NULL;
-    }
+    struct job *job = copy->token;
+    int status =
+        test_job(copier, job, wait, copy->digest ? "a GPU checksum failed" : "a GPU copy failed");
+    if (status == TRL_EAGAIN)
+        return status;
+    if (!status && copy->digest)
+        for (uint64_t i = 0; i < job->row_count; i += TRL_GATHER_PIECES)
+            copy->sum += job->rows[i].sum;
+    put_job(copier, job);
+    copy->token = NULL;
     return status;
 }
 

@@ -1,10 +1,13 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Copies a table of pieces, of any size and alignment. The `ptx` target makes gather.ptx from it.
- */
+/* Copies or sums a table of pieces, of any size and alignment. The `ptx` target compiles it. */
 #include "gather.h"
 
 #define DEVICE static __attribute__((device, always_inline)) inline
 #define GLOBAL __attribute__((address_space(1)))
+#define SHARED __attribute__((shared))
+
+#define TRL_DIGEST_INLINE DEVICE
+#include "../digest.h"
 
 typedef unsigned long word;
 typedef word vector __attribute__((ext_vector_type(2)));
@@ -69,18 +72,89 @@ DEVICE void copy_piece(GLOBAL char *to, const GLOBAL char *from, word size, unsi
                         [=](word at) { return splice(source[at], source[at + 1], skew); });
 }
 
+template <unsigned Depth, typename Load>
+DEVICE word sum_vectors(word number, word count, unsigned lane, Load load)
+{
+    word sum = 0;
+#pragma nounroll
+    for (word at = lane; at < count; at += Depth * LANES) {
+        vector held[Depth] = {};
+#pragma unroll
+        for (unsigned i = 0; i < Depth; i++)
+            if (at + i * LANES < count)
+                held[i] = load(at + i * LANES);
+#pragma unroll
+        for (unsigned i = 0; i < Depth; i++) {
+            word first = number + 2 * (at + i * LANES);
+            if (at + i * LANES < count)
+                sum += trl_digest_term(held[i].x, first) + trl_digest_term(held[i].y, first + 1);
+        }
+    }
+    return sum;
+}
+
+/* This lane's part of the piece's sum. Two lanes put the last words together from bytes. */
+DEVICE word sum_piece(word number, const GLOBAL char *from, word size, unsigned lane)
+{
+    word count = size / sizeof(vector);
+    word sum = 0, tail = 2 * count + lane, start = tail * sizeof(word);
+    if (start < size) {
+        word last = 0;
+#pragma nounroll
+        for (word at = start; at < size && at < start + sizeof(word); at++)
+            last |= (word)(unsigned char)from[at] << (at - start) * 8;
+        sum = trl_digest_term(last, number + tail);
+    }
+    unsigned skew = (word)from % sizeof(vector);
+    auto *source = (const GLOBAL vector *)(from - skew);
+    if (!skew)
+        return sum + sum_vectors<4>(number, count, lane, [=](word at) { return source[at]; });
+    return sum + sum_vectors<2>(number, count, lane,
+                                [=](word at) { return splice(source[at], source[at + 1], skew); });
+}
+
+DEVICE word first_row()
+{
+    return (word)__nvvm_read_ptx_sreg_ctaid_x() * TRL_GATHER_PIECES;
+}
+
+/*
+ * This warp's row, which is empty past the end of the table. The table is in host memory, so a
+ * thread block fetches its rows with one read of the bus.
+ */
+DEVICE const word *fetch_row(const trl_piece *table, word count, unsigned thread)
+{
+    constexpr unsigned WORDS = sizeof(trl_piece) / sizeof(word);
+    SHARED word rows[TRL_GATHER_PIECES * WORDS];
+    if (thread < TRL_GATHER_PIECES * WORDS) {
+        bool present = first_row() + thread / WORDS < count;
+        rows[thread] = present ? ((const word *)(table + first_row()))[thread] : 0;
+    }
+    __syncthreads();
+    return rows + thread / LANES * WORDS;
+}
+
 extern "C" __attribute__((global)) void trl_gather(const trl_piece *table, word count)
 {
-    /* The table is in host memory, so a thread block fetches its rows with one read of the bus. */
-    constexpr unsigned WORDS = sizeof(trl_piece) / sizeof(word);
-    __attribute__((shared)) word rows[TRL_GATHER_PIECES * WORDS];
     unsigned thread = __nvvm_read_ptx_sreg_tid_x();
-    word first = (word)__nvvm_read_ptx_sreg_ctaid_x() * TRL_GATHER_PIECES;
-    if (thread < TRL_GATHER_PIECES * WORDS && first + thread / WORDS < count)
-        rows[thread] = ((const word *)(table + first))[thread];
-    __syncthreads();
-
-    const word *row = rows + thread / LANES * WORDS;
-    if (first + thread / LANES < count)
+    const word *row = fetch_row(table, count, thread);
+    if (row[2])
         copy_piece((GLOBAL char *)row[0], (const GLOBAL char *)row[1], row[2], thread % LANES);
+}
+
+/* The CPU adds up the thread blocks' sums, since PCIe may have no atomics. */
+extern "C" __attribute__((global)) void trl_digest(trl_piece *table, word count)
+{
+    SHARED word sums[TRL_GATHER_PIECES * LANES];
+    unsigned thread = __nvvm_read_ptx_sreg_tid_x();
+    const word *row = fetch_row(table, count, thread);
+    sums[thread] = sum_piece(row[0], (const GLOBAL char *)row[1], row[2], thread % LANES);
+#pragma nounroll
+    for (unsigned half = TRL_GATHER_PIECES * LANES / 2; half; half /= 2) {
+        __syncthreads();
+        if (thread < half)
+            sums[thread] += sums[thread + half];
+    }
+    if (!thread)
+        table[first_row()].sum = sums[0];
 }

@@ -1,12 +1,16 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The interface of the kernel in gather.cu, which is compiled with no headers but this one. */
+/* The interface of the kernels in gather.cu, which is compiled with no system headers. */
 #pragma once
 
-#define TRL_GATHER_LANES 32U /* threads that copy one piece: a warp */
+#define TRL_GATHER_LANES 32U /* threads that work on one piece: a warp */
 #define TRL_GATHER_PIECES 8U /* pieces for each thread block */
 
 struct trl_piece {
-    char *to;
+    union {
+        char *to;             /* for trl_gather */
+        unsigned long number; /* for trl_digest: that of the piece's first word */
+        unsigned long sum;    /* from trl_digest, in the first row of each thread block */
+    };
     const char *from;
     unsigned long size;
 };

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* GPUs: their contexts, their streams and the kernel. */
+/* GPUs: their contexts, their streams and the kernels. */
 #include "mem/cuda/gpu.h"
 
 #include <pthread.h>
@@ -65,19 +65,23 @@ static int create_streams(struct trl_gpu *gpu)
     return trl_cuda_check(result, "cannot create a CUDA stream");
 }
 
-static void load_kernel(struct trl_gpu *gpu, unsigned index)
+static void load_kernels(struct trl_gpu *gpu, unsigned index)
 {
-    void *module = NULL, *kernel = NULL;
+    void *module = NULL, *gather = NULL, *digest = NULL;
     int result = trl_cu.cuModuleLoadData(&module, gather_ptx);
     if (!result)
-        result = trl_cu.cuModuleGetFunction(&kernel, module, "trl_gather");
-    if (result)
+        result = trl_cu.cuModuleGetFunction(&gather, module, "trl_gather");
+    if (!result)
+        result = trl_cu.cuModuleGetFunction(&digest, module, "trl_digest");
+    if (result) {
         trl_log(TRL_LOG_WARN,
-                "cuda:%u copies block lists one block at a time, since its kernel did not load: "
-                "%s; check that the driver's libnvidia-ptxjitcompiler is installed",
+                "cuda:%u copies block lists one block at a time and makes no checksums, since its "
+                "kernels did not load: %s; " TRL_KERNEL_CURE,
                 index, trl_cuda_text(result));
-    else
-        gpu->kernel = kernel;
+        return;
+    }
+    gpu->gather = gather;
+    gpu->digest = digest;
 }
 
 /* After a failure, another call carries on from where this one stopped. */
@@ -93,7 +97,7 @@ static int open_gpu(struct trl_gpu *gpu, unsigned index, int device)
         return status;
     status = create_streams(gpu);
     if (!status)
-        load_kernel(gpu, index);
+        load_kernels(gpu, index);
     trl_gpu_leave(&visit);
     return status;
 }

@@ -5,6 +5,8 @@
 #include "mem/cuda/driver.h"
 #include "mem/kinds.h"
 
+#define TRL_KERNEL_CURE "check that the driver's libnvidia-ptxjitcompiler is installed"
+
 /* A stream for each, so that none waits behind another. */
 enum trl_gpu_lane {
     TRL_LANE_TO_HOST,
@@ -21,7 +23,7 @@ struct trl_gpu {
     /* All nodes share these. A context has few hardware queues, and a stream that lands on the
      * same one as the caller's waits for the caller's kernels. */
     void *streams[TRL_LANES];
-    void *kernel; /* NULL if the driver could not compile it */
+    void *gather, *digest; /* the kernels; NULL if the driver could not compile them */
 };
 
 int trl_gpu_get(unsigned index, const struct trl_gpu **gpu);
