@@ -15,6 +15,7 @@
 enum trl_option {
     TRL_OPT_HELP,
     TRL_OPT_JSON,
+    TRL_OPT_VERIFY,
     TRL_OPT_RAILS,
     TRL_OPT_LISTEN,
     TRL_OPT_DEVICE,

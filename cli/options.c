@@ -16,6 +16,7 @@ static const struct option table[TRL_OPTIONS + 1] = {
 #define ROW(id, name, argument) [TRL_OPT_##id] = {name, argument, NULL, LONG_BASE + TRL_OPT_##id}
     ROW(HELP, "help", no_argument),
     ROW(JSON, "json", no_argument),
+    ROW(VERIFY, "verify", no_argument),
     ROW(RAILS, "rails", required_argument),
     ROW(LISTEN, "listen", required_argument),
     ROW(DEVICE, "device", required_argument),

@@ -15,6 +15,7 @@ struct trl_case {
     uint64_t blocks; /* 0 for one contiguous range */
     uint64_t depth;
     uint64_t seed;
+    uint32_t op_flags; /* of the ops that carry data */
 };
 
 static inline uint64_t trl_case_bytes(const struct trl_case *spec)

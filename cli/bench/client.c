@@ -47,8 +47,10 @@ static int set_up(struct client *client, uint64_t size)
     const struct trl_options *options = client->options;
     const char *memory = options->memory ? options->memory : "pool";
     struct trl_case *spec = &client->end.spec;
-    *spec = (struct trl_case){client->workload, size, options->blocks, options->depth,
-                              (uint64_t)trl_cli_now()};
+    *spec = (struct trl_case){
+        client->workload,        size,
+        options->blocks,         options->depth,
+        (uint64_t)trl_cli_now(), options->given & OPTION(VERIFY) ? TRL_OP_CHECKSUM : 0};
     if (is_round_trip(spec->workload))
         spec->depth = 1;
     if (!spec->depth) {
@@ -58,11 +60,11 @@ static int set_up(struct client *client, uint64_t size)
     if (trl_end_open(&client->end, client->node, true, options->device, memory))
         return -1;
     json_t *answer = trl_talk_ask(
-        &client->talk,
-        json_pack("{s:s, s:s, s:I, s:I, s:I, s:I, s:s, s:s*}", "ask", "setup", "op",
-                  spec->workload->name, "size", (json_int_t)size, "blocks",
-                  (json_int_t)spec->blocks, "depth", (json_int_t)spec->depth, "seed",
-                  (json_int_t)spec->seed, "memory", memory, "device", options->peer_device));
+        &client->talk, json_pack("{s:s, s:s, s:I, s:I, s:I, s:I, s:b, s:s, s:s*}", "ask", "setup",
+                                 "op", spec->workload->name, "size", (json_int_t)size, "blocks",
+                                 (json_int_t)spec->blocks, "depth", (json_int_t)spec->depth, "seed",
+                                 (json_int_t)spec->seed, "verify", spec->op_flags != 0, "memory",
+                                 memory, "device", options->peer_device));
     int status = answer ? 0 : -1;
     if (answer && !spec->workload->follow)
         status = trl_ticket_from_json(json_object_get(answer, "ticket"), &client->end.ticket);
@@ -130,13 +132,14 @@ struct figures {
 static int report_json(const struct client *client, const struct figures *figures)
 {
     const struct trl_case *spec = &client->end.spec;
-    json_t *line = json_pack(
-        "{s:s, s:I, s:I, s:I, s:f, s:f, s:I, s:f, s:s, s:s, s:s, s:s}", "op", spec->workload->name,
-        "size", (json_int_t)spec->size, "blocks", (json_int_t)trl_cli_max(spec->blocks, 1), "depth",
-        (json_int_t)spec->depth, "gbytes_per_s", figures->gbytes_per_s, "ops_per_s",
-        figures->ops_per_s, "ops", (json_int_t)client->tally.ops, "seconds", client->seconds,
-        "device", client->options->device, "memory", client->end.memory, "peer_device",
-        client->peer_device, "peer_memory", client->peer_memory);
+    json_t *line = json_pack("{s:s, s:I, s:I, s:I, s:f, s:f, s:I, s:f, s:s, s:s, s:s, s:s, s:b}",
+                             "op", spec->workload->name, "size", (json_int_t)spec->size, "blocks",
+                             (json_int_t)trl_cli_max(spec->blocks, 1), "depth",
+                             (json_int_t)spec->depth, "gbytes_per_s", figures->gbytes_per_s,
+                             "ops_per_s", figures->ops_per_s, "ops", (json_int_t)client->tally.ops,
+                             "seconds", client->seconds, "device", client->options->device,
+                             "memory", client->end.memory, "peer_device", client->peer_device,
+                             "peer_memory", client->peer_memory, "verified", spec->op_flags != 0);
     if (is_round_trip(spec->workload)) {
         json_object_set_new(line, "latency_us_mean", json_real(figures->mean_us));
         json_object_set_new(line, "latency_us_p50", json_real(figures->p50_us));
@@ -154,6 +157,8 @@ static int report_text(const struct client *client, const struct figures *figure
         printf("%s", spec->workload->name);
         if (spec->blocks)
             printf(" of %" PRIu64 " shuffled blocks", spec->blocks);
+        if (spec->op_flags)
+            fputs(" with checksums", stdout);
         printf(": %s (%s memory) here, %s (%s memory) at the peer\n", client->options->device,
                client->end.memory, client->peer_device, client->peer_memory);
         printf("%10s %6s %10s %12s", "size", "depth", "GB/s", "ops/s");
@@ -270,7 +275,7 @@ const struct trl_command trl_bench_command = {
     .operand_optional = true,
     .options = OPTION(LISTEN) | OPTION(OP) | OPTION(SIZE) | OPTION(BLOCKS) | OPTION(DEPTH) |
                OPTION(DEVICE) | OPTION(PEER_DEVICE) | OPTION(MEMORY) | OPTION(RAILS) |
-               OPTION(SECONDS) | OPTION(JSON),
+               OPTION(SECONDS) | OPTION(VERIFY) | OPTION(JSON),
     .help = "Usage: tensorrail bench [ADDRESS | --listen HOST:PORT] [OPTION]...\n"
             "Measures transfers, and checks their bytes. With no address, it starts its own\n"
             "second process.\n\n"
@@ -284,6 +289,7 @@ const struct trl_command trl_bench_command = {
             "  --memory KIND       host memory from the library's pool (the default), or plain\n"
             "  --rails LIST        auto, or some of shm, tcp[:INTERFACE], verbs[:DEVICE[:PORT]]\n"
             "  --seconds S         time for each size; default 1\n"
+            "  --verify            give every op an end-to-end checksum, which is timed too\n"
             "  --json              print one JSON object for each size\n",
     .run = run,
 };

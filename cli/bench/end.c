@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "bench/bench.h"
+#include "pattern.h"
 
 #define CHUNK (4 * MIB)
 #define PAGE 4096
@@ -15,31 +16,6 @@ enum pass {
     CHECK
 };
 
-/* SplitMix64's output function. */
-static uint64_t mix(uint64_t x)
-{
-    x *= UINT64_C(0x9e3779b97f4a7c15);
-    x = (x ^ x >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
-    x = (x ^ x >> 27) * UINT64_C(0x94d049bb133111eb);
-    return x ^ x >> 31;
-}
-
-/* The source's bytes from `offset`. */
-static void pattern(uint64_t seed, uint64_t offset, uint8_t *to, uint64_t size)
-{
-    while (size) {
-        uint64_t word = mix(seed + offset / 8), skip = offset % 8;
-        uint64_t take = trl_cli_min(8 - skip, size);
-        if (take == 8)
-            memcpy(to, &word, 8);
-        else
-            memcpy(to, (uint8_t *)&word + skip, take);
-        to += take;
-        offset += take;
-        size -= take;
-    }
-}
-
 /* What the sink should hold from `offset`. */
 static void expected(const struct trl_end *end, uint64_t offset, uint8_t *to, uint64_t size)
 {
@@ -47,8 +23,8 @@ static void expected(const struct trl_end *end, uint64_t offset, uint8_t *to, ui
     for (uint64_t done = 0, take; done < size; done += take) {
         uint64_t index = (offset + done) / block, within = (offset + done) % block;
         take = trl_cli_min(block - within, size - done);
-        pattern(end->spec.seed, (end->origin ? end->origin[index] * block : 0) + within, to + done,
-                take);
+        trl_pattern_fill(end->spec.seed, (end->origin ? end->origin[index] * block : 0) + within,
+                         to + done, take);
     }
 }
 
@@ -56,7 +32,7 @@ static int pass_chunk(struct trl_end *end, enum pass pass, uint64_t offset, uint
                       uint8_t *want, uint8_t *got)
 {
     if (pass == FILL) {
-        pattern(end->spec.seed, offset, want, size);
+        trl_pattern_fill(end->spec.seed, offset, want, size);
         return trl_cli_try(trl_region_store(end->source.region, offset, want, size),
                            "cannot fill the source");
     }
@@ -104,22 +80,11 @@ int trl_end_check(struct trl_end *end)
     return run_pass(end, CHECK);
 }
 
-static uint32_t *shuffled(uint64_t count, uint64_t seed)
-{
-    uint32_t *order = trl_cli_alloc(count, sizeof(*order));
-    for (uint32_t i = 0; order && i < count; i++) {
-        uint64_t j = mix(seed + i) % (i + 1);
-        order[i] = order[j];
-        order[j] = i;
-    }
-    return order;
-}
-
 /* Neither side's offsets ascend, as with the pages of a KV cache. */
 static int make_plan(struct trl_end *end)
 {
     const struct trl_case *spec = &end->spec;
-    uint32_t *order = shuffled(spec->blocks, ~spec->seed);
+    uint32_t *order = trl_pattern_shuffle(spec->blocks, ~spec->seed);
     struct trl_block *blocks = trl_cli_alloc(spec->blocks, sizeof(*blocks));
     int status = order && blocks ? 0 : -1;
     for (uint64_t i = 0; !status && i < spec->blocks; i++) {
@@ -169,7 +134,7 @@ int trl_end_open(struct trl_end *end, trl_node *node, bool client, const char *d
         trl_cli_try(trl_queue_create(node, &end->queue), "cannot make a queue"))
         return -1;
     if (spec->blocks) {
-        end->origin = shuffled(spec->blocks, spec->seed);
+        end->origin = trl_pattern_shuffle(spec->blocks, spec->seed);
         if (!end->origin || (client && make_plan(end)))
             return -1;
     }

@@ -19,11 +19,13 @@ static json_t *set_up(struct listener *listener, json_t *request)
     struct trl_end *end = &listener->end;
     const char *op = "", *memory = "", *device = listener->options->device;
     json_int_t size = 0, blocks = 0, depth = 0, seed = 0;
+    int verify = 0;
     trl_end_close(end);
-    json_unpack(request, "{s:s, s:I, s:I, s:I, s:s, s?s, s:I}", "op", &op, "size", &size, "blocks",
-                &blocks, "seed", &seed, "memory", &memory, "device", &device, "depth", &depth);
+    json_unpack(request, "{s:s, s:I, s:I, s:I, s:s, s?s, s?b, s:I}", "op", &op, "size", &size,
+                "blocks", &blocks, "seed", &seed, "memory", &memory, "device", &device, "verify",
+                &verify, "depth", &depth);
     struct trl_case spec = {trl_workload_find(op), (uint64_t)size, (uint64_t)blocks,
-                            (uint64_t)depth, (uint64_t)seed};
+                            (uint64_t)depth,       (uint64_t)seed, verify ? TRL_OP_CHECKSUM : 0};
     if (!spec.workload || !spec.depth || spec.depth > TRL_CLI_DEPTH_MAX ||
         spec.blocks > TRL_BLOCKS_MAX ||
         spec.size > TRL_CLI_OP_BYTES_MAX / trl_cli_max(spec.blocks, 1)) {

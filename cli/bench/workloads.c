@@ -30,7 +30,8 @@ static int stream(struct trl_end *end, enum verb verb, int64_t until, struct trl
 {
     const struct trl_case *spec = &end->spec;
     const struct trl_block whole = {0, 0, spec->size};
-    const struct trl_op_opts opts = TRL_INIT(trl_op_opts, .queue = end->queue);
+    const struct trl_op_opts opts =
+        TRL_INIT(trl_op_opts, .flags = spec->op_flags, .queue = end->queue);
     const struct trl_transfer transfer =
         TRL_INIT(trl_transfer, .region = trl_end_region(end), .ticket = end->ticket.bytes,
                  .ticket_size = end->ticket.size, .plan = end->plan,
@@ -107,11 +108,12 @@ static int follow_send(struct trl_end *end, uint64_t *received)
 /* Sends, if asked to, and takes the next message. The receive is posted while ours is in flight. */
 static int volley(struct trl_end *end, bool send, struct trl_result *result)
 {
+    const struct trl_op_opts opts = TRL_INIT(trl_op_opts, .flags = end->spec.op_flags);
     trl_op *out = NULL, *in = NULL;
     int status = TRL_OK;
     if (send)
         status = trl_send(end->channel, TAG_DATA, end->source.region, end->source.addr,
-                          end->spec.size, NULL, &out);
+                          end->spec.size, &opts, &out);
     if (!status)
         status = trl_recv(end->channel, TRL_ANY_TAG, end->sink.region, end->sink.addr,
                           end->spec.size, NULL, &in);

@@ -81,6 +81,7 @@ static int survey(struct pull *pull)
     pull->reader.peer = pull->talk.peer;
     pull->reader.traffic = &pull->traffic;
     pull->reader.patience_ns = pull->talk.timeout_ns;
+    pull->reader.op_flags = pull->options->given & OPTION(VERIFY) ? TRL_OP_CHECKSUM : 0;
     trl_traffic_start(&pull->traffic, pull->node, pull->talk.peer);
     if (trl_reader_open(&pull->reader, pull->node, pull->options->device, bytes))
         return -1;
@@ -150,11 +151,13 @@ static int report(const struct pull *pull)
     const struct trl_options *options = pull->options;
     const struct trl_layout *layout = &pull->layout;
     double rate = (double)layout->bytes / pull->seconds / 1e9;
+    bool verified = options->given & OPTION(VERIFY);
     if (options->given & OPTION(JSON)) {
-        json_t *line = json_pack(
-            "{s:I, s:I, s:f, s:f, s:s, s:o?}", "tensors", (json_int_t)layout->tensors, "bytes",
-            (json_int_t)layout->bytes, "seconds", pull->seconds, "gbytes_per_s", rate, "device",
-            options->device, "output", pull->writing ? trl_json_text(options->output) : NULL);
+        json_t *line =
+            json_pack("{s:I, s:I, s:f, s:f, s:s, s:b, s:o?}", "tensors",
+                      (json_int_t)layout->tensors, "bytes", (json_int_t)layout->bytes, "seconds",
+                      pull->seconds, "gbytes_per_s", rate, "device", options->device, "verified",
+                      verified, "output", pull->writing ? trl_json_text(options->output) : NULL);
         trl_traffic_to_json(&pull->traffic, line);
         return trl_json_print(line);
     }
@@ -163,6 +166,8 @@ static int report(const struct pull *pull)
     trl_traffic_print_rails(&pull->traffic);
     printf(" into %s memory%s\n", options->device, pull->traffic.staged ? "" : ", not staged");
     trl_traffic_print_notes(&pull->traffic, true);
+    if (verified)
+        puts("  verified: the checksums of every read matched");
     char path[PATH_MAX];
     trl_cli_printable(path, sizeof(path), pull->writing ? options->output : "");
     if (pull->writing)
@@ -212,7 +217,7 @@ const struct trl_command trl_pull_command = {
     .summary = "read the model that `tensorrail serve` offers",
     .operand = "ADDRESS",
     .options = OPTION(OUTPUT) | OPTION(ONLY) | OPTION(DEVICE) | OPTION(RAILS) | OPTION(TIMEOUT) |
-               OPTION(JSON),
+               OPTION(VERIFY) | OPTION(JSON),
     .help = "Usage: tensorrail pull ADDRESS [OPTION]...\n"
             "Reads the model at the address that `tensorrail serve` printed.\n\n"
             "  -o, --output PATH  a file or a folder, which appears only when complete; a name\n"
@@ -220,6 +225,7 @@ const struct trl_command trl_pull_command = {
             "  --only GLOB        only the tensors whose names match; may be repeated\n"
             "  --device D         where the bytes land: cpu (the default), cuda:N or emulated\n"
             "  --rails LIST       auto, or some of shm, tcp[:INTERFACE], verbs[:DEVICE[:PORT]]\n"
+            "  --verify           compare checksums of every read, made at both ends\n"
             "  --timeout S        give up after this many seconds of silence; default 30\n"
             "  --json             print the summary as one JSON object\n",
     .run = run,

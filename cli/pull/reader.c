@@ -76,7 +76,8 @@ static int post(struct trl_reader *reader)
         TRL_INIT(trl_transfer, .region = reader->ring, .ticket = file->ticket.bytes,
                  .ticket_size = file->ticket.size, .blocks = reader->blocks, .block_count = count);
     /* A slow link is not a fault, so the limit is on silence rather than on each read. */
-    struct trl_op_opts opts = TRL_INIT(trl_op_opts, .timeout_ns = TRL_FOREVER);
+    struct trl_op_opts opts =
+        TRL_INIT(trl_op_opts, .flags = reader->op_flags, .timeout_ns = TRL_FOREVER);
     reader->posted++;
     if (trl_read(reader->peer, &transfer, &opts, &slot->op))
         return trl_cli_fail("cannot read %s: %s", file->name, trl_last_error());

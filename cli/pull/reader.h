@@ -19,7 +19,8 @@ struct trl_reader {
     trl_peer *peer;
     struct trl_traffic *traffic;
     int64_t patience_ns; /* how long it waits while no byte arrives */
-    bool stalled;        /* that ran out */
+    uint32_t op_flags;
+    bool stalled; /* that ran out */
 
     trl_region *ring;
     uint64_t slot_size;
@@ -40,7 +41,7 @@ struct trl_chunk {
     uint64_t size;
 };
 
-/* `reader` has its first three members. `bytes` is the most that it will be asked to stream. */
+/* `reader` has its first four members. `bytes` is the most that it will be asked to stream. */
 int trl_reader_open(struct trl_reader *reader, trl_node *node, const char *device, uint64_t bytes);
 void trl_reader_close(struct trl_reader *reader);
 /* Begins on the extents of these parts. The last stream must have been read to its end. */
