@@ -54,7 +54,7 @@ struct trl_command {
 };
 
 extern const struct trl_command trl_info_command, trl_serve_command, trl_pull_command,
-    trl_bench_command;
+    trl_bench_command, trl_check_command;
 
 /* argv[0] is the command's name. Returns 0 or TRL_CLI_USAGE. */
 int trl_options_parse(const struct trl_command *command, int argc, char **argv,

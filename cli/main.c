@@ -14,10 +14,8 @@ enum {
 };
 
 static const struct trl_command *const commands[] = {
-    &trl_info_command,
-    &trl_serve_command,
-    &trl_pull_command,
-    &trl_bench_command,
+    &trl_info_command,  &trl_serve_command, &trl_pull_command,
+    &trl_bench_command, &trl_check_command,
 };
 
 static void print_overview(FILE *to)

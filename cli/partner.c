@@ -57,14 +57,33 @@ int trl_partner_start(struct trl_partner *partner, const char *command,
     return status;
 }
 
-int trl_partner_stop(struct trl_partner *partner)
+int trl_partner_stop(struct trl_partner *partner, int status)
 {
-    int status = 0;
+    int ending = 0;
     if (partner->pid) {
         kill(partner->pid, SIGTERM);
         kill(partner->pid, SIGCONT);
-        waitpid(partner->pid, &status, 0);
+        waitpid(partner->pid, &ending, 0);
         partner->pid = 0;
     }
-    return status ? -1 : 0;
+    return ending && !status ? trl_cli_fail("the second process did not end cleanly") : status;
+}
+
+int trl_partner_listen(const struct trl_options *options, trl_attend_fn *attend)
+{
+    /* Not an error: scripts give both sides the same options. */
+    if (options->given & ~(OPTION(LISTEN) | OPTION(DEVICE) | OPTION(RAILS) | OPTION(JSON)))
+        trl_cli_note("the client chooses the cases; a listener uses only --device and --rails");
+    trl_node *node;
+    if (trl_session_open(options, &node))
+        return -1;
+    int status = trl_session_announce(node);
+    while (!status) {
+        trl_peer *peer;
+        status = trl_cli_try(trl_accept(node, TRL_FOREVER, &peer), "cannot accept");
+        if (!status)
+            attend(options, node, peer);
+    }
+    trl_session_close(node);
+    return trl_signals_caught() ? 0 : status;
 }

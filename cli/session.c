@@ -93,9 +93,8 @@ json_t *trl_talk_receive(const struct trl_talk *talk, int64_t timeout_ns)
     return NULL;
 }
 
-json_t *trl_talk_answer(const struct trl_talk *talk)
+json_t *trl_talk_unless_refused(json_t *answer)
 {
-    json_t *answer = trl_talk_receive(talk, talk->timeout_ns);
     const char *error = json_string_value(json_object_get(answer, "error"));
     if (!error)
         return answer;
@@ -104,11 +103,21 @@ json_t *trl_talk_answer(const struct trl_talk *talk)
     return NULL;
 }
 
-json_t *trl_talk_ask(const struct trl_talk *talk, json_t *request)
+json_t *trl_talk_answer(const struct trl_talk *talk)
+{
+    return trl_talk_unless_refused(trl_talk_receive(talk, talk->timeout_ns));
+}
+
+int trl_talk_request(const struct trl_talk *talk, json_t *request)
 {
     json_object_set_new(request, "service", json_string(talk->service->name));
     json_object_set_new(request, "version", json_integer(talk->service->version));
-    return trl_talk_send(talk, request) ? NULL : trl_talk_answer(talk);
+    return trl_talk_send(talk, request);
+}
+
+json_t *trl_talk_ask(const struct trl_talk *talk, json_t *request)
+{
+    return trl_talk_request(talk, request) ? NULL : trl_talk_answer(talk);
 }
 
 const char *trl_talk_question(const struct trl_service *service, const json_t *request)
@@ -160,6 +169,18 @@ json_t *trl_json_text(const char *text)
     char safe[4096];
     trl_cli_printable(safe, sizeof(safe), text);
     return json_string(safe);
+}
+
+void trl_json_field(char *to, size_t capacity, const json_t *object, const char *key)
+{
+    const char *text = json_string_value(json_object_get(object, key));
+    trl_cli_printable(to, capacity, text ? text : "");
+}
+
+json_t *trl_json_with(json_t *object, const char *key, uint64_t number)
+{
+    json_object_set_new(object, key, json_integer((json_int_t)number));
+    return object;
 }
 
 int trl_json_print(json_t *object)

@@ -48,10 +48,14 @@ int trl_talk_connect(struct trl_talk *talk, trl_node *node, const char *address)
 void trl_talk_close(struct trl_talk *talk);
 /* These take over `message` and `request`, which may be NULL after a failed json_pack. */
 int trl_talk_send(const struct trl_talk *talk, json_t *message);
-/* Stamps the request with the service, and returns the answer unless that is an error. */
+/* Stamps the request with the service, and sends it. */
+int trl_talk_request(const struct trl_talk *talk, json_t *request);
+/* The same, and returns the answer unless that is an error. */
 json_t *trl_talk_ask(const struct trl_talk *talk, json_t *request);
 json_t *trl_talk_answer(const struct trl_talk *talk);
 json_t *trl_talk_receive(const struct trl_talk *talk, int64_t timeout_ns);
+/* Passes an answer on, or takes over one that is an error and sets the message. */
+json_t *trl_talk_unless_refused(json_t *answer);
 
 /* What a request asks for, or NULL if it is meant for another service or version. */
 const char *trl_talk_question(const struct trl_service *service, const json_t *request);
@@ -68,6 +72,10 @@ int trl_ticket_from_json(const json_t *hex, struct trl_ticket *ticket);
 
 /* A JSON string of any text, made printable. */
 json_t *trl_json_text(const char *text);
+/* Copies a string member, made printable, or "" if there is none. */
+void trl_json_field(char *to, size_t capacity, const json_t *object, const char *key);
+/* Adds a number to the object, which may be NULL, and returns the object. */
+json_t *trl_json_with(json_t *object, const char *key, uint64_t number);
 /* Prints one line on stdout, and takes over `object`. */
 int trl_json_print(json_t *object);
 int trl_cli_flush(void);

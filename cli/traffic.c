@@ -4,10 +4,15 @@
 #include <stdio.h>
 #include <string.h>
 
-void trl_traffic_start(struct trl_traffic *traffic, trl_node *node, trl_peer *peer)
+void trl_traffic_total(struct trl_traffic *traffic, trl_node *node, trl_peer *peer)
 {
     *traffic = (struct trl_traffic){.peer = peer, .count = trl_node_rail_count(node)};
     trl_traffic_update(traffic);
+}
+
+void trl_traffic_start(struct trl_traffic *traffic, trl_node *node, trl_peer *peer)
+{
+    trl_traffic_total(traffic, node, peer);
     memset(traffic->bytes, 0, sizeof(traffic->bytes));
     traffic->total = traffic->staged = 0;
 }
@@ -83,25 +88,30 @@ void trl_traffic_to_json(const struct trl_traffic *traffic, json_t *object)
     json_object_set_new(object, "fallback", fallback);
 }
 
-void trl_traffic_print_rails(const struct trl_traffic *traffic)
+void trl_traffic_print_rails(const struct trl_traffic *traffic, FILE *to)
 {
     const char *separator = "";
     for (int i = 0; i < traffic->count; i++) {
         uint64_t bytes = traffic->bytes[i];
         if (traffic->total ? !bytes : traffic->rails[i].state != TRL_RAIL_ACTIVE)
             continue;
-        printf("%s%s", separator, traffic->rails[i].name);
+        fprintf(to, "%s%s", separator, traffic->rails[i].name);
         if (bytes < traffic->total)
-            printf(" %.0f%%", 100.0 * (double)bytes / (double)traffic->total);
+            fprintf(to, " %.0f%%", 100.0 * (double)bytes / (double)traffic->total);
         separator = ", ";
     }
 }
 
-void trl_traffic_print_notes(const struct trl_traffic *traffic, bool fallback)
+void trl_traffic_print_notes(const struct trl_traffic *traffic)
 {
     if (traffic->staged)
         printf("  staged %s: %s\n", trl_cli_size(traffic->staged).text, traffic->staging);
-    for (int i = 0; fallback && i < traffic->count; i++) {
+    trl_traffic_print_fallbacks(traffic);
+}
+
+void trl_traffic_print_fallbacks(const struct trl_traffic *traffic)
+{
+    for (int i = 0; i < traffic->count; i++) {
         char reason[4 * sizeof(traffic->rails[i].reason)];
         trl_cli_printable(reason, sizeof(reason), traffic->rails[i].reason);
         if (passed_over(traffic, i))

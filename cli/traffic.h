@@ -2,6 +2,8 @@
 /* Which rails carried a stretch of work with one peer, and why better ones did not. */
 #pragma once
 
+#include <stdio.h>
+
 #include "session.h"
 
 struct trl_traffic {
@@ -14,6 +16,8 @@ struct trl_traffic {
 };
 
 void trl_traffic_start(struct trl_traffic *traffic, trl_node *node, trl_peer *peer);
+/* The same, but counts from when the peer connected. */
+void trl_traffic_total(struct trl_traffic *traffic, trl_node *node, trl_peer *peer);
 void trl_traffic_update(struct trl_traffic *traffic);
 /* Records why bytes were staged, if any were: from our region, and the peer's word on its own. */
 void trl_traffic_explain(struct trl_traffic *traffic, trl_region *region, const char *theirs);
@@ -23,9 +27,11 @@ const char *trl_traffic_obstacle(trl_region *region);
 /* Adds "rails", "staged_bytes", "staged_reason" and "fallback". */
 void trl_traffic_to_json(const struct trl_traffic *traffic, json_t *object);
 /* "shm", or "verbs:a:1 52%, verbs:b:1 48%", with no newline. */
-void trl_traffic_print_rails(const struct trl_traffic *traffic);
-/* A line for staging, and with `fallback` one for each better rail that was passed over. */
-void trl_traffic_print_notes(const struct trl_traffic *traffic, bool fallback);
+void trl_traffic_print_rails(const struct trl_traffic *traffic, FILE *to);
+/* A line for each better rail that was passed over. */
+void trl_traffic_print_fallbacks(const struct trl_traffic *traffic);
+/* The same, after a line for staging. */
+void trl_traffic_print_notes(const struct trl_traffic *traffic);
 
 /* Whether two rails differ only in their device. */
 bool trl_rail_same_kind(const char *name, const char *other);

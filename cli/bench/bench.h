@@ -77,4 +77,5 @@ static inline trl_region *trl_end_region(const struct trl_end *end)
     return end->sink.region ? end->sink.region : end->source.region;
 }
 
-int trl_bench_listen(const struct trl_options *options);
+/* The listener's part with one client. */
+void trl_bench_attend(const struct trl_options *options, trl_node *node, trl_peer *peer);

@@ -36,12 +36,6 @@ static bool is_round_trip(const struct trl_workload *workload)
     return workload->outward && workload->inward;
 }
 
-static void copy_field(char *to, size_t capacity, const json_t *object, const char *key)
-{
-    const char *text = json_string_value(json_object_get(object, key));
-    trl_cli_printable(to, capacity, text ? text : "");
-}
-
 static int set_up(struct client *client, uint64_t size)
 {
     const struct trl_options *options = client->options;
@@ -68,8 +62,8 @@ static int set_up(struct client *client, uint64_t size)
     int status = answer ? 0 : -1;
     if (answer && !spec->workload->follow)
         status = trl_ticket_from_json(json_object_get(answer, "ticket"), &client->end.ticket);
-    copy_field(client->peer_device, sizeof(client->peer_device), answer, "device");
-    copy_field(client->peer_memory, sizeof(client->peer_memory), answer, "memory");
+    trl_json_field(client->peer_device, sizeof(client->peer_device), answer, "device");
+    trl_json_field(client->peer_memory, sizeof(client->peer_memory), answer, "memory");
     json_decref(answer);
     return status;
 }
@@ -118,7 +112,7 @@ static int check(struct client *client)
     if (!answer)
         return -1;
     char theirs[256];
-    copy_field(theirs, sizeof(theirs), answer, "staging");
+    trl_json_field(theirs, sizeof(theirs), answer, "staging");
     json_decref(answer);
     trl_traffic_explain(&client->traffic, trl_end_region(&client->end), theirs);
     return 0;
@@ -171,10 +165,10 @@ static int report_text(const struct client *client, const struct figures *figure
     if (latency)
         printf(" %10.2f %10.2f %10.2f", figures->mean_us, figures->p50_us, figures->p99_us);
     fputs("  ", stdout);
-    trl_traffic_print_rails(&client->traffic);
+    trl_traffic_print_rails(&client->traffic, stdout);
     puts(client->traffic.staged ? " (staged)" : "");
     if (last)
-        trl_traffic_print_notes(&client->traffic, true);
+        trl_traffic_print_notes(&client->traffic);
     return trl_cli_flush();
 }
 
@@ -225,7 +219,6 @@ static int measure_all(struct client *client, const char *address)
 
 static int check_options(const struct trl_options *options, const struct trl_workload *workload)
 {
-    const unsigned listening = OPTION(LISTEN) | OPTION(DEVICE) | OPTION(RAILS);
     if (options->listen && options->operand)
         return trl_cli_misuse("give an address or --listen, not both");
     if (!workload)
@@ -237,9 +230,6 @@ static int check_options(const struct trl_options *options, const struct trl_wor
     if (options->size > TRL_CLI_OP_BYTES_MAX / trl_cli_max(options->blocks, 1))
         return trl_cli_misuse("--size times --blocks may be at most %s",
                               trl_cli_size(TRL_CLI_OP_BYTES_MAX).text);
-    /* Not an error: scripts give both sides the same options. */
-    if (options->listen && options->given & ~(listening | OPTION(JSON)))
-        trl_cli_note("the client chooses the cases; a listener uses only --device and --rails");
     return 0;
 }
 
@@ -250,7 +240,7 @@ static int run(const struct trl_options *options)
     if (status)
         return status;
     if (options->listen)
-        return trl_bench_listen(options);
+        return trl_partner_listen(options, trl_bench_attend);
 
     struct client client = {options, workload, .talk.service = &trl_bench_service};
     struct trl_partner partner = {0};
@@ -263,9 +253,7 @@ static int run(const struct trl_options *options)
     trl_channel_close(client.end.channel);
     trl_talk_close(&client.talk);
     trl_session_close(client.node);
-    if (trl_partner_stop(&partner) && !status)
-        return trl_cli_fail("the second process did not end cleanly");
-    return status;
+    return trl_partner_stop(&partner, status);
 }
 
 const struct trl_command trl_bench_command = {

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The other end of a benchmark. It takes one client at a time, since two would time each other. */
+/* The other end of a benchmark. */
 #include <string.h>
 
 #include "bench/bench.h"
@@ -70,39 +70,22 @@ static json_t *answer(struct listener *listener, json_t *request)
     return NULL;
 }
 
-static void attend(struct listener *listener, trl_peer *peer)
+void trl_bench_attend(const struct trl_options *options, trl_node *node, trl_peer *peer)
 {
-    struct trl_talk *talk = &listener->talk;
-    *talk = (struct trl_talk){.service = &trl_bench_service, .peer = peer};
-    listener->end = (struct trl_end){.peer = peer};
+    struct listener listener = {options, node, {&trl_bench_service, .peer = peer}, {.peer = peer}};
+    struct trl_talk *talk = &listener.talk;
     bool going = !trl_channel_open(peer, TRL_TALK_CHANNEL, &talk->channel) &&
-                 !trl_channel_open(peer, TRL_BENCH_DATA_CHANNEL, &listener->end.channel);
+                 !trl_channel_open(peer, TRL_BENCH_DATA_CHANNEL, &listener.end.channel);
     while (going) {
         json_t *request = trl_talk_receive(talk, TRL_FOREVER);
-        json_t *reply = request ? answer(listener, request) : NULL;
+        json_t *reply = request ? answer(&listener, request) : NULL;
         going = reply != NULL;
         if (request && trl_talk_send(talk, reply ? reply : trl_talk_refusal()))
             going = false;
         json_decref(request);
     }
     trl_peer_disconnect(peer);
-    trl_end_close(&listener->end);
-    trl_channel_close(listener->end.channel);
+    trl_end_close(&listener.end);
+    trl_channel_close(listener.end.channel);
     trl_talk_close(talk);
-}
-
-int trl_bench_listen(const struct trl_options *options)
-{
-    struct listener listener = {.options = options};
-    if (trl_session_open(options, &listener.node))
-        return -1;
-    int status = trl_session_announce(listener.node);
-    while (!status) {
-        trl_peer *peer;
-        status = trl_cli_try(trl_accept(listener.node, TRL_FOREVER, &peer), "cannot accept");
-        if (!status)
-            attend(&listener, peer);
-    }
-    trl_session_close(listener.node);
-    return trl_signals_caught() ? 0 : status;
 }

@@ -163,9 +163,9 @@ static int report(const struct pull *pull)
     }
     printf("Pulled %" PRIu64 " tensor%s, %s, in %.3f s: %.2f GB/s over ", layout->tensors,
            layout->tensors == 1 ? "" : "s", trl_cli_size(layout->bytes).text, pull->seconds, rate);
-    trl_traffic_print_rails(&pull->traffic);
+    trl_traffic_print_rails(&pull->traffic, stdout);
     printf(" into %s memory%s\n", options->device, pull->traffic.staged ? "" : ", not staged");
-    trl_traffic_print_notes(&pull->traffic, true);
+    trl_traffic_print_notes(&pull->traffic);
     if (verified)
         puts("  verified: the checksums of every read matched");
     char path[PATH_MAX];

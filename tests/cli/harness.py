@@ -3,6 +3,7 @@
 
 import json
 import os
+import re
 import struct
 import subprocess
 import time
@@ -38,6 +39,13 @@ def refused(*args, status=1, **kwargs):
 
 def pull(address, *args):
     return json.loads(run("pull", address, "--json", *args).stdout)
+
+
+def preloading(*libraries):
+    """An environment that loads these first, after the sanitizer that the command may need."""
+    linked = subprocess.check_output(["ldd", BIN], text=True)
+    first = re.findall(r"=> (\S*libasan\S*)", linked) + [str(path) for path in libraries]
+    return os.environ | {"LD_PRELOAD": " ".join(first), "ASAN_OPTIONS": "detect_leaks=0"}
 
 
 def until(condition):

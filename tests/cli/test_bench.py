@@ -6,6 +6,7 @@ import signal
 
 import pytest
 from harness import PATIENCE, pull, refused, run
+from relay import flip_every, relay
 
 OPS = ["write", "read", "send", "pingpong"]
 
@@ -49,6 +50,22 @@ def test_blocks(op, device, peer):
     assert (line["device"], line["peer_device"], line["depth"]) == (device, peer, 3)
     assert line["memory"] == ("plain" if device == "cpu" else "pool")
     assert line["peer_memory"] == "plain"
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_with_checksums(op):
+    (line,) = bench("--op", op, "--size", "100K", "--verify")
+    check(line, op, 102400)
+    assert line["verified"]
+
+
+@pytest.mark.parametrize("op", ["read", "pingpong"])
+def test_damaged_bytes_give_no_figure(listen, op):
+    listener = listen("bench", "--listen", "127.0.0.1:0", "--rails", "tcp")
+    with relay(listener.address, flip_every(200_003)) as address:
+        args = "bench", address, "--op", op, "--size", "4M", "--seconds", "0.001"
+        assert "wrong data" in refused(*args)
+        assert "checksum" in refused(*args, "--verify")
 
 
 def test_staging_is_reported():

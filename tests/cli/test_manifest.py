@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import BIN, pull, refused, tree
+from harness import BIN, preloading, pull, refused, tree
 
 
 @pytest.fixture
@@ -18,13 +18,11 @@ def fake(listen, model):
     if "libtsan" in linked:
         pytest.skip("Python cannot load a library built with ThreadSanitizer")
     library = re.search(r"libtensorrail\S* => (.*) \(", linked)[1]
-    sanitizer = " ".join(re.findall(r"=> (\S*libasan\S*)", linked))
-    env = os.environ | {"LD_PRELOAD": sanitizer, "ASAN_OPTIONS": "detect_leaks=0"}
     script = Path(__file__).with_name("fake_server.py")
 
     def start(**changes):
         args = script, library, model, json.dumps(changes)
-        return listen(*args, program=sys.executable, env=env).address
+        return listen(*args, program=sys.executable, env=preloading()).address
 
     return start
 

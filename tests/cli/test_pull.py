@@ -30,6 +30,7 @@ from harness import (
     write_shards,
     write_sparse,
 )
+from relay import flip_every, relay
 from safetensors.numpy import save_file
 
 RAILS = ["shm", "tcp"]
@@ -94,6 +95,25 @@ def test_every_kind_of_memory(serve, model, out, source, device, rail):
     assert bool(summary["staged_bytes"]) == bool(summary["staged_reason"])
     if rail == "tcp" and device == "emulated":
         assert summary["staged_bytes"] > 0
+
+
+@pytest.mark.parametrize("rail", RAILS)
+@pytest.mark.parametrize("device", ["cpu", "emulated"])
+def test_verify_passes_good_bytes(serve, model, out, device, rail):
+    address = serve(model, "--device", device, "--rails", rail).address
+    assert pull(address, "-o", out / "copy", "--device", device, "--verify")["verified"]
+    assert pull(address, "--only", "*.bias", "--verify")["tensors"] == 6
+    assert tree(out) == {"copy": model.read_bytes()}
+
+
+@pytest.mark.parametrize("device", ["cpu", "emulated"])
+def test_verify_finds_a_flipped_bit(serve, model, out, device):
+    with relay(serve(model, "--rails", "tcp").address, flip_every(200_003)) as address:
+        message = refused("pull", address, "-o", out / "copy", "--device", device, "--verify")
+        assert "checksum" in message
+        assert not os.listdir(out)
+        assert not pull(address, "-o", out / "copy", "--device", device)["verified"]
+    assert tree(out) != {"copy": model.read_bytes()}
 
 
 def test_the_summary_explains_a_fallback(serve, model):

@@ -30,13 +30,16 @@ from harness import BIN, PATIENCE, ROOT, refused, run, write_shards
         (["bench", "--size", "1G", "--blocks", "1M"], "at most"),
         (["bench", "--op", "send", "--blocks", "2"], "write or read"),
         (["bench", "a", "--listen", "127.0.0.1:0"], "not both"),
+        (["check", "a", "--listen", "127.0.0.1:0"], "not both"),
+        (["check", "--size", "1K"], "from 1 MiB"),
+        (["check", "--only", "speed"], "none of the checks: path sizes"),
     ],
 )
 def test_wrong_usage(args, words):
     assert words in refused(*args, status=2)
 
 
-@pytest.mark.parametrize("command", ["info", "serve", "pull", "bench"])
+@pytest.mark.parametrize("command", ["info", "serve", "pull", "bench", "check"])
 def test_help(command):
     assert command in run("--help").stdout
     assert run(command, "--help").stdout.startswith(f"Usage: tensorrail {command}")

@@ -1,0 +1,149 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * `tensorrail check`. Each side has a site: a buffer, and simple requests that act on it. One side
+ * leads a trial: it posts the ops, directs both sites, and keeps a model of what each buffer must
+ * hold. Then the sides change places.
+ */
+#pragma once
+
+#include "session.h"
+
+#define TRL_CHECK_GUARD (4 * KIB)  /* bytes at each end of a buffer that are never granted */
+#define TRL_CHECK_CHUNK (64 * KIB) /* bytes under one digest */
+#define TRL_CHECK_SPAN_MIN MIB
+#define TRL_CHECK_SPAN_MAX (16 * GIB)
+#define TRL_CHECK_GRANTS 2
+
+struct trl_range {
+    uint64_t offset, size;
+};
+
+/* ---- Sites ---------------------------------------------------------------------------------- */
+
+struct trl_site {
+    const struct trl_options *options;
+    trl_node *node;
+    struct trl_talk talk;
+    int64_t patience_ns; /* for one op */
+    bool lost;           /* the conversation has broken down */
+
+    /* Of the trial in progress. */
+    trl_channel *channel;
+    trl_region *region;
+    void *plain; /* to free, if the buffer is not from the pool */
+    trl_grant *grants[TRL_CHECK_GRANTS];
+};
+
+/* Does what a trial's leader asks. Returns the answer, or NULL. */
+json_t *trl_site_obey(struct trl_site *site, const char *question, const json_t *request);
+void trl_site_clear(struct trl_site *site);
+/* Any one changed word changes it. */
+json_int_t trl_check_digest(const uint8_t *bytes, uint64_t size);
+
+/* ---- Trials --------------------------------------------------------------------------------- */
+
+enum trl_side {
+    TRL_NEAR, /* the leader's */
+    TRL_FAR,
+    TRL_SIDES
+};
+
+enum trl_verdict {
+    TRL_PASS,
+    TRL_FAIL,
+    TRL_SKIP,
+    TRL_VERDICTS
+};
+
+struct trl_outcome {
+    enum trl_verdict verdict;
+    char detail[1024];
+};
+
+/* A grant on the far buffer. */
+struct trl_loan {
+    struct trl_ticket ticket;
+    uint64_t offset;
+};
+
+struct trl_trial {
+    struct trl_site *site;
+    uint64_t span;       /* a buffer's size without its guards */
+    bool gpu[TRL_SIDES]; /* whether that side uses its --device, or host memory */
+    uint64_t seed;       /* the last that was used */
+    uint8_t *model[TRL_SIDES];
+    struct trl_loan loan; /* reads and writes the whole span; it is grant 0 */
+    char staging[256];    /* why some rail cannot reach the far buffer */
+    bool asked;           /* the far site owes an answer */
+    struct trl_outcome outcome;
+};
+
+struct trl_check {
+    const char *name;
+    const char *claim; /* shown for a pass that has nothing more to say */
+    bool plain;        /* host buffers are ordinary memory at an odd address, not from the pool */
+    int (*run)(struct trl_trial *trial);
+};
+
+/* `trial` has its first three members, and gets its outcome. */
+void trl_trial_run(struct trl_trial *trial, const struct trl_check *check);
+
+/* Has the far site start on a request, which this takes over. trl_trial_hear gets the answer. */
+int trl_trial_tell(struct trl_trial *trial, json_t *request);
+json_t *trl_trial_hear(struct trl_trial *trial);
+/* Both at once, for either side. `answer` may be NULL. */
+int trl_trial_ask(struct trl_trial *trial, enum trl_side side, json_t *request, json_t **answer);
+
+/* A request about a range of the buffer. */
+json_t *trl_trial_request(const char *question, struct trl_range range);
+/* The same with the seed of new bytes for the range, which that side's model gets at once. */
+json_t *trl_trial_renewal(struct trl_trial *trial, const char *question, enum trl_side side,
+                          struct trl_range range);
+int trl_trial_fill(struct trl_trial *trial, enum trl_side side, struct trl_range range);
+/* Gives both buffers new bytes. */
+int trl_trial_refresh(struct trl_trial *trial);
+/* Holds the digests in a site's answer against the model. */
+int trl_trial_judge(struct trl_trial *trial, enum trl_side side, struct trl_range range,
+                    const json_t *answer, const char *when);
+/* Holds both whole buffers against their models. `when` is as in "after the write". */
+int trl_trial_compare(struct trl_trial *trial, const char *when);
+/* Revokes the far site's grant number `slot`, if it has one, and makes a new one. */
+int trl_trial_borrow(struct trl_trial *trial, int slot, struct trl_range range, uint32_t access,
+                     struct trl_loan *loan);
+
+struct trl_move {
+    bool read;
+    const struct trl_block *blocks;
+    size_t count;
+    const struct trl_loan *loan; /* default: the trial's */
+    trl_plan *plan;              /* made from the blocks, and posted in their place */
+    const uint64_t *notify;
+    uint32_t flags;
+    int64_t timeout_ns; /* default: the site's patience */
+};
+
+/* These two return the library's status. An op that outlives its deadline gives TRL_EAGAIN. */
+int trl_trial_post(struct trl_trial *trial, const struct trl_move *move, trl_op **op);
+int trl_trial_finish(struct trl_trial *trial, trl_op *op, struct trl_result *result);
+/* Fails unless `status`, which `what` ended with, is the one wanted. */
+int trl_trial_expect(int status, int wanted, const char *what);
+/* Makes the move in the models. */
+void trl_trial_mirror(struct trl_trial *trial, const struct trl_move *move);
+/* Runs a move, which must end as wanted, and mirrors it if that is success. */
+int trl_trial_move(struct trl_trial *trial, const struct trl_move *move, int wanted);
+
+/* The checks of what arrives, and of the promises. */
+int trl_check_path(struct trl_trial *trial);
+int trl_check_sizes(struct trl_trial *trial);
+int trl_check_unaligned(struct trl_trial *trial);
+int trl_check_blocks(struct trl_trial *trial);
+int trl_check_duplex(struct trl_trial *trial);
+int trl_check_messages(struct trl_trial *trial);
+int trl_check_checksums(struct trl_trial *trial);
+
+int trl_check_notify(struct trl_trial *trial);
+int trl_check_revoke(struct trl_trial *trial);
+int trl_check_deadline(struct trl_trial *trial);
+int trl_check_cancel(struct trl_trial *trial);
+int trl_check_stale(struct trl_trial *trial);
+int trl_check_bounds(struct trl_trial *trial);

@@ -1,0 +1,352 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The list of checks, the turns that the two sides take to lead them, and the table. */
+#include <fnmatch.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "check/check.h"
+#include "partner.h"
+#include "traffic.h"
+
+#define DEFAULT_SPAN (16 * MIB)
+#define DEFAULT_PATIENCE (30 * TRL_SEC)
+
+static const struct trl_service service = {"check", "check --listen", 1};
+
+static const struct trl_check checks[] = {
+    {"path", "", false, trl_check_path},
+    {"sizes", "writes and reads from 0 bytes up", false, trl_check_sizes},
+    {"unaligned", "odd addresses and lengths", true, trl_check_unaligned},
+    {"blocks", "shuffled lists and plans", false, trl_check_blocks},
+    {"duplex", "writes and reads in flight together", false, trl_check_duplex},
+    {"messages", "small and large, in order", true, trl_check_messages},
+    {"checksums", "both ends agree on good bytes", false, trl_check_checksums},
+    {"notify", "once each, and after the bytes", false, trl_check_notify},
+    {"revoke", "nothing lands afterwards; other grants go on", false, trl_check_revoke},
+    {"deadline", "ops end on time, and let go of their memory", false, trl_check_deadline},
+    {"cancel", "ops let go of their memory; others go on", true, trl_check_cancel},
+    {"stale", "a closed node's ticket is refused", false, trl_check_stale},
+    {"bounds", "nothing moves outside a region or grant", false, trl_check_bounds},
+};
+
+static const char *const verdicts[TRL_VERDICTS] = {"pass", "fail", "skip"};
+
+/* ---- Either side ---------------------------------------------------------------------------- */
+
+/* A site may spend its whole patience before it answers. */
+static void set_patience(struct trl_site *site, int64_t patience_ns)
+{
+    site->patience_ns =
+        patience_ns > 0 && patience_ns <= INT64_MAX / 8 ? patience_ns : DEFAULT_PATIENCE;
+    site->talk.timeout_ns = 2 * site->patience_ns;
+}
+
+/* Why this side checks only host memory, or "". */
+static const char *why_no_gpu(const struct trl_options *options)
+{
+    if (strcmp(options->device, "cpu"))
+        return "";
+    int count = trl_device_count();
+    if (count < 0)
+        return trl_last_error();
+    return count ? "give --device cuda:N" : "the driver reports no GPU";
+}
+
+static int reply(struct trl_site *site, json_t *answer)
+{
+    return trl_talk_send(&site->talk, answer ? answer : trl_talk_refusal());
+}
+
+/* ---- The listener --------------------------------------------------------------------------- */
+
+static json_t *lead(struct trl_site *site, json_t *request)
+{
+    const char *name = "";
+    json_int_t span = 0;
+    int near = 0, far = 0;
+    json_unpack(request, "{s:s, s:I, s:b, s:b}", "check", &name, "span", &span, "near", &near,
+                "far", &far);
+    struct trl_trial trial = {site, (uint64_t)span, .gpu = {near, far}};
+    bool sane = trial.span >= TRL_CHECK_SPAN_MIN && trial.span <= TRL_CHECK_SPAN_MAX;
+    for (size_t i = 0; sane && i < COUNT(checks); i++) {
+        if (strcmp(name, checks[i].name))
+            continue;
+        trl_trial_run(&trial, &checks[i]);
+        return json_pack("{s:s, s:o}", "verdict", verdicts[trial.outcome.verdict], "detail",
+                         trl_json_text(trial.outcome.detail));
+    }
+    trl_cli_set_error("it does not know this check; run the same release on both sides");
+    return NULL;
+}
+
+static json_t *answer(struct trl_site *site, json_t *request)
+{
+    const char *question = trl_talk_question(&service, request);
+    if (!question)
+        return NULL;
+    if (!strcmp(question, "lead"))
+        return lead(site, request);
+    if (strcmp(question, "hello"))
+        return trl_site_obey(site, question, request);
+    set_patience(site, json_integer_value(json_object_get(request, "patience_ns")));
+    return json_pack("{s:s, s:o}", "device", site->options->device, "no_gpu",
+                     trl_json_text(why_no_gpu(site->options)));
+}
+
+static void attend(const struct trl_options *options, trl_node *node, trl_peer *peer)
+{
+    struct trl_site site = {options, node, .talk = {&service, .peer = peer}};
+    set_patience(&site, 0);
+    site.lost = trl_channel_open(peer, TRL_TALK_CHANNEL, &site.talk.channel) != TRL_OK;
+    while (!site.lost) {
+        json_t *request = trl_talk_receive(&site.talk, TRL_FOREVER);
+        if (!request || reply(&site, answer(&site, request)))
+            site.lost = true;
+        json_decref(request);
+    }
+    trl_peer_disconnect(peer);
+    trl_site_clear(&site);
+    trl_talk_close(&site.talk);
+}
+
+/* ---- The client ----------------------------------------------------------------------------- */
+
+struct client {
+    struct trl_site site;
+    uint64_t span;
+    char peer_device[32], peer_no_gpu[512];
+    bool gpu[TRL_SIDES]; /* the pairing in progress */
+    unsigned totals[TRL_VERDICTS];
+};
+
+static struct trl_outcome outcome_of(enum trl_verdict verdict, const char *detail)
+{
+    struct trl_outcome outcome = {.verdict = verdict};
+    trl_cli_printable(outcome.detail, sizeof(outcome.detail), detail);
+    return outcome;
+}
+
+static struct trl_outcome read_verdict(json_t *message)
+{
+    struct trl_outcome outcome = {.verdict = TRL_FAIL};
+    char verdict[16];
+    trl_json_field(verdict, sizeof(verdict), message, "verdict");
+    trl_json_field(outcome.detail, sizeof(outcome.detail), message, "detail");
+    for (int i = 0; i < TRL_VERDICTS; i++)
+        if (!strcmp(verdict, verdicts[i]))
+            outcome.verdict = i;
+    json_decref(message);
+    return outcome;
+}
+
+/* Has the listener lead the check, and obeys it until its verdict comes. */
+static struct trl_outcome follow(struct client *client, const struct trl_check *check)
+{
+    struct trl_site *site = &client->site;
+    json_t *request = json_pack("{s:s, s:s, s:I, s:b, s:b}", "ask", "lead", "check", check->name,
+                                "span", (json_int_t)client->span, "near", client->gpu[TRL_FAR],
+                                "far", client->gpu[TRL_NEAR]);
+    for (int status = trl_talk_request(&site->talk, request); !status; json_decref(request)) {
+        request = trl_talk_unless_refused(trl_talk_receive(&site->talk, 2 * site->talk.timeout_ns));
+        if (json_object_get(request, "verdict"))
+            return read_verdict(request);
+        const char *question = request ? trl_talk_question(&service, request) : NULL;
+        status = question ? reply(site, trl_site_obey(site, question, request)) : -1;
+    }
+    site->lost = true;
+    return outcome_of(TRL_FAIL, trl_cli_error());
+}
+
+static const char *device_of(const struct client *client, enum trl_side side)
+{
+    if (!client->gpu[side])
+        return "cpu";
+    return side == TRL_NEAR ? client->site.options->device : client->peer_device;
+}
+
+static bool prints_json(const struct client *client)
+{
+    return client->site.options->given & OPTION(JSON);
+}
+
+static int report(struct client *client, const char *name, const struct trl_outcome *outcomes)
+{
+    const struct trl_outcome *ours = &outcomes[TRL_NEAR], *theirs = &outcomes[TRL_FAR];
+    if (trl_signals_caught())
+        return -1;
+    for (int side = TRL_NEAR; side < TRL_SIDES; side++) {
+        client->totals[outcomes[side].verdict]++;
+        if (prints_json(client) &&
+            trl_json_print(json_pack(
+                "{s:s, s:s, s:s, s:s, s:s, s:o}", "check", name, "device",
+                device_of(client, TRL_NEAR), "peer_device", device_of(client, TRL_FAR), "initiator",
+                side == TRL_NEAR ? "here" : "peer", "result", verdicts[outcomes[side].verdict],
+                "detail", trl_json_text(outcomes[side].detail))))
+            return -1;
+    }
+    if (prints_json(client))
+        return 0;
+    printf("  %-11s%-11s%-11s%s\n", name, verdicts[ours->verdict], verdicts[theirs->verdict],
+           ours->detail);
+    if (strcmp(ours->detail, theirs->detail))
+        printf("%35sfrom peer: %s\n", "", theirs->detail);
+    return trl_cli_flush();
+}
+
+static bool matches(const char *glob, const char *name)
+{
+    return !fnmatch(glob, name, 0);
+}
+
+static bool is_chosen(const struct trl_options *options, const char *name)
+{
+    for (size_t i = 0; i < options->glob_count; i++)
+        if (matches(options->globs[i], name))
+            return true;
+    return !options->glob_count;
+}
+
+static int run_check(struct client *client, const struct trl_check *check)
+{
+    struct trl_site *site = &client->site;
+    struct trl_outcome outcomes[TRL_SIDES];
+    outcomes[TRL_NEAR] = outcomes[TRL_FAR] = outcome_of(TRL_SKIP, "the other side was lost");
+    if (!site->lost) {
+        struct trl_trial trial = {site, client->span,
+                                  .gpu = {client->gpu[TRL_NEAR], client->gpu[TRL_FAR]}};
+        trl_trial_run(&trial, check);
+        outcomes[TRL_NEAR] = trial.outcome;
+    }
+    if (!site->lost)
+        outcomes[TRL_FAR] = follow(client, check);
+    return report(client, check->name, outcomes);
+}
+
+static int run_pairing(struct client *client)
+{
+    if (!prints_json(client))
+        printf("%s here, %s at the peer\n  %-11s%-11s%s\n", device_of(client, TRL_NEAR),
+               device_of(client, TRL_FAR), "check", "from here", "from peer");
+    for (size_t i = 0; i < COUNT(checks); i++)
+        if (is_chosen(client->site.options, checks[i].name) && run_check(client, &checks[i]))
+            return -1;
+    return 0;
+}
+
+static int report_missing_gpus(struct client *client)
+{
+    const char *reasons[TRL_SIDES] = {why_no_gpu(client->site.options), client->peer_no_gpu};
+    struct trl_outcome outcomes[TRL_SIDES];
+    for (int side = TRL_NEAR; side < TRL_SIDES; side++)
+        outcomes[side] = outcome_of(TRL_SKIP, reasons[side]);
+    if (*reasons[TRL_NEAR] && *reasons[TRL_FAR])
+        return report(client, "gpu", outcomes);
+    return 0;
+}
+
+static int summarise(struct client *client)
+{
+    const unsigned *totals = client->totals;
+    struct trl_traffic traffic;
+    if (!prints_json(client)) {
+        printf("\n%u passed, %u failed, %u skipped\n", totals[TRL_PASS], totals[TRL_FAIL],
+               totals[TRL_SKIP]);
+        trl_traffic_total(&traffic, client->site.node, client->site.talk.peer);
+        trl_traffic_print_fallbacks(&traffic);
+    }
+    if (trl_cli_flush())
+        return -1;
+    if (totals[TRL_FAIL])
+        return trl_cli_fail("%u check%s failed", totals[TRL_FAIL], totals[TRL_FAIL] > 1 ? "s" : "");
+    return client->site.lost ? trl_cli_fail("the other side was lost") : 0;
+}
+
+static int check_all(struct client *client, const char *address)
+{
+    struct trl_site *site = &client->site;
+    if (trl_talk_connect(&site->talk, site->node, address))
+        return -1;
+    json_t *hello = trl_talk_ask(&site->talk, json_pack("{s:s, s:I}", "ask", "hello", "patience_ns",
+                                                        (json_int_t)site->patience_ns));
+    if (!hello)
+        return -1;
+    trl_json_field(client->peer_device, sizeof(client->peer_device), hello, "device");
+    trl_json_field(client->peer_no_gpu, sizeof(client->peer_no_gpu), hello, "no_gpu");
+    json_decref(hello);
+    int near_kinds = strcmp(site->options->device, "cpu") ? 2 : 1;
+    int far_kinds = strcmp(client->peer_device, "cpu") ? 2 : 1;
+    for (int i = 0; i < near_kinds * far_kinds; i++) {
+        client->gpu[TRL_NEAR] = i / far_kinds;
+        client->gpu[TRL_FAR] = i % far_kinds;
+        if (i && !prints_json(client))
+            putchar('\n');
+        if (run_pairing(client))
+            return -1;
+    }
+    return report_missing_gpus(client) ? -1 : summarise(client);
+}
+
+static int check_options(const struct trl_options *options, uint64_t span)
+{
+    if (options->listen && options->operand)
+        return trl_cli_misuse("give an address or --listen, not both");
+    if (span < TRL_CHECK_SPAN_MIN || span > TRL_CHECK_SPAN_MAX)
+        return trl_cli_misuse("--size must be from %s to %s", trl_cli_size(TRL_CHECK_SPAN_MIN).text,
+                              trl_cli_size(TRL_CHECK_SPAN_MAX).text);
+    for (size_t i = 0; i < options->glob_count; i++) {
+        char names[256] = "";
+        size_t found = 0;
+        for (size_t j = 0, used = 0; j < COUNT(checks); j++) {
+            found += matches(options->globs[i], checks[j].name);
+            used += (size_t)snprintf(names + used, sizeof(names) - used, " %s", checks[j].name);
+        }
+        if (!found)
+            return trl_cli_misuse("--only '%s' matches none of the checks:%s", options->globs[i],
+                                  names);
+    }
+    return 0;
+}
+
+static int run(const struct trl_options *options)
+{
+    struct client client = {.site = {options, .talk.service = &service},
+                            .span = options->given & OPTION(SIZE) ? options->size : DEFAULT_SPAN};
+    struct trl_site *site = &client.site;
+    struct trl_partner partner = {0};
+    int status = check_options(options, client.span);
+    if (status)
+        return status;
+    if (options->listen)
+        return trl_partner_listen(options, attend);
+    set_patience(site, options->timeout_ns);
+    if (trl_session_open(options, &site->node))
+        return -1;
+    if (!options->operand)
+        status = trl_partner_start(&partner, "check", options);
+    if (!status)
+        status = check_all(&client, options->operand ? options->operand : partner.address);
+    trl_site_clear(site);
+    trl_talk_close(&site->talk);
+    trl_session_close(site->node);
+    return trl_partner_stop(&partner, status);
+}
+
+const struct trl_command trl_check_command = {
+    .name = "check",
+    .summary = "test data integrity and the promises on your own rails and GPUs",
+    .operand = "ADDRESS",
+    .operand_optional = true,
+    .options = OPTION(LISTEN) | OPTION(DEVICE) | OPTION(RAILS) | OPTION(SIZE) | OPTION(ONLY) |
+               OPTION(TIMEOUT) | OPTION(JSON),
+    .help = "Usage: tensorrail check [ADDRESS | --listen HOST:PORT] [OPTION]...\n"
+            "Tests that bytes arrive intact and that the promises hold, with each side in turn\n"
+            "posting the ops. With no address, it starts its own second process.\n\n"
+            "  --listen HOST:PORT  print an address, and be the other side until interrupted\n"
+            "  --device D          check cuda:N or emulated memory as well as the host's\n"
+            "  --rails LIST        auto, or some of shm, tcp[:INTERFACE], verbs[:DEVICE[:PORT]]\n"
+            "  --size N            the largest transfer, from 1M to 16G; default 16M\n"
+            "  --only GLOB         only the checks whose names match; may be repeated\n"
+            "  --timeout S         the deadline of each op; default 30\n"
+            "  --json              print one JSON object for each result\n",
+    .run = run,
+};
