@@ -12,7 +12,7 @@ add_library(test_harness OBJECT ${sources})
 target_include_directories(test_harness PUBLIC harness PRIVATE ${cmocka_INCLUDE_DIRS})
 target_link_libraries(test_harness PUBLIC tensorrail ${cmocka_LDFLAGS} Threads::Threads)
 
-foreach(suite conformance api)
+foreach(suite conformance api faults)
   file(GLOB sources CONFIGURE_DEPENDS ${suite}/*.c)
   add_executable(trl-${suite} ${sources})
   target_link_libraries(trl-${suite} PRIVATE test_harness)

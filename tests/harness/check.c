@@ -8,6 +8,7 @@
 #include "run.h"
 
 #define SPOILER "left_by_an_earlier_call"
+#define SLACK (10 * TRL_SEC)
 
 static _Thread_local char doing[160];
 
@@ -75,6 +76,30 @@ void check_status(const char *file, int line, const char *what, int got, int wan
     if (got != want)
         fail_at(file, line, "%s gave %d (%s), not %d (%s)", what, got, trl_status_name(got), want,
                 trl_status_name(want));
+}
+
+static bool strict(void)
+{
+    return this_run->options->sides[this_role].strict;
+}
+
+void figure(const char *format, ...)
+{
+    char text[256];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(text, sizeof(text), format, args);
+    va_end(args);
+    if (strict())
+        dprintf(STDOUT_FILENO, "figure: %s: %s\n", this_run->test->name, text);
+}
+
+void check_time(const char *file, int line, const char *what, int64_t took, int64_t bound)
+{
+    double took_ms = (double)took / TRL_MSEC, bound_ms = (double)bound / TRL_MSEC;
+    figure("%s: %.1f ms, of %.0f allowed", what, took_ms, bound_ms);
+    if (took > bound + (strict() ? 0 : SLACK))
+        fail_at(file, line, "%s: %.1f ms, where %.0f are allowed", what, took_ms, bound_ms);
 }
 
 void spoil_last_error(void)

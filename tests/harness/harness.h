@@ -35,6 +35,7 @@ struct side {
     bool client;
     unsigned life; /* how many times restart_other has replaced this side */
     enum scale scale;
+    bool strict; /* time bounds get no slack, and figures are printed */
     const char *rails, *device, *settings, *listen;
     trl_node *node;
     trl_peer *peer;
@@ -56,6 +57,7 @@ struct test_case {
     enum scale least;     /* the smallest scale that includes it */
     const char *settings; /* for both sides, over the command line's */
     bool own_network;     /* both sides share a new network namespace, which has only loopback */
+    bool own_shm;         /* both sides share a new /dev/shm, which is empty and holds one page */
     struct test_case *next;
 };
 
@@ -90,6 +92,16 @@ void case_add(struct test_case *test);
 #define expect_error(call, want, word)                                                             \
     (STEP, spoil_last_error(), check_status(AT, #call, call, want), check_message(AT, word))
 
+/* Polls until the condition holds, which it must. */
+#define eventually(condition)                                                                      \
+    for (int64_t limit_ = (STEP, now() + PATIENCE); !(condition); nap(TRL_MSEC))                   \
+    now() < limit_ ? (void)0 : fail_case("never true: %s", #condition)
+/* `what` took no longer than `bound`: exactly under --strict, else with slack for a busy machine.
+ */
+#define expect_in_time(what, took, bound) (STEP, check_time(AT, what, took, bound))
+
+/* Prints a measurement, under --strict. */
+PRINTF(1) void figure(const char *format, ...);
 /* Says what this thread is doing, such as the size that a loop has reached, if it then fails. */
 PRINTF(1) void note(const char *format, ...);
 PRINTF(1) _Noreturn void skip_case(const char *format, ...);
@@ -99,6 +111,7 @@ void step_at(const char *file, int line);
 void check_eq(const char *file, int line, const char *what, int64_t got, int64_t want);
 void check_text(const char *file, int line, const char *what, const char *text, const char *part);
 void check_status(const char *file, int line, const char *what, int got, int want);
+void check_time(const char *file, int line, const char *what, int64_t took, int64_t bound);
 void check_message(const char *file, int line, const char *word);
 void spoil_last_error(void);
 
@@ -120,10 +133,21 @@ void restart_other(void);
 /* For the side that is about to be killed. */
 _Noreturn void await_death(void);
 
+/* ---- A third process ------------------------------------------------------------------------ */
+
+/* Call it before opening a node. `body` runs in a new process, whose other side is the caller. */
+void third_start(struct side *s, void (*body)(struct side *s));
+/* Whether this thread's tell, hear and meet, and all that is built on them, go to the third. */
+void talk_to_third(bool on);
+/* Waits until it has run its body and passed. */
+void third_finish(void);
+
 /* ---- Nodes ---------------------------------------------------------------------------------- */
 
 /* A further node with this side's rails and settings. It is closed when the case ends. */
 trl_node *node_new(struct side *s);
+/* Both sides call it. */
+void swap_addresses(const trl_node *node, char theirs[ADDRESS_MAX]);
 /* What CONNECTED does: opens s->node, unless it is open, and joins the sides as s->peer. */
 void side_connect(struct side *s);
 /* Both sides call it for a further connection, between their two `node`s. */
@@ -138,6 +162,8 @@ struct trl_result queue_next(trl_queue *queue);
 
 /* Calls `release` when the case ends, latest first, after both sides have finished the body. */
 void defer(void (*release)(void *), void *thing);
+void node_close(void *node);
+void peer_release(void *peer);
 /* Zeroed memory that lasts until the case ends. */
 void *scratch(size_t size);
 /* `full` at full scale; an eighth of it when small, and a 64th when tiny. */
@@ -148,8 +174,18 @@ uint64_t bulk_size(const struct side *s);
 uint64_t draw(uint64_t *state, uint64_t below);
 int64_t now(void);
 void nap(int64_t duration);
+int64_t longer(int64_t a, int64_t b);
 bool readable(int fd, int64_t timeout);
 /* Threads of this process that are not asleep, the caller among them. */
 unsigned running_threads(void);
+/* Whether the command succeeded. */
+PRINTF(1) bool run_shell(const char *format, ...);
 /* Runs `body` on `count` threads at once, and waits for them. */
 void in_threads(unsigned count, void (*body)(void *context, unsigned index), void *context);
+
+/* A thread that calls `step` again and again, until that gives false or the chore is stopped. */
+struct chore *chore_start(bool (*step)(void *context), void *context);
+/* Waits for a step that begins after the call. Returns the longest step since the last call. */
+int64_t chore_await(struct chore *chore);
+void chore_join(struct chore *chore);
+void chore_stop(struct chore *chore);

@@ -114,11 +114,21 @@ int recv_now(trl_channel *channel, uint64_t tag, trl_region *region, void *data,
     return finish(posted, op, result);
 }
 
+/* The first of two seeds that neither side has used, though one may have restarted. */
+static uint64_t fresh_seeds(void)
+{
+    static uint64_t mine = 1000;
+    uint64_t theirs;
+    tell(&mine, sizeof(mine));
+    hear(&theirs, sizeof(theirs));
+    mine = (theirs > mine ? theirs : mine) + 2;
+    return mine;
+}
+
 struct trl_result move_checked(struct side *s, struct loan *loan, enum direction way,
                                const struct trl_block *blocks, size_t count, trl_plan *plan)
 {
-    static uint64_t last_seed = 1000;
-    uint64_t seed = ++last_seed, background = ++last_seed, extent = 0, bytes = 0;
+    uint64_t seed = fresh_seeds(), background = seed + 1, extent = 0, bytes = 0;
     bool source = s->client == (way == WRITE);
     for (size_t i = 0; i < count; i++) {
         uint64_t end = (s->client ? blocks[i].local : blocks[i].remote) + blocks[i].size + MARGIN;

@@ -1,13 +1,23 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Talking to the other side's process, and pausing, killing and restarting it. */
+/* Talking to the other side's process, pausing, killing and restarting it, and a third one. */
 #include <errno.h>
 #include <glob.h>
 #include <signal.h>
 #include <stdio.h>
 #include <sys/socket.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "run.h"
+
+static pid_t third;
+static int third_socket = -1;
+static _Thread_local bool to_third;
+
+static int talk_socket(void)
+{
+    return to_third ? third_socket : this_run->sockets[this_role];
+}
 
 static struct process *other(void)
 {
@@ -16,12 +26,12 @@ static struct process *other(void)
 
 void tell(const void *message, size_t size)
 {
-    expect_eq(TEMP_FAILURE_RETRY(send(this_run->sockets[this_role], message, size, 0)), size);
+    expect_eq(TEMP_FAILURE_RETRY(send(talk_socket(), message, size, 0)), size);
 }
 
 void hear(void *message, size_t size)
 {
-    ssize_t got = TEMP_FAILURE_RETRY(recv(this_run->sockets[this_role], message, size, MSG_TRUNC));
+    ssize_t got = TEMP_FAILURE_RETRY(recv(talk_socket(), message, size, MSG_TRUNC));
     if (got != (ssize_t)size)
         fail_case("the sides are out of step: heard %zd bytes, not %zu", got, size);
 }
@@ -97,4 +107,34 @@ void await_death(void)
 {
     for (;;)
         pause();
+}
+
+void third_start(struct side *s, void (*body)(struct side *s))
+{
+    int ends[2];
+    expect(!s->node && !socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends));
+    third = fork_bound();
+    third_socket = ends[!third];
+    close(ends[!!third]);
+    if (third)
+        return;
+    struct side side = *s;
+    side.client = !s->client;
+    to_third = true;
+    side_run(&side, body);
+}
+
+void talk_to_third(bool on)
+{
+    to_third = on;
+}
+
+void third_finish(void)
+{
+    int status = 0;
+    expect_eq(TEMP_FAILURE_RETRY(waitpid(third, &status, 0)), third);
+    if (status)
+        fail_case("the third process failed, with wait status %#x", (unsigned)status);
+    close(third_socket);
+    to_third = false;
 }

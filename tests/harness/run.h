@@ -3,6 +3,7 @@
 #pragma once
 
 #include <stdatomic.h>
+#include <sys/types.h>
 
 #define HARNESS_INSIDE
 #include "harness.h"
@@ -62,6 +63,10 @@ static inline const char *role_name(enum role role)
 /* Call before cmocka takes over the signals that the sanitizers report on. */
 void supervisor_init(void);
 enum outcome supervise(const struct options *options, const struct test_case *test);
+/* A child that dies with its parent. */
+pid_t fork_bound(void);
 _Noreturn void side_main(void);
+/* Runs `body`, then what it deferred, and exits. */
+_Noreturn void side_run(struct side *s, void (*body)(struct side *s));
 /* Skips the case, or fails it under --require. */
 _Noreturn void absent(const char *what);

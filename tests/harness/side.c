@@ -28,12 +28,12 @@ void *scratch(size_t size)
     return memory;
 }
 
-static void close_node(void *node)
+void node_close(void *node)
 {
     trl_node_close(node);
 }
 
-static void release_peer(void *peer)
+void peer_release(void *peer)
 {
     trl_peer_release(peer);
 }
@@ -57,7 +57,7 @@ trl_node *node_new(struct side *s)
     if (status == TRL_ENOTSUP)
         absent(s->rails);
     expect_ok(status);
-    defer(close_node, node);
+    defer(node_close, node);
 
     if (strcmp(s->device, "cpu")) {
         trl_region *probe = NULL;
@@ -70,18 +70,23 @@ trl_node *node_new(struct side *s)
     return node;
 }
 
-static trl_peer *join(const struct side *s, trl_node *node, char theirs[ADDRESS_MAX])
+void swap_addresses(const trl_node *node, char theirs[ADDRESS_MAX])
 {
     char mine[ADDRESS_MAX] = "";
     snprintf(mine, sizeof(mine), "%s", trl_node_address(node));
     tell(mine, ADDRESS_MAX);
     hear(theirs, ADDRESS_MAX);
+}
+
+static trl_peer *join(const struct side *s, trl_node *node, char theirs[ADDRESS_MAX])
+{
+    swap_addresses(node, theirs);
     trl_peer *peer = NULL;
     if (s->client)
         expect_ok(trl_connect(node, theirs, PATIENCE, &peer));
     else
         expect_ok(trl_accept(node, PATIENCE, &peer));
-    defer(release_peer, peer);
+    defer(peer_release, peer);
     meet();
     return peer;
 }
@@ -122,6 +127,31 @@ struct trl_result queue_next(trl_queue *queue)
     return result;
 }
 
+void side_run(struct side *s, void (*body)(struct side *s))
+{
+    struct deferred *inherited = latest; /* a third process leaves its parent's alone */
+    body(s);
+    note("the clean-up after the case");
+    while (latest != inherited) {
+        struct deferred *entry = latest;
+        latest = entry->earlier;
+        entry->release(entry->thing);
+        free(entry);
+    }
+    exit(EXIT_SUCCESS); /* not _exit: LeakSanitizer runs now */
+}
+
+static void run_case(struct side *s)
+{
+    const struct test_case *test = this_run->test;
+    if (test->start == CONNECTED && !s->life)
+        side_connect(s);
+    test->body(s);
+    note("the end of the case");
+    if (test->start != ALONE && this_run->processes[!this_role].fate == FATE_LIVE)
+        meet();
+}
+
 void side_main(void)
 {
     const struct test_case *test = this_run->test;
@@ -131,18 +161,5 @@ void side_main(void)
              test->settings ? test->settings : "");
     side.settings = settings;
     side.life = this_run->processes[this_role].life;
-
-    if (test->start == CONNECTED && !side.life)
-        side_connect(&side);
-    test->body(&side);
-    note("the clean-up after the case");
-    if (test->start != ALONE && this_run->processes[!this_role].fate == FATE_LIVE)
-        meet();
-    while (latest) {
-        struct deferred *entry = latest;
-        latest = entry->earlier;
-        entry->release(entry->thing);
-        free(entry);
-    }
-    exit(EXIT_SUCCESS); /* not _exit: LeakSanitizer runs now */
+    side_run(&side, run_case);
 }

@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -44,7 +45,7 @@ static _Noreturn void give_up(const char *what)
     exit(EXIT_FAILURE);
 }
 
-static pid_t fork_bound(void)
+pid_t fork_bound(void)
 {
     pid_t parent = getpid();
     fflush(NULL);
@@ -166,12 +167,26 @@ static bool write_file(const char *path, const char *text)
     return written;
 }
 
+/* Without privilege, a user namespace comes first, in which this user is root. */
+static bool enter(int namespaces)
+{
+    char user[32], group[32];
+    snprintf(user, sizeof(user), "0 %u 1", geteuid());
+    snprintf(group, sizeof(group), "0 %u 1", getegid());
+    return !unshare(namespaces) ||
+           (!unshare(CLONE_NEWUSER | namespaces) && write_file("/proc/self/uid_map", user) &&
+            write_file("/proc/self/setgroups", "deny") && write_file("/proc/self/gid_map", group));
+}
+
+static bool enter_own_shm(void)
+{
+    return enter(CLONE_NEWNS) && !mount("none", "/", NULL, MS_REC | MS_PRIVATE, NULL) &&
+           !mount("shm", "/dev/shm", "tmpfs", 0, "nr_blocks=1");
+}
+
 static bool enter_own_network(void)
 {
-    char root[32];
-    snprintf(root, sizeof(root), "0 %u 1", geteuid());
-    if (unshare(CLONE_NEWNET) &&
-        (unshare(CLONE_NEWUSER | CLONE_NEWNET) || !write_file("/proc/self/uid_map", root)))
+    if (!enter(CLONE_NEWNET))
         return false;
     struct ifreq loopback = {.ifr_name = "lo", .ifr_flags = IFF_UP};
     int fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
@@ -184,17 +199,19 @@ static bool enter_own_network(void)
 
 enum outcome supervise(const struct options *options, const struct test_case *test)
 {
-    if (!test->own_network)
+    if (!test->own_network && !test->own_shm)
         return run_sides(options, test);
 
     /* A deputy enters the namespace, since a user without privilege could never leave it. */
     pid_t deputy = fork_bound();
     if (!deputy) {
         enum outcome outcome = SKIPPED;
-        if (enter_own_network())
-            outcome = run_sides(options, test);
-        else
+        if (test->own_network && !enter_own_network())
             printf("skip: cannot make a network namespace: %s\n", strerror(errno));
+        else if (test->own_shm && !enter_own_shm())
+            printf("skip: cannot mount a /dev/shm of its own: %s\n", strerror(errno));
+        else
+            outcome = run_sides(options, test);
         fflush(NULL);
         _exit(outcome);
     }

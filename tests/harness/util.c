@@ -1,8 +1,12 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Scales, time and threads. */
+/* Scales, time, commands and threads. */
 #include <errno.h>
 #include <poll.h>
 #include <pthread.h>
+#include <spawn.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -41,12 +45,31 @@ void nap(int64_t duration)
     TEMP_FAILURE_RETRY(nanosleep(&left, &left));
 }
 
+int64_t longer(int64_t a, int64_t b)
+{
+    return a > b ? a : b;
+}
+
 bool readable(int fd, int64_t timeout)
 {
     struct pollfd entry = {.fd = fd, .events = POLLIN};
     expect(fd >= 0 && TEMP_FAILURE_RETRY(poll(&entry, 1, (int)(timeout / TRL_MSEC))) >= 0);
     expect(!(entry.revents & POLLNVAL));
     return entry.revents & POLLIN;
+}
+
+bool run_shell(const char *format, ...)
+{
+    char command[512];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(command, sizeof(command), format, args);
+    va_end(args);
+    char *argv[] = {"sh", "-c", command, NULL};
+    pid_t pid;
+    int status;
+    return !posix_spawnp(&pid, argv[0], NULL, NULL, argv, environ) &&
+           waitpid(pid, &status, 0) == pid && !status;
 }
 
 struct worker {
@@ -77,6 +100,55 @@ void in_threads(unsigned count, void (*body)(void *context, unsigned index), voi
     for (unsigned i = 0; i < count; i++)
         expect(!pthread_join(workers[i].thread, NULL));
     pthread_barrier_destroy(&start);
+}
+
+struct chore {
+    pthread_t thread;
+    bool (*step)(void *context);
+    void *context;
+    atomic_bool stopping;
+    atomic_uint steps;
+    _Atomic int64_t longest;
+};
+
+static void *repeat(void *arg)
+{
+    struct chore *chore = arg;
+    for (bool more = true; more && !chore->stopping; chore->steps++) {
+        int64_t began = now();
+        more = chore->step(chore->context);
+        int64_t took = now() - began, longest = chore->longest;
+        while (took > longest && !atomic_compare_exchange_weak(&chore->longest, &longest, took))
+            continue;
+    }
+    return NULL;
+}
+
+struct chore *chore_start(bool (*step)(void *context), void *context)
+{
+    struct chore *chore = scratch(sizeof(*chore));
+    chore->step = step;
+    chore->context = context;
+    expect(!pthread_create(&chore->thread, NULL, repeat, chore));
+    return chore;
+}
+
+int64_t chore_await(struct chore *chore)
+{
+    unsigned before = chore->steps;
+    eventually(chore->steps - before >= 2);
+    return atomic_exchange(&chore->longest, 0);
+}
+
+void chore_join(struct chore *chore)
+{
+    expect(!pthread_join(chore->thread, NULL));
+}
+
+void chore_stop(struct chore *chore)
+{
+    chore->stopping = true;
+    chore_join(chore);
 }
 
 /* The sanitizers ask for these, so a report ends its side however the program was started. */

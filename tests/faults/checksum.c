@@ -1,0 +1,167 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Bytes that are damaged on their way give TRL_ECHECKSUM, and never a success. */
+#include <stdio.h>
+
+#include "faults.h"
+
+enum asker {
+    THE_OP,
+    THE_CLIENT,
+    THE_SERVER,
+    ASKERS
+};
+
+enum carrier {
+    BY_WRITE,
+    BY_READ,
+    BY_MESSAGE,
+    CARRIERS
+};
+
+static void open_for(struct side *s, enum asker asker, const char *settings)
+{
+    char *text = scratch(1024);
+    bool asks = asker == (s->client ? THE_CLIENT : THE_SERVER);
+    snprintf(text, 1024, "%s checksum=%d", settings, asks);
+    s->settings = text;
+    s->node = node_new(s);
+}
+
+static bool is_source(const struct side *s, enum carrier carrier)
+{
+    return s->client == (carrier != BY_READ);
+}
+
+/* Both sides call it. Returns the status that the side which relies on the bytes saw: the
+ * receiver's, or else the client's. A write's notification must agree with it. */
+static int carry(struct side *s, struct loan *loan, trl_channel *channel, enum carrier carrier,
+                 const struct trl_block *blocks, size_t count, uint32_t flags)
+{
+    struct trl_op_opts opts = TRL_INIT(trl_op_opts, .flags = flags);
+    struct trl_transfer what = transfer_of(loan, blocks, count);
+    struct buffer *buffer = loan->buffer;
+    trl_op *op = NULL;
+    int mine = TRL_OK, theirs;
+    what.notify = "!";
+    what.notify_size = 1;
+    if (carrier == BY_MESSAGE && s->client)
+        mine = trl_send(channel, 0, buffer->region, buffer->addr, blocks->size, &opts, &op);
+    else if (carrier == BY_MESSAGE)
+        mine = trl_recv(channel, 0, buffer->region, buffer->addr, blocks->size, NULL, &op);
+    else if (s->client)
+        mine = post(s->peer, carrier == BY_WRITE ? WRITE : READ, &what, &opts, &op);
+    if (op)
+        mine = trl_op_finish(op, NULL);
+    if (mine == TRL_ECHECKSUM)
+        expect_text(trl_last_error(), "checksum");
+    tell(&mine, sizeof(mine));
+    hear(&theirs, sizeof(theirs));
+
+    int status = s->client == (carrier == BY_MESSAGE) ? theirs : mine;
+    char byte;
+    if (!s->client && carrier != BY_MESSAGE)
+        expect_eq(trl_next_notification(s->node, &byte, 1, NULL, 0) == 1, !status);
+    return status;
+}
+
+/* The relay flips a bit of the payload near `at`. */
+static void flip_once(struct side *s, struct loan *loan, enum carrier carrier, uint64_t size,
+                      uint64_t at, uint32_t flags)
+{
+    static uint64_t seed = 100;
+    const struct trl_block block = {0, 0, size};
+    uint8_t needle[8];
+    struct relay *relay = connect_by_relay(s);
+    trl_channel *channel = channel_new(s, 1);
+    for (int flip = 0; flip < 2; flip++) {
+        seed++;
+        fill_range(loan->buffer, 0, size, is_source(s, carrier) ? seed : MARKER_SEED);
+        pattern(needle, seed, at, sizeof(needle));
+        if (relay && flip)
+            relay_flip_after(relay, needle);
+        meet();
+        int status = carry(s, loan, channel, carrier, &block, 1, flags);
+        if (relay)
+            expect_eq(relay_flips(relay), flip);
+        expect_status(status, flip ? TRL_ECHECKSUM : TRL_OK);
+        if (!flip)
+            expect_range(loan->buffer, 0, size, seed, 0);
+    }
+}
+
+CASE(checksum_catches_a_bit_flipped_by_a_relay, .start = APART, .settings = "linger=0")
+{
+    static const uint64_t sizes[] = {24, 20 * KIB, 200 * KIB, 3 * MIB};
+    const char *settings = s->settings;
+    s->rails = "tcp";
+    for (enum asker asker = THE_OP; asker < ASKERS; asker++) {
+        open_for(s, asker, settings);
+        struct loan *loan = loan_new(s, sizes[COUNT(sizes) - 1], POOL);
+        for (enum carrier carrier = BY_WRITE; carrier < CARRIERS; carrier++)
+            for (size_t i = 0; i < COUNT(sizes); i++) {
+                const uint64_t places[] = {0, sizes[i] / 3 & ~UINT64_C(7), sizes[i] - 8};
+                note("asker %d, carrier %d, %" PRIu64 " bytes", asker, carrier, sizes[i]);
+                flip_once(s, loan, carrier, sizes[i], places[(i + asker + carrier) % 3],
+                          asker == THE_OP ? TRL_OP_CHECKSUM : 0);
+            }
+    }
+}
+
+/* Shows that the case above tests the checksum, and that nothing else would have noticed. */
+CASE(checksum_is_needed_to_catch_the_relay, .start = APART, .settings = "checksum=0")
+{
+    struct relay *relay = connect_by_relay(s);
+    struct loan *loan = loan_new(s, MIB, POOL);
+    uint8_t sent[8], landed[8];
+    pattern(sent, CLIENT_SEED, KIB, sizeof(sent));
+    if (relay)
+        relay_flip_after(relay, sent);
+    expect_ok(carry(s, loan, NULL, BY_WRITE, &(struct trl_block){0, 0, MIB}, 1, 0));
+    expect_ok(trl_region_load(loan->buffer->region, KIB, landed, sizeof(landed)));
+    expect_eq(memcmp(sent, landed, sizeof(sent)) != 0, !s->client);
+}
+
+CASE(checksum_passes_sound_bytes, .settings = "checksum=1")
+{
+    const uint64_t *sizes;
+    size_t count = edge_sizes(s, &sizes), many = scaled(s, 20000);
+    struct loan *loan = loan_new(s, bulk_size(s), PLAIN);
+    trl_channel *channel = channel_new(s, 1);
+    for (size_t i = 0; i < count; i++) {
+        struct trl_block block = {i % 7, i % 5, sizes[i] - (sizes[i] > MIB ? 8 : 0)};
+        move_checked(s, loan, i % 2, &block, 1, NULL);
+        expect_ok(carry(s, loan, channel, BY_MESSAGE, &block, 1, 0));
+    }
+    EACH_DIRECTION (way)
+        move_checked(s, loan, way, shuffled_blocks(many, 101, 128), many, NULL);
+}
+
+static bool scribble(void *buffer)
+{
+    fill_range(buffer, 1000, 8, MARKER_SEED);
+    nap(TRL_MSEC / 20);
+    return true;
+}
+
+/* No relay fits into shared memory or a NIC, so here a stray writer damages the destination. It
+ * has to strike between the landing and the check, which may take some tries. */
+CASE(checksum_catches_a_stray_writer)
+{
+    const struct trl_block block = {0, 0, bulk_size(s) / 3};
+    struct loan *loan = loan_new(s, block.size, POOL);
+    trl_channel *channel = channel_new(s, 1);
+    for (enum carrier carrier = BY_WRITE; carrier < CARRIERS; carrier++) {
+        int status;
+        note("carrier %d", carrier);
+        fill(loan->buffer, CLIENT_SEED);
+        struct chore *stray = is_source(s, carrier) ? NULL : chore_start(scribble, loan->buffer);
+        meet();
+        eventually((status = carry(s, loan, channel, carrier, &block, 1, TRL_OP_CHECKSUM)));
+        expect_status(status, TRL_ECHECKSUM);
+        if (stray)
+            chore_stop(stray);
+        meet();
+        expect_ok(carry(s, loan, channel, carrier, &block, 1, TRL_OP_CHECKSUM));
+        expect_pattern(loan->buffer, CLIENT_SEED);
+    }
+}

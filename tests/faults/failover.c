@@ -1,0 +1,227 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Rails that break, stall and return under checked traffic. */
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "cables.h"
+#include "faults.h"
+
+#define RESUMED_WITHIN TRL_SEC
+#define ROUND_SIZE (4 * MIB)
+#define CABLE_MBIT 1000 /* slow enough that a cut finds bytes on their way */
+
+/* Both sides call it. The handshake takes cable 0. */
+static void connect_by_cables(struct side *s, unsigned first_mbit, unsigned second_mbit)
+{
+    cables_lay(s);
+    if (s->client) {
+        cable_shape(0, first_mbit);
+        cable_shape(1, second_mbit);
+    }
+    meet();
+    side_connect(s);
+    for (int i = 0; i < CABLES; i++)
+        eventually(rail_of(s->peer, i).state == TRL_RAIL_ACTIVE);
+    meet();
+}
+
+/* Returns the longest round while the cable was away. */
+static int64_t cut_and_mend(struct side *s, struct traffic *traffic, int cable, enum cut cut,
+                            int64_t away)
+{
+    note("cable %d, cut %d", cable, cut);
+    for (int i = 0; i < CABLES; i++)
+        await_rail_in_use(s->peer, i);
+    uint64_t resets = rail_of(s->peer, cable).resets;
+    traffic_await(traffic);
+    cable_cut(cable, cut);
+    struct trl_rail_info info;
+    eventually((info = rail_of(s->peer, cable)).state == TRL_RAIL_DOWN);
+    expect(info.resets > resets && *info.reason);
+    nap(away);
+    int64_t longest = traffic_await(traffic);
+
+    cable_mend(cable);
+    int64_t began = now();
+    await_rail_in_use(s->peer, cable);
+    figure("cable %d is back in use %.0f ms after it was mended", cable,
+           (double)(now() - began) / TRL_MSEC);
+    return longest;
+}
+
+/* Cuts the cables in turn, so every other cut also takes the path of the handshake. */
+static void fail_over(struct side *s, enum cut cut, unsigned times, int64_t away)
+{
+    connect_by_cables(s, CABLE_MBIT, CABLE_MBIT);
+    struct traffic *traffic = traffic_start(s, ROUND_SIZE);
+    int64_t longest = 0;
+    for (unsigned i = 0; s->client && i < times; i++)
+        longest = longer(longest, cut_and_mend(s, traffic, (int)(i % CABLES), cut, away));
+    if (s->client)
+        expect_in_time("the longest round", longest, RESUMED_WITHIN);
+    traffic_stop(traffic);
+}
+
+#define CABLED .start = APART, .own_network = true
+
+CASE(failover_when_a_cable_is_unplugged, CABLED)
+{
+    fail_over(s, UNPLUGGED, 2, 0);
+}
+
+CASE(failover_when_a_cable_stalls, CABLED)
+{
+    fail_over(s, SILENT, s->scale == SCALE_HUGE ? 30 : 3, 0);
+}
+
+CASE(failover_when_a_cable_stalls_one_way, CABLED)
+{
+    fail_over(s, ONE_WAY, 2, 0);
+}
+
+/* For longer than a silent peer is kept. */
+CASE(failover_and_back_after_a_long_time, CABLED, .settings = "peer_timeout=3s")
+{
+    fail_over(s, SILENT, 1, (s->scale == SCALE_HUGE ? 150 : 3) * TRL_SEC);
+}
+
+CASE(failover_waits_while_every_cable_is_cut, CABLED)
+{
+    connect_by_cables(s, CABLE_MBIT, CABLE_MBIT);
+    struct traffic *traffic = traffic_start(s, ROUND_SIZE);
+    if (s->client) {
+        for (int i = 0; i < CABLES; i++)
+            cable_cut(i, SILENT);
+        nap(TRL_SEC);
+        cable_mend(1); /* and the handshake's stays cut */
+        figure("the longest round: %.0f ms", (double)traffic_await(traffic) / TRL_MSEC);
+        await_rail_in_use(s->peer, 1);
+    }
+    traffic_stop(traffic);
+}
+
+/* The stalled rail's sockets hold pieces that have been sent again on the other. */
+CASE(failover_lets_no_late_duplicate_land, CABLED)
+{
+    const struct trl_block all = {0, 0, 2 * ROUND_SIZE};
+    connect_by_cables(s, CABLE_MBIT, CABLE_MBIT);
+    struct loan *loan = loan_new(s, all.size, POOL);
+    EACH_DIRECTION (way) {
+        eventually(move_checked(s, loan, way, &all, 1, NULL).rails == 3);
+        if (s->client)
+            cable_cut(1, SILENT);
+        expect_eq(move_checked(s, loan, way, &all, 1, NULL).rails & 1, 1);
+        meet();
+        fill(loan->buffer, s->client == (way == READ) ? MARKER_SEED : CLIENT_SEED);
+        meet();
+        if (s->client) {
+            cable_mend(1);
+            eventually(rail_of(s->peer, 1).state == TRL_RAIL_ACTIVE);
+            nap(TRL_SEC); /* for the kernel's next retransmission */
+        }
+        meet();
+        expect_pattern(loan->buffer, s->client == (way == READ) ? MARKER_SEED : CLIENT_SEED);
+    }
+}
+
+/* Without --strict the cables are slower than any machine, and only their shares are checked. */
+CASE(failover_adds_up_unequal_cables, CABLED)
+{
+    const unsigned slow_mbit = s->strict ? 1000 : 100;
+    const uint64_t size = s->strict ? 256 * MIB : 32 * MIB;
+    connect_by_cables(s, slow_mbit, 3 * slow_mbit);
+    struct loan *loan = loan_new(s, size, POOL);
+    struct trl_transfer what = transfer_of(loan, NULL, 0);
+    for (enum direction way = WRITE; s->client && way <= READ; way++) {
+        uint64_t rounds = s->strict ? 4 : 1;
+        int64_t began = now();
+        for (uint64_t i = 0; i < rounds; i++)
+            expect_ok(transfer(s->peer, way, &what, NULL));
+        double mbit = 8e3 * (double)(rounds * size) / (double)(now() - began);
+        figure("%s: %.0f Mbit/s of payload, %.1f%% of the sum", way == WRITE ? "writes" : "reads",
+               mbit, 25 * mbit / slow_mbit);
+        expect(!s->strict || mbit >= 0.9 * 4 * slow_mbit);
+    }
+    if (s->client) {
+        expect(cable_bytes_received(0) > size / 20);
+        expect(cable_bytes_received(1) > cable_bytes_received(0));
+    }
+    meet();
+    expect_pattern(loan->buffer, CLIENT_SEED);
+}
+
+static int rail_in_use(struct side *s)
+{
+    for (int i = 0;; i = (i + 1) % trl_node_rail_count(s->node))
+        if (rail_of(s->peer, i).state == TRL_RAIL_ACTIVE)
+            return i;
+}
+
+/* As a firewall does that forgets its connections: one at a time, oldest first. */
+CASE(failover_when_sockets_are_severed_by_a_relay, .start = APART)
+{
+    struct relay *relay = connect_by_relay(s);
+    struct traffic *traffic = traffic_start(s, ROUND_SIZE);
+    int64_t longest = 0;
+    for (unsigned next = 0, left = 12; s->client && left; next++) {
+        eventually(next < relay_connections(relay));
+        if (!relay_sever(relay, next))
+            continue;
+        const uint8_t *sent;
+        unsigned made = relay_connections(relay);
+        bool handshake = relay_recording(relay, next, &sent) >= 8 && !sent[6];
+        /* A peer whose sockets have all closed is lost, so let the handshake's return first. */
+        if (handshake)
+            eventually(relay_connections(relay) > made);
+        nap(handshake ? 4 * MOMENT : 0);
+        longest = longer(longest, traffic_await(traffic));
+        left--;
+    }
+    if (s->client) {
+        expect(rail_of(s->peer, rail_in_use(s)).resets > 0);
+        expect_in_time("the longest round", longest, RESUMED_WITHIN);
+    }
+    traffic_stop(traffic);
+}
+
+static bool sever_unix_sockets(int from)
+{
+    bool severed = false;
+    for (int number = from; number < from + 64; number++) {
+        struct sockaddr_storage address = {0};
+        socklen_t size = sizeof(address);
+        int fd = dup(number); /* the library may close and reuse the number at any moment */
+        if (fd < 0)
+            continue;
+        if (!getpeername(fd, (struct sockaddr *)&address, &size) && address.ss_family == AF_UNIX)
+            severed |= !shutdown(fd, SHUT_RDWR);
+        close(fd);
+    }
+    return severed;
+}
+
+/* With TCP on standby, too. */
+CASE(failover_when_the_shm_link_breaks, .start = APART)
+{
+    static const char *const lists[] = {"shm", "auto"};
+    for (size_t i = 0; i < COUNT(lists); i++) {
+        int first_fd = dup(0);
+        close(first_fd);
+        s->rails = lists[i];
+        s->node = NULL;
+        side_connect(s);
+        struct traffic *traffic = traffic_start(s, ROUND_SIZE);
+        int64_t longest = 0;
+        for (uint64_t resets = 0; s->client && resets < 5; resets++) {
+            await_rail_in_use(s->peer, 0);
+            expect(sever_unix_sockets(first_fd));
+            eventually(rail_of(s->peer, 0).resets > resets);
+            longest = longer(longest, traffic_await(traffic));
+        }
+        if (s->client) {
+            await_rail_in_use(s->peer, 0);
+            expect_in_time("the longest round", longest, RESUMED_WITHIN);
+        }
+        traffic_stop(traffic);
+    }
+}

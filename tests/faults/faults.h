@@ -1,0 +1,61 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* What the fault cases share. */
+#pragma once
+
+#include "traffic.h"
+
+#define ALL (TRL_READ | TRL_WRITE)
+/* How long after its deadline an op may end, and how long a call that waits for nobody may take. */
+#define GRACE (250 * TRL_MSEC)
+
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define SANITIZED 1
+#else
+#define SANITIZED 0
+#endif
+
+/* ---- What this process holds ---------------------------------------------------------------- */
+
+struct census {
+    int64_t descriptors, threads;
+    int64_t shared_mappings;
+    /* Heap, page tables, and its share of shared pages. Not the kernel's socket buffers. */
+    int64_t bytes;
+};
+
+struct census census_take(void);
+/* Waits until the process holds no more than `before` plus `allowed`, and reports the growth. */
+void expect_growth_within(const char *when, struct census before, struct census allowed);
+int64_t count_paths(const char *pattern);
+/* Skips the case if the hard limit is lower. */
+void need_descriptors(unsigned count);
+
+/* ---- Plain sockets on loopback -------------------------------------------------------------- */
+
+/* The port in "127.0.0.1:PORT/TOKEN". */
+uint16_t port_of(const char *address);
+int socket_dial(uint16_t port);
+/* Bound to a free port, which a node may still listen on as long as this socket does not. */
+int socket_reserve(uint16_t *port);
+/* False if the other end has gone. */
+bool socket_send(int fd, const void *data, size_t size);
+
+/* ---- A relay between a dialler and a node, on threads of this process ----------------------- */
+
+/* The plain TCP rail dials where the handshake went, so all of its sockets pass through. */
+struct relay *relay_start(const char *address);
+const char *relay_address(const struct relay *relay);
+/* Flips a bit in the last of these 8 bytes, the next time that they pass, either way. */
+void relay_flip_after(struct relay *relay, const void *bytes);
+/* Flips a bit in byte `offset` of what the dialler sends on the next connection. */
+void relay_flip_at(struct relay *relay, size_t offset);
+unsigned relay_flips(const struct relay *relay);
+
+/* Connections are numbered from 0, in the order made. */
+unsigned relay_connections(const struct relay *relay);
+/* The first bytes that the dialler has sent on one. */
+size_t relay_recording(const struct relay *relay, unsigned connection, const uint8_t **bytes);
+/* Closes one at both ends. False if it was closed already. */
+bool relay_sever(struct relay *relay, unsigned connection);
+/* Both sides call it: s->peer becomes a TCP connection through a relay, which the client gets. */
+struct relay *connect_by_relay(struct side *s);

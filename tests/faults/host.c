@@ -1,0 +1,254 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* What the host process does to the library: fork, signals, unmapping and a lack of descriptors. */
+#include <fcntl.h>
+#include <pthread.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "faults.h"
+
+static void expect_exit(pid_t child)
+{
+    int status = -1;
+    expect(child > 0 && waitpid(child, &status, 0) == child);
+    expect_eq(status, 0);
+}
+
+/* As a data loader's worker does, whose interpreter releases every handle on its way out. */
+static _Noreturn void be_the_child(struct side *s, struct loan *loan, trl_channel *channel,
+                                   trl_op *op)
+{
+    struct trl_transfer what = transfer_of(loan, NULL, 0);
+    trl_region *region = NULL;
+    trl_peer *peer = NULL;
+    char byte;
+    expect_status(trl_write(s->peer, &what, NULL, NULL), TRL_EFORKED);
+    expect_text(trl_last_error(), "fork");
+    expect_status(trl_send(channel, 0, NULL, "", 1, NULL, NULL), TRL_EFORKED);
+    expect_status(trl_op_wait(op, TRL_FOREVER, NULL), TRL_EFORKED);
+    expect_status(trl_connect(s->node, s->address, 0, &peer), TRL_EFORKED);
+    expect_status(trl_accept(s->node, TRL_FOREVER, &peer), TRL_EFORKED);
+    expect_status(trl_next_notification(s->node, &byte, 1, NULL, TRL_FOREVER), TRL_EFORKED);
+    expect_status(trl_region_alloc(s->node, 1, NULL, &region), TRL_EFORKED);
+    trl_op_cancel(op);
+    trl_op_release(op);
+    trl_channel_close(channel);
+    loan_revoke(loan);
+    buffer_release(loan->buffer);
+    trl_peer_disconnect(s->peer);
+    trl_peer_release(s->peer);
+    trl_node_close(s->node);
+
+    /* A sanitizer's allocator may have been locked by another thread at the fork. */
+    if (!SANITIZED && !strcmp(s->device, "cpu")) {
+        trl_node *own = node_new(s);
+        expect_ok(trl_connect(own, s->address, PATIENCE, &peer));
+        trl_node_close(own);
+    }
+    _exit(EXIT_SUCCESS);
+}
+
+CASE(host_forks_in_mid_transfer)
+{
+    struct loan *loan = lend(buffer_new(s, MIB, PLAIN), &TRL_INIT(trl_grant_opts, .access = ALL));
+    trl_channel *channel = channel_new(s, 1);
+    trl_op *op = NULL;
+    expect_ok(trl_recv(channel, 0, NULL, NULL, 0, NULL, &op));
+    struct traffic *traffic = traffic_start(s, bulk_size(s) / 6);
+    for (int i = 0; i < 10; i++) {
+        pid_t child = fork();
+        if (!child)
+            be_the_child(s, loan, channel, op);
+        expect_exit(child);
+        traffic_await(traffic);
+    }
+    meet();
+    traffic_stop(traffic);
+    expect_ok(send_now(channel, 0, NULL, NULL, 0));
+    expect_ok(trl_op_finish(op, NULL));
+    EACH_DIRECTION (way)
+        move_checked(s, loan, way, &(struct trl_block){0, 0, MIB}, 1, NULL);
+}
+
+/* A child that outlives this process, and does nothing until the client has ended. */
+static void fork_a_sleeper(pid_t client)
+{
+    if (fork())
+        return;
+    while (!kill(client, 0))
+        nap(MOMENT);
+    _exit(EXIT_SUCCESS);
+}
+
+/* A child that never calls exec must not keep its parent's connections alive. */
+CASE(host_dies_and_its_child_lives_on)
+{
+    pid_t client = getpid();
+    if (!s->life) {
+        expect_healthy(s);
+        if (s->client) {
+            tell(&client, sizeof(client));
+        } else {
+            hear(&client, sizeof(client));
+            fork_a_sleeper(client);
+        }
+        meet();
+        if (!s->client)
+            await_death();
+        restart_other();
+        int64_t began = now();
+        eventually(trl_peer_wait(s->peer, 0) == TRL_EPEERLOST);
+        expect_in_time("noticing the death", now() - began, GRACE);
+    }
+    side_connect(s);
+    expect_healthy(s);
+}
+
+/* A program that takes its signals with sigwait relies on every thread blocking them. */
+CASE(host_keeps_its_signals)
+{
+    sigset_t wanted;
+    struct loan *loan = loan_new(s, bulk_size(s), PLAIN);
+    EACH_DIRECTION (way) /* starts the workers */
+        move_checked(s, loan, way, &(struct trl_block){0, 0, bulk_size(s)}, 1, NULL);
+    if (!strncmp(s->device, "cuda", 4))
+        skip_case("the CUDA driver has threads of its own");
+    sigemptyset(&wanted);
+    sigaddset(&wanted, SIGTERM);
+    expect(!pthread_sigmask(SIG_BLOCK, &wanted, NULL) && !kill(getpid(), SIGTERM));
+    expect_healthy(s);
+    expect_eq(sigtimedwait(&wanted, NULL, &(struct timespec){0, 0}), SIGTERM);
+}
+
+/* Stopping and continuing interrupts system calls even on threads that block every signal. */
+CASE(host_is_stopped_and_continued)
+{
+    struct traffic *traffic = traffic_start(s, bulk_size(s) / 6);
+    for (int turn = 0; turn < 2; turn++) {
+        for (uint64_t i = 0; s->client == turn && i < scaled(s, 100); i++) {
+            pause_other();
+            resume_other();
+            nap(TRL_MSEC);
+        }
+        meet();
+    }
+    traffic_stop(traffic);
+}
+
+/* The server unmaps the middle of a region that it has lent, which the header forbids. */
+CASE(host_unmaps_a_lent_buffer)
+{
+    const struct trl_block all = {0, 0, 4 * MIB};
+    if (strcmp(s->device, "cpu") || strstr(s->rails, "verbs"))
+        skip_case("staging copies and NICs do not notice unmapped memory");
+    struct loan *loan = loan_new(s, all.size, PLAIN);
+    char *hole = loan->buffer->mapping + MIB;
+    if (move_checked(s, loan, READ, &all, 1, NULL).flags & TRL_RESULT_STAGED)
+        skip_case("staging copies do not notice unmapped memory");
+    meet();
+    if (!s->client) /* not munmap, which would let the address be taken */
+        expect(mmap(hole, MIB, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == hole);
+    meet();
+    for (enum direction way = WRITE; s->client && way <= READ; way++)
+        expect_error(transfer_block(s->peer, way, loan, all), TRL_EFAULT, "mapped");
+    meet();
+    expect(!mprotect(hole, MIB, PROT_READ | PROT_WRITE));
+    EACH_DIRECTION (way)
+        move_checked(s, loan, way, &all, 1, NULL);
+}
+
+/* ---- Descriptors ---------------------------------------------------------------------------- */
+
+#define DESCRIPTORS 256
+
+struct hoard {
+    int fds[DESCRIPTORS], count;
+};
+
+/* Takes all descriptors but `spare`. */
+static void hoard_take(struct hoard *hoard, int spare)
+{
+    struct rlimit limit;
+    expect(!getrlimit(RLIMIT_NOFILE, &limit));
+    limit.rlim_cur = DESCRIPTORS;
+    expect(!setrlimit(RLIMIT_NOFILE, &limit));
+    for (int fd; (fd = fcntl(STDERR_FILENO, F_DUPFD_CLOEXEC, 0)) >= 0;)
+        hoard->fds[hoard->count++] = fd;
+    for (; spare && hoard->count; spare--)
+        close(hoard->fds[--hoard->count]);
+}
+
+static void hoard_return(struct hoard *hoard)
+{
+    while (hoard->count)
+        close(hoard->fds[--hoard->count]);
+}
+
+/* Opens a node, connects it and reads, as far as that goes. */
+static int try_everything(struct side *s, struct loan *loan)
+{
+    struct trl_node_opts opts = TRL_INIT(trl_node_opts, .rails = s->rails, .settings = s->settings);
+    struct trl_transfer what = transfer_of(loan, NULL, 0);
+    trl_node *node = NULL;
+    trl_peer *peer = NULL;
+    what.region = NULL;
+    int status = trl_node_open(&opts, &node);
+    if (!status)
+        status = trl_region_alloc(node, loan->buffer->size, NULL, &what.region);
+    if (!status)
+        status = trl_connect(node, s->address, 4 * MOMENT, &peer);
+    if (!status)
+        status = transfer(peer, READ, &what, NULL);
+    if (status && !(status == TRL_EDEADLINE && !peer && !strstr(trl_last_error(), "descriptor")))
+        expect_text(trl_last_error(), "ulimit -n");
+    trl_peer_release(peer);
+    trl_region_release(what.region);
+    trl_node_close(node);
+    return status;
+}
+
+CASE(host_runs_out_of_descriptors_at_each_step, .settings = "workers=2 linger=0")
+{
+    struct loan *loan = loan_new(s, 4 * MIB, POOL);
+    struct hoard hoard = {0};
+    struct census before = census_take();
+    for (int spare = 0, successes = 0; s->client && successes < 8; spare++) {
+        note("%d to spare", spare);
+        expect(spare < DESCRIPTORS);
+        hoard_take(&hoard, spare);
+        successes += !try_everything(s, loan);
+        hoard_return(&hoard);
+    }
+    meet();
+    expect_growth_within("afterwards", before, (struct census){s->client ? 0 : 4, 3, 0, 8 * MIB});
+}
+
+/* Bulk data would open more sockets, or pass descriptors. */
+CASE(host_out_of_descriptors_keeps_its_peers, .settings = "workers=2")
+{
+    const struct trl_block all = {0, 0, 8 * MIB};
+    for (int turn = 0; turn < 2; turn++) {
+        struct hoard hoard = {0};
+        s->peer = peer_new(s, s->node);
+        struct loan *loan = loan_new(s, all.size, POOL);
+        if (s->client == turn)
+            hoard_take(&hoard, 0);
+        EACH_DIRECTION (way)
+            move_checked(s, loan, way, &all, 1, NULL);
+
+        /* A new caller has to wait, and then gets in. */
+        trl_peer *late = NULL;
+        if (s->client != turn) {
+            expect_ok(trl_connect_start(s->node, s->address, PATIENCE, &late));
+            expect_status(trl_peer_wait(late, MOMENT), TRL_EAGAIN);
+        }
+        meet();
+        hoard_return(&hoard);
+        expect_ok(late ? trl_peer_wait(late, PATIENCE) : trl_accept(s->node, PATIENCE, &late));
+        meet();
+        trl_peer_release(late);
+    }
+}

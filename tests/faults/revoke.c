@@ -1,0 +1,229 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Taking memory back from a peer that cannot help: it is paused, dead or cut off. */
+#include <sys/mman.h>
+
+#include "cables.h"
+#include "faults.h"
+
+#define SPARE_SIZE (100 * KIB)
+
+/* Moves the blocks again and again, and meets the server after the first time, until the grant
+ * has ended. Returns how many ops succeeded. */
+static uint64_t move_until(struct side *s, enum direction way, struct loan *loan,
+                           struct trl_transfer what, int ending)
+{
+    const struct trl_block *last = &what.blocks[what.block_count - 1];
+    uint64_t count = 0;
+    for (int status; (status = transfer(s->peer, way, &what, NULL)) != ending; count++) {
+        expect_ok(status);
+        if (way == READ)
+            expect_range(loan->buffer, last->local, last->size, SERVER_SEED, last->remote);
+        if (!count)
+            meet();
+    }
+    return count;
+}
+
+static uint64_t take_notifications(trl_node *node)
+{
+    uint64_t count = 0;
+    for (char byte; trl_next_notification(node, &byte, 1, NULL, 0) >= 0;)
+        count++;
+    return count;
+}
+
+/* One round, on the low part of the buffer. Returns how long the revoke took. */
+static int64_t revoke_once(struct side *s, enum direction way, struct loan *spared, uint64_t size,
+                           size_t blocks, int64_t delay)
+{
+    struct buffer *buffer = spared->buffer;
+    fill_range(buffer, 0, size, s->client ? CLIENT_SEED : SERVER_SEED);
+    struct loan *loan =
+        lend(buffer, s->client ? NULL : &TRL_INIT(trl_grant_opts, .access = ALL, .size = size));
+    uint64_t successes = 0;
+    if (s->client) {
+        struct trl_transfer what =
+            transfer_of(loan, shuffled_blocks(blocks, size / blocks, size / blocks), blocks);
+        what.notify = "!";
+        what.notify_size = 1;
+        successes = move_until(s, way, loan, what, TRL_EREVOKED);
+        expect_ok(transfer_block(s->peer, WRITE, spared,
+                                 (struct trl_block){buffer->size - SPARE_SIZE, 0, SPARE_SIZE}));
+        tell(&successes, sizeof(successes));
+        return 0;
+    }
+    meet();
+    nap(delay);
+    pause_other();
+    int64_t began = now();
+    loan_revoke(loan);
+    int64_t took = now() - began;
+    fill(buffer, MARKER_SEED);
+    resume_other();
+    hear(&successes, sizeof(successes));
+    expect_range(buffer, 0, buffer->size - SPARE_SIZE, MARKER_SEED, 0);
+    expect_range(buffer, buffer->size - SPARE_SIZE, SPARE_SIZE, CLIENT_SEED,
+                 buffer->size - SPARE_SIZE);
+    expect_eq(take_notifications(s->node), successes);
+    return took;
+}
+
+/* Each size and block count takes another path, and each pause finds it at another step. */
+CASE(revoke_at_any_moment)
+{
+    const uint64_t bulk = bulk_size(s) / 3, sizes[] = {64, 16 * KIB, 256 * KIB, bulk, bulk, bulk};
+    struct trl_grant_opts high = TRL_INIT(trl_grant_opts, .access = ALL, .offset = bulk);
+    uint64_t dice = 1;
+    int64_t longest = 0;
+    for (enum memory memory = POOL; memory <= PLAIN; memory++) {
+        struct loan *spared =
+            lend(buffer_new(s, bulk + SPARE_SIZE, memory), s->client ? NULL : &high);
+        fill(spared->buffer, CLIENT_SEED);
+        for (uint64_t i = 0; i < 6 + scaled(s, 24); i++) {
+            uint64_t size = sizes[i % COUNT(sizes)];
+            size_t blocks = size > KIB && draw(&dice, 2) ? 256 : 1;
+            enum direction way = draw(&dice, 3) ? WRITE : READ;
+            note("way %d, memory %d: %" PRIu64 " bytes in %zu blocks", way, memory, size, blocks);
+            longest = longer(longest, revoke_once(s, way, spared, size, blocks,
+                                                  (int64_t)draw(&dice, 3 * TRL_MSEC)));
+        }
+    }
+    if (!s->client)
+        expect_in_time("the slowest revoke", longest, GRACE);
+}
+
+/* Any touch after the call faults, or shows in the marker. */
+static void take_away(struct side *s, bool by_closing)
+{
+    struct side owner = *s;
+    struct trl_node_opts opts =
+        TRL_INIT(trl_node_opts, .listen = s->listen, .rails = s->rails, .settings = s->settings);
+    if (!s->client)
+        expect_ok(trl_node_open(&opts, &owner.node));
+    side_connect(&owner);
+    struct loan *loan = loan_new(&owner, bulk_size(s), by_closing ? NO_PIN : PLAIN);
+    struct buffer *buffer = loan->buffer;
+    if (s->client) {
+        move_until(&owner, WRITE, loan,
+                   transfer_of(loan, &(struct trl_block){0, 0, buffer->size}, 1),
+                   by_closing ? TRL_EPEERLOST : TRL_EREVOKED);
+        meet();
+        return;
+    }
+    meet();
+    pause_other();
+    int64_t began = now();
+    if (by_closing)
+        trl_node_close(owner.node);
+    else
+        buffer_release(buffer);
+    expect_in_time(by_closing ? "close" : "release", now() - began, GRACE);
+    fill(buffer, MARKER_SEED);
+    expect(!buffer->mapping || !mprotect(buffer->mapping, buffer->size, PROT_NONE));
+    resume_other();
+    meet();
+    expect(!buffer->mapping || !mprotect(buffer->mapping, buffer->size, PROT_READ));
+    expect_pattern(buffer, MARKER_SEED);
+    if (!by_closing)
+        defer(node_close, owner.node);
+}
+
+CASE(revoke_by_releasing_or_closing, .settings = "linger=0")
+{
+    take_away(s, false);
+    take_away(s, true);
+}
+
+CASE(revoke_by_expiry_with_the_writer_paused)
+{
+    const int64_t lifetime = 8 * MOMENT;
+    struct buffer *buffer = buffer_new(s, bulk_size(s), POOL);
+    struct trl_grant_opts brief = TRL_INIT(trl_grant_opts, .access = ALL, .lifetime_ns = lifetime);
+    fill(buffer, s->client ? CLIENT_SEED : SERVER_SEED);
+    meet();
+    struct loan *loan = lend(buffer, s->client ? NULL : &brief);
+    meet();
+    if (s->client) {
+        struct trl_transfer what = transfer_of(loan, NULL, 0);
+        int status;
+        while (!(status = transfer(s->peer, WRITE, &what, NULL)))
+            continue;
+        expect_status(status, TRL_EREVOKED);
+        meet();
+        return;
+    }
+    char byte;
+    nap(MOMENT);
+    pause_other();
+    expect_status(trl_next_notification(s->node, &byte, 1, NULL, lifetime + GRACE), TRL_EAGAIN);
+    fill(buffer, MARKER_SEED);
+    resume_other();
+    meet();
+    expect_pattern(buffer, MARKER_SEED);
+}
+
+/* The writer dies, and its successor finds the ticket. */
+CASE(revoke_by_the_death_of_the_bound_peer)
+{
+    struct trl_grant_opts bound = TRL_INIT(trl_grant_opts, .access = ALL, .peer = s->peer);
+    struct loan *loan = NULL;
+    if (!s->life) {
+        loan = lend(buffer_new(s, bulk_size(s), PLAIN), s->client ? NULL : &bound);
+        struct trl_block all = {0, 0, bulk_size(s)};
+        if (s->client)
+            move_until(s, WRITE, loan, transfer_of(loan, &all, 1), TRL_EAGAIN); /* for ever */
+        meet();
+        restart_other();
+        eventually(trl_peer_wait(s->peer, 0) == TRL_EPEERLOST);
+        fill(loan->buffer, MARKER_SEED);
+    }
+    side_connect(s);
+    if (!loan) {
+        struct loan found = {.buffer = buffer_new(s, MIB, POOL)};
+        hear(&found.ticket, sizeof(found.ticket));
+        EACH_DIRECTION (way)
+            expect_error(transfer_block(s->peer, way, &found, (struct trl_block){0, 0, MIB}),
+                         TRL_EREVOKED, "");
+    } else {
+        struct ticket ticket = ticket_of(loan->grant);
+        tell(&ticket, sizeof(ticket));
+    }
+    meet();
+    if (loan)
+        expect_pattern(loan->buffer, MARKER_SEED);
+}
+
+/* The bytes have left the writer, and the network delivers them after the revoke. */
+CASE(revoke_with_the_writer_cut_off, .start = APART, .own_network = true)
+{
+    const struct trl_block blocks[] = {{0, 0, 100}, {KIB, KIB, 100 * KIB}, {MIB, MIB, 2 * MIB}};
+    trl_op *ops[COUNT(blocks)];
+    cables_lay(s);
+    s->rails = "tcp";
+    side_connect(s);
+    struct loan *loan = loan_new(s, 3 * MIB, POOL);
+    move_checked(s, loan, WRITE, blocks, COUNT(blocks), NULL);
+    meet();
+    if (s->client)
+        cable_cut(0, SILENT);
+    for (size_t i = 0; s->client && i < COUNT(ops); i++) {
+        struct trl_transfer what = transfer_of(loan, &blocks[i], 1);
+        expect_ok(trl_write(s->peer, &what, NULL, &ops[i]));
+    }
+    nap(MOMENT);
+    meet();
+    if (!s->client) {
+        int64_t began = now();
+        loan_revoke(loan);
+        expect_in_time("revoke", now() - began, GRACE);
+        fill(loan->buffer, MARKER_SEED);
+    }
+    meet();
+    if (s->client)
+        cable_mend(0);
+    for (size_t i = 0; s->client && i < COUNT(ops); i++)
+        expect_status(trl_op_finish(ops[i], NULL), TRL_EREVOKED);
+    expect_healthy(s);
+    if (!s->client)
+        expect_pattern(loan->buffer, MARKER_SEED);
+}
