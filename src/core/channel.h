@@ -1,0 +1,88 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Tagged messages. Small ones travel in the stream. A large one is announced, the receive that
+ * matches it advertises its buffer as a grant, and the send goes on as a write. */
+#pragma once
+
+#include "core/op.h"
+
+/* Unread messages hold credit. One channel cannot take it all, and so cannot block the others. */
+#define TRL_CHANNEL_CREDIT TRL_MIB
+#define TRL_PEER_CREDIT (16 * TRL_MIB)
+#define TRL_MESSAGE_COST 64
+#define TRL_EAGER_MAX (64 * TRL_KIB)
+
+#define TRL_CHANNEL_RESERVED (UINT64_C(1) << 63)
+#define TRL_CHANNEL_NOTES UINT64_MAX
+
+/* It exists while it is open, or holds messages. */
+struct trl_channel {
+    struct trl_peer *peer;
+    uint64_t id;
+    bool open;
+    struct trl_list entry, stalled, owing;
+    struct trl_list sends;       /* that have not started */
+    struct trl_list gated_recvs; /* behind one that waits for a stream */
+    struct trl_list recvs, messages;
+    uint64_t last_recv;
+    uint64_t credit_used, credit_owed;
+};
+
+struct trl_message {
+    struct trl_list entry;
+    uint64_t channel, tag, size;
+    struct trl_port *port; /* that an eager message came through */
+    uint64_t send;         /* 0 for an eager message */
+    struct trl_grant *advert;
+    bool checked; /* by checksums, so only the sender can say that it is whole */
+    uint64_t landed;
+    bool counting; /* no byte can land twice, so the last one ends the receive */
+    char data[];
+};
+
+/* channel.c */
+int trl_channel_get(struct trl_peer *peer, uint64_t id, struct trl_channel **out);
+int trl_channel_claim(struct trl_peer *peer, uint64_t id, struct trl_channel **out);
+void trl_channel_drop(struct trl_channel *channel);
+/* Frees it if it is neither open nor holds anything. */
+void trl_channel_review(struct trl_channel *channel);
+void trl_channel_stall(struct trl_channel *channel);
+void trl_channels_pump(struct trl_peer *peer);
+/* The peer has ended. Returns whether messages are left to read. */
+bool trl_channels_end(struct trl_peer *peer);
+void trl_channels_free(struct trl_peer *peer);
+/* Checks a message's buffer, and makes its op. */
+int trl_channel_op(struct trl_channel *channel, enum trl_op_type type, struct trl_region *region,
+                   const void *data, uint64_t size, const struct trl_op_opts *opts,
+                   struct trl_op **out);
+
+/* credit.c. Sizes are payloads. */
+bool trl_credit_spend(struct trl_channel *channel, uint64_t size);
+void trl_credit_refund(struct trl_channel *channel, uint64_t size);
+/* False if the peer has overdrawn, which dooms it. */
+bool trl_credit_hold(struct trl_peer *peer, uint64_t size);
+void trl_credit_return(struct trl_channel *channel, uint64_t size);
+void trl_credit_flush(struct trl_channel *channel);
+void trl_on_credit(struct trl_peer *peer, const struct trl_wire_credit *credit);
+
+/* send.c */
+int trl_send_post(struct trl_channel *channel, uint64_t tag, struct trl_region *region,
+                  const void *data, uint64_t size, const struct trl_op_opts *opts,
+                  struct trl_op **handle);
+/* False if it has to wait. */
+bool trl_send_start(struct trl_op *op);
+void trl_send_ending(struct trl_op *op);
+void trl_sends_confirm(struct trl_peer *peer);
+void trl_on_advert(struct trl_peer *peer, const struct trl_wire_advert *advert);
+
+/* recv.c */
+int trl_recv_post(struct trl_channel *channel, uint64_t tag, struct trl_region *region, void *data,
+                  uint64_t capacity, const struct trl_op_opts *opts, struct trl_op **handle);
+void trl_recv_start(struct trl_op *op);
+void trl_recv_ending(struct trl_op *op);
+void trl_recv_landed(struct trl_op *op, struct trl_path *path, uint64_t bytes, bool staged);
+/* Frees a message that no receive has taken. */
+void trl_message_drop(struct trl_channel *channel, struct trl_message *message);
+void trl_on_landed(struct trl_link *link, uint32_t imm, uint64_t bytes);
+void trl_on_eager(struct trl_peer *peer, const struct trl_wire_eager *eager);
+void trl_on_announce(struct trl_peer *peer, const struct trl_wire_announce *announce);
+void trl_on_send_end(struct trl_peer *peer, const struct trl_wire_send_end *end);

@@ -1,0 +1,75 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Flow control. A message holds credit from its send until the receiver has taken it. */
+#include "core/channel.h"
+
+#define RETURN_SHARE 4
+
+bool trl_credit_spend(struct trl_channel *channel, uint64_t size)
+{
+    struct trl_peer *peer = channel->peer;
+    uint64_t cost = size + TRL_MESSAGE_COST;
+    if (channel->credit_used + cost > TRL_CHANNEL_CREDIT ||
+        peer->credit_used + cost > TRL_PEER_CREDIT)
+        return false;
+    channel->credit_used += cost;
+    peer->credit_used += cost;
+    return true;
+}
+
+void trl_credit_refund(struct trl_channel *channel, uint64_t size)
+{
+    channel->credit_used -= size + TRL_MESSAGE_COST;
+    channel->peer->credit_used -= size + TRL_MESSAGE_COST;
+}
+
+bool trl_credit_hold(struct trl_peer *peer, uint64_t size)
+{
+    peer->credit_held += size + TRL_MESSAGE_COST;
+    if (trl_likely(peer->credit_held <= TRL_PEER_CREDIT))
+        return true;
+    trl_peer_violation(peer, "sent more messages than it had credit for");
+    return false;
+}
+
+void trl_credit_flush(struct trl_channel *channel)
+{
+    struct trl_peer *peer = channel->peer;
+    if (!channel->credit_owed)
+        return;
+    struct trl_wire_credit *credit = trl_stream_put(peer, TRL_RECORD_CREDIT, 0, sizeof(*credit));
+    if (credit) {
+        credit->channel = channel->id;
+        credit->amount = channel->credit_owed;
+    }
+    peer->credit_held -= channel->credit_owed;
+    channel->credit_owed = 0;
+    trl_list_remove(&channel->owing);
+}
+
+void trl_credit_return(struct trl_channel *channel, uint64_t size)
+{
+    struct trl_peer *peer = channel->peer;
+    if (!channel->credit_owed)
+        trl_list_append(&peer->owing, &channel->owing);
+    channel->credit_owed += size + TRL_MESSAGE_COST;
+    /* Credit goes back in batches, unless the sender may be short of it. */
+    if (trl_unlikely(peer->credit_held > TRL_PEER_CREDIT - TRL_PEER_CREDIT / RETURN_SHARE))
+        trl_list_each (other, &peer->owing, struct trl_channel, owing)
+            trl_credit_flush(other);
+    else if (channel->credit_owed >= TRL_CHANNEL_CREDIT / RETURN_SHARE)
+        trl_credit_flush(channel);
+}
+
+void trl_on_credit(struct trl_peer *peer, const struct trl_wire_credit *credit)
+{
+    struct trl_channel *channel = trl_map_get(&peer->channel_ids, credit->channel);
+    if (credit->amount > peer->credit_used) {
+        trl_peer_violation(peer, "returned credit that was never spent");
+        return;
+    }
+    peer->credit_used -= credit->amount;
+    /* The channel may have been closed and opened again since. */
+    if (channel)
+        channel->credit_used -= trl_min(credit->amount, channel->credit_used);
+    trl_peer_touch(peer);
+}

@@ -1,0 +1,201 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * Ops that ride in the stream, which delivers them exactly once: small transfers on rails where the
+ * peer's CPU would serve them anyway, and the flush and notification that end a larger one.
+ */
+#include <inttypes.h>
+#include <string.h>
+
+#include "core/channel.h"
+
+#define WINDOW (512 * TRL_KIB)
+
+static uint32_t payload_of(const struct trl_op *op)
+{
+    return op->moves_inline ? (uint32_t)op->size : 0;
+}
+
+bool trl_inline_suits(const struct trl_op *op)
+{
+    const struct trl_rail_caps *caps = &op->peer->carrier->port->rail->caps;
+    return !op->size ||
+           (caps->flags & TRL_RAIL_SOFT && op->size <= caps->eager_max &&
+            op->todo.end - op->todo.at == 1 && op->remote_kind == TRL_MEM_HOST &&
+            trl_view_is_host(&op->view));
+}
+
+bool trl_inline_send(struct trl_op *op)
+{
+    struct trl_peer *peer = op->peer;
+    uint32_t size = payload_of(op);
+    bool write = op->type == TRL_OP_WRITE;
+    if (!trl_stream_has_room(peer) || peer->inlined.bytes >= WINDOW ||
+        (size && trl_peer_barred(peer)) ||
+        (op->notify && !trl_credit_spend(peer->notes, op->notify_size)))
+        return false;
+
+    unsigned access = op->type == TRL_OP_NOTIFY ? 0 : write ? TRL_WRITE : TRL_READ;
+    struct trl_wire_inline *request =
+        trl_stream_put(peer, TRL_RECORD_INLINE, access | (op->notify ? TRL_WIRE_NOTIFY : 0),
+                       sizeof(*request) + op->notify_size + (write ? size : 0));
+    if (trl_unlikely(!request))
+        return false;
+    request->grant = op->grant;
+    request->offset = size ? op->todo.at->remote : 0;
+    request->flush_paths = op->flush_paths;
+    request->size = size;
+    request->notify_size = op->notify_size;
+    char *tail = (char *)(request + 1);
+    if (op->notify)
+        memcpy(tail, op->notify, op->notify_size);
+    if (write && size) {
+        memcpy(tail + op->notify_size, op->view.addr + op->todo.at->local, size);
+        op->touched++;
+    }
+    op->phase = TRL_OP_INLINED;
+    op->channel = NULL;
+    op->serial = ++peer->inlined.asked;
+    peer->inlined.bytes += size;
+    trl_list_move(&peer->inlined.sent, &op->entry);
+    return true;
+}
+
+/* Notifications wait apart, so that a peer that leaves them unread holds up nothing else. */
+void trl_inline_start(struct trl_op *op)
+{
+    struct trl_peer *peer = op->peer;
+    struct trl_list *queue = op->notify ? &peer->notes->sends : &peer->inlined.waiting;
+    if (trl_list_empty(queue) && trl_inline_send(op))
+        return;
+    trl_list_move(queue, &op->entry);
+    if (op->notify) {
+        op->channel = peer->notes;
+        trl_channel_stall(peer->notes);
+    }
+}
+
+void trl_inline_pump(struct trl_peer *peer)
+{
+    trl_list_each (op, &peer->inlined.waiting, struct trl_op, entry)
+        if (!trl_inline_send(op))
+            return;
+}
+
+void trl_inline_abandon(struct trl_op *op)
+{
+    struct trl_peer *peer = op->peer;
+    peer->inlined.bytes -= payload_of(op);
+    if (op->type == TRL_OP_WRITE && op->moves_inline && op->serial > peer->inlined.answered)
+        peer->inlined.abandoned = trl_max(peer->inlined.abandoned, op->serial);
+}
+
+static void finish(struct trl_op *op, const struct trl_wire_done *done)
+{
+    struct trl_peer *peer = op->peer;
+    uint32_t size = payload_of(op);
+    if (trl_unlikely(done->status)) {
+        op->touched -= op->type == TRL_OP_WRITE && size && !(done->head.flags & TRL_WIRE_TOUCHED);
+        trl_op_fail(op, trl_record_failure(peer, done->status, trl_wire_tail(done),
+                                           trl_wire_tail_size(done)));
+        return;
+    }
+    if (op->type == TRL_OP_READ && size) {
+        if (trl_unlikely(trl_wire_tail_size(done) != size)) {
+            trl_peer_violation(peer, "answered a read with another size");
+            return;
+        }
+        memcpy(op->view.addr + op->todo.at->local, trl_wire_tail(done), size);
+    }
+    if (size) {
+        op->rails |= trl_bit(peer->rx.path->port->index);
+        trl_peer_count(peer, peer->rx.path->port, op->type == TRL_OP_WRITE, size, false);
+    }
+    trl_op_end(op);
+}
+
+void trl_on_done(struct trl_peer *peer, const struct trl_wire_done *done)
+{
+    if (trl_unlikely(done->count > peer->inlined.asked - peer->inlined.answered)) {
+        trl_peer_violation(peer, "answered a request that was never made");
+        return;
+    }
+    peer->inlined.answered += done->count;
+    trl_list_each (op, &peer->inlined.sent, struct trl_op, entry) {
+        if (op->serial > peer->inlined.answered)
+            break;
+        finish(op, done);
+    }
+    trl_peer_touch(peer);
+}
+
+static int flush(struct trl_peer *peer, const struct trl_grant *grant, uint64_t paths)
+{
+    int status = TRL_OK;
+    trl_each_path (path, peer)
+        if (!status && paths & trl_bit(path->index))
+            status = trl_view_flush(&grant->view, path->port);
+    return status;
+}
+
+static int find_range(struct trl_peer *peer, const struct trl_wire_inline *request,
+                      struct trl_grant **grant)
+{
+    int status =
+        trl_grant_find(peer, request->grant, request->head.flags & (TRL_READ | TRL_WRITE), grant);
+    if (trl_unlikely(status))
+        return status;
+    if (trl_unlikely(!trl_within(request->offset, request->size, (*grant)->view.size)))
+        return trl_fail(TRL_ERANGE, "%u bytes at offset %" PRIu64 " lie outside the grant",
+                        request->size, request->offset);
+    if (trl_unlikely(request->size && !trl_view_is_host(&(*grant)->view)))
+        return trl_fail(TRL_EPROTO, "the ticket names another kind of memory than the grant has");
+    return TRL_OK;
+}
+
+static void answer(struct trl_peer *peer, int status, unsigned flags, const char *data,
+                   uint32_t size)
+{
+    struct trl_wire_done *done = (struct trl_wire_done *)trl_stream_newest(peer);
+    if (!status && !size && done && done->head.type == TRL_RECORD_DONE &&
+        done->head.size == sizeof(*done) && !done->status && done->count < UINT32_MAX) {
+        done->count++;
+        return;
+    }
+    done = trl_stream_put_status(peer, TRL_RECORD_DONE, flags, sizeof(*done) + size, status);
+    if (trl_unlikely(!done))
+        return;
+    done->status = status;
+    done->count = 1;
+    if (size)
+        memcpy(done + 1, data, size);
+}
+
+void trl_on_inline(struct trl_peer *peer, const struct trl_wire_inline *request)
+{
+    unsigned flags = request->head.flags, access = flags & (TRL_READ | TRL_WRITE);
+    bool notifies = flags & TRL_WIRE_NOTIFY;
+    uint32_t size = access ? request->size : 0, written = access & TRL_WRITE ? size : 0;
+    if (trl_unlikely(size > TRL_EAGER_MAX || request->notify_size > TRL_NOTIFY_MAX ||
+                     trl_wire_tail_size(request) != request->notify_size + written)) {
+        trl_peer_violation(peer, "sent a malformed request");
+        return;
+    }
+    if (notifies && !trl_credit_hold(peer, request->notify_size))
+        return;
+
+    struct trl_grant *grant = NULL;
+    int status = access ? find_range(peer, request, &grant) : TRL_OK;
+    bool touched = !status && written;
+    if (touched)
+        memcpy(grant->view.addr + request->offset, trl_wire_tail(request) + request->notify_size,
+               written);
+    if (trl_unlikely(request->flush_paths) && !status && grant)
+        status = flush(peer, grant, request->flush_paths);
+    if (notifies && !status)
+        status = trl_note_add(peer, trl_wire_tail(request), request->notify_size);
+    uint32_t read = status ? 0 : size - written;
+    answer(peer, status, touched ? TRL_WIRE_TOUCHED : 0,
+           read ? grant->view.addr + request->offset : NULL, read);
+    if (notifies && status)
+        trl_credit_return(peer->notes, request->notify_size);
+}

@@ -1,0 +1,260 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Ops, and the pieces that transfers are cut into. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "core/region.h"
+
+struct trl_plan {
+    atomic_uint refs;
+    bool recycled; /* it is one op's, and from the node's freelist */
+    size_t count;
+    uint64_t bytes, local_end, remote_end;
+    struct trl_block blocks[];
+};
+
+/* What is left of a block list. */
+struct trl_cursor {
+    const struct trl_block *at, *end;
+    uint64_t offset;
+};
+
+struct trl_queue {
+    struct trl_core *core;
+    struct trl_inbox inbox;
+    uint64_t refs;
+    bool released;
+};
+
+enum trl_op_type {
+    TRL_OP_READ,
+    TRL_OP_WRITE,
+    TRL_OP_NOTIFY,
+    TRL_OP_SEND,
+    TRL_OP_RECV
+};
+
+enum trl_op_phase {
+    TRL_OP_FRESH,
+    TRL_OP_ANNOUNCED, /* a send that waits for its advert */
+    TRL_OP_MOVING,    /* in pieces */
+    TRL_OP_MOVED,     /* a flush or a notification is left */
+    TRL_OP_INLINED,   /* waits for the answer to its inline record */
+    TRL_OP_ENDED,
+};
+
+struct trl_op {
+    struct trl_core *core;
+    struct trl_peer *peer;
+    uint8_t type, phase;
+    uint8_t remote_kind;
+    bool held;         /* by a handle */
+    bool stage_source; /* the reader could not map it */
+    bool moves_inline;
+    bool staged;
+    uint32_t flags;
+    int status; /* once set, no new piece starts */
+    uint32_t notify_size;
+    uint64_t touched;      /* writes that may have reached the peer */
+    struct trl_list entry; /* in whichever queue it waits */
+    struct trl_list peer_entry, region_entry, gate_entry;
+    struct trl_timer timer;
+    int64_t deadline;
+    struct trl_queue *queue;
+    void *user, *mark;
+    char *message;
+    char *notify; /* NULL for none, as opposed to an empty one */
+    struct trl_view view;
+    uint64_t size, tag, rails;
+    uint64_t serial; /* of the inline record, the send, the ack awaited, or among receives */
+
+    struct trl_channel *channel;
+    struct trl_message *match;
+
+    uint64_t incarnation, grant;
+    struct trl_lease *lease;
+    struct trl_plan *plan;
+    struct trl_block one;
+    struct trl_cursor todo;
+    struct trl_list pieces, redo;
+    uint64_t paths, flush_paths;
+};
+
+/* What this side knows of a peer's grant. */
+struct trl_lease {
+    uint64_t grant;
+    uint64_t refs;
+    int status; /* why it cannot be used */
+    bool once;  /* an advert */
+    bool delivered;
+    char *message;
+    struct trl_list entry, waiting;
+    struct trl_lease_key {
+        uint32_t epoch; /* of the link that it was asked for */
+        bool known, staged, flush;
+        struct trl_key key;
+    } keys[]; /* by path */
+};
+
+struct trl_chunk {
+    struct trl_list entry;
+    struct trl_view view;
+};
+
+/* A piece runs its steps from the lowest bit up. */
+enum trl_step {
+    TRL_STEP_CHUNK = 1U << 0,   /* get a staging buffer */
+    TRL_STEP_GATHER = 1U << 1,  /* fill it */
+    TRL_STEP_PULL = 1U << 2,    /* have the peer read from here */
+    TRL_STEP_STAGE = 1U << 3,   /* have the peer fill a staging buffer of its own */
+    TRL_STEP_POST = 1U << 4,    /* give work to the rail */
+    TRL_STEP_SCATTER = 1U << 5, /* empty the staging buffer */
+    TRL_STEP_DIGEST = 1U << 6,  /* sum this side's bytes */
+    TRL_STEP_CHECK = 1U << 7,   /* have the peer sum its own */
+    TRL_STEP_HOLD = 1U << 8,    /* lend the staging buffer until the peer has read it */
+};
+
+#define TRL_PATH_PIECES_MAX 256
+
+/* Part of one block, or a run of whole ones, on one link. It is an op's, or serves a peer's ask. */
+struct trl_piece {
+    struct trl_path *path;
+    struct trl_op *op;       /* NULL if it serves */
+    struct trl_grant *grant; /* that it serves; NULL once that has ended */
+    uint16_t route, steps;   /* all its steps, and those that are left */
+    bool posted, exposed, asking, copying, remote_staged;
+    struct trl_list path_entry, owner_entry;
+    struct trl_list entry; /* while it waits for a chunk, a copier or the rail */
+    struct trl_view view;
+    const struct trl_block *blocks;
+    uint32_t count;
+    uint64_t bytes;
+    struct trl_block one, wire_one;
+    struct trl_block *owned, *wire; /* blocks that go with the piece */
+    struct trl_chunk *chunk;
+    uint64_t ask;
+    void *window;
+    struct trl_copier *copier;
+    /* The rest is not zeroed. */
+    struct trl_cursor rest; /* while it is on its op's redo list */
+    struct trl_copy copy;
+    struct trl_work work;
+};
+
+/* op.c. `opts` is of full size. The new op is held; follow with trl_op_launched or trl_op_scrap. */
+int trl_op_new(struct trl_peer *peer, enum trl_op_type type, const struct trl_op_opts *opts,
+               struct trl_region *region, const struct trl_view *view, struct trl_op **out);
+void trl_op_scrap(struct trl_op *op);
+void trl_op_launched(struct trl_op *op, struct trl_op **handle);
+void trl_op_end(struct trl_op *op);
+/* Takes the message from trl_last_error(). The op ends once its pieces are back or fenced. */
+void trl_op_fail(struct trl_op *op, int status);
+/* The same, but it has ended by the next settling. */
+void trl_op_abort(struct trl_op *op, int status);
+void trl_op_drop(struct trl_op *op);
+/* The status of an op that has ended, with its message in trl_last_error(). */
+int trl_op_result(const struct trl_op *op, struct trl_result *result);
+int trl_ops_poll_gates(struct trl_core *core);
+int trl_queue_new(struct trl_core *core, struct trl_queue **out);
+bool trl_queue_take(struct trl_queue *queue, struct trl_result *result);
+void trl_queue_drop(struct trl_queue *queue);
+
+/* plan.c. Needs no lock unless it is given a freelist. */
+int trl_plan_make(struct trl_freelist *freelist, const struct trl_block *blocks, size_t count,
+                  struct trl_plan **out);
+void trl_plan_unref(struct trl_freelist *freelist, struct trl_plan *plan);
+
+/* transfer.c. The structs are of full size. */
+int trl_transfer_post(struct trl_peer *peer, enum trl_op_type type,
+                      const struct trl_transfer *transfer, const struct trl_op_opts *opts,
+                      struct trl_op **handle);
+/* Whether its ticket is from this peer, as far as is known yet. */
+int trl_transfer_check_ticket(const struct trl_op *op);
+/* Queues an op that has bytes to cut. */
+void trl_transfer_ready(struct trl_op *op);
+/* After a piece has gone: ends the op, or takes it on to what is left. */
+void trl_transfer_review(struct trl_op *op);
+
+/* schedule.c */
+void trl_schedule(struct trl_peer *peer);
+void trl_schedule_post(struct trl_path *path);
+void trl_schedule_measure(struct trl_path *path, uint64_t bytes);
+
+/* inline.c */
+bool trl_inline_suits(const struct trl_op *op);
+void trl_inline_start(struct trl_op *op);
+void trl_inline_pump(struct trl_peer *peer);
+/* False if it has to wait. */
+bool trl_inline_send(struct trl_op *op);
+void trl_inline_abandon(struct trl_op *op);
+void trl_on_inline(struct trl_peer *peer, const struct trl_wire_inline *request);
+void trl_on_done(struct trl_peer *peer, const struct trl_wire_done *done);
+
+/* Whether writes from before a fence may yet land, and so new ones must wait. */
+static inline bool trl_peer_barred(const struct trl_peer *peer)
+{
+    return peer->unfenced || peer->rx.received < peer->fence_seq ||
+           peer->inlined.answered < peer->inlined.abandoned;
+}
+
+/* note.c */
+int trl_note_add(struct trl_peer *peer, const void *payload, size_t size);
+/* Its size, or TRL_EAGAIN if there is none. */
+int trl_note_take(struct trl_core *core, void *payload, size_t capacity, uint64_t *peer_id);
+void trl_notes_free(struct trl_core *core);
+
+/* lease.c */
+int trl_lease_get(struct trl_op *op);
+void trl_lease_put(struct trl_op *op);
+/* Whether every active path's key is known. If not, the op now waits for them. */
+bool trl_lease_await(struct trl_op *op);
+/* Fails with the reason why the op cannot use its grant. */
+int trl_lease_failure(const struct trl_op *op, int status);
+/* After a link has closed. */
+void trl_leases_sweep(struct trl_peer *peer);
+void trl_on_key(struct trl_peer *peer, const struct trl_wire_key *key);
+void trl_on_grant_end(struct trl_peer *peer, const struct trl_wire_grant_end *end);
+
+/* piece.c */
+struct trl_piece *trl_piece_new(struct trl_path *path, struct trl_op *op,
+                                const struct trl_view *view);
+/* Runs steps until one has to wait. */
+void trl_piece_run(struct trl_piece *piece);
+/* The step that waited has ended. */
+void trl_piece_step_done(struct trl_piece *piece, int status);
+/* Ends a piece that neither the rail nor the peer is working on. */
+void trl_piece_finish(struct trl_piece *piece, int status);
+/* Returns an op's piece to the op, to be cut and sent again. */
+void trl_piece_redo(struct trl_piece *piece);
+/* Takes it off its path, and gives back all that it holds but its own memory. */
+void trl_piece_detach(struct trl_piece *piece);
+void trl_piece_free(struct trl_core *core, struct trl_piece *piece);
+/* The path's link has closed. Returns whether ops had pieces in flight on it. */
+bool trl_pieces_recall(struct trl_path *path);
+int trl_pieces_poll_copies(struct trl_core *core);
+void trl_on_work_done(struct trl_link *link, struct trl_work *work, int status);
+
+static inline enum trl_step trl_piece_step(const struct trl_piece *piece)
+{
+    return (enum trl_step)(piece->steps & -piece->steps);
+}
+
+/* ask.c: the steps that need the peer, and its side of them. A step that waits gives TRL_EAGAIN. */
+int trl_ask_send(struct trl_piece *piece, enum trl_step step);
+int trl_ask_hold(struct trl_piece *piece);
+/* Ends whatever the piece has lent, borrowed or asked. */
+void trl_ask_release(struct trl_piece *piece);
+void trl_ask_answer(struct trl_piece *piece, int status);
+/* The grant that the piece serves is ending. */
+void trl_ask_revoke(struct trl_piece *piece);
+void trl_on_ask(struct trl_peer *peer, const struct trl_wire_ask *ask);
+void trl_on_result(struct trl_peer *peer, const struct trl_wire_result *result);
+void trl_on_release(struct trl_peer *peer, const struct trl_wire_release *release);
+
+/* stock.c */
+void trl_stocks_init(struct trl_core *core);
+int trl_stock_take(struct trl_piece *piece);
+void trl_stock_give(struct trl_piece *piece);
+void trl_stocks_feed(struct trl_core *core);
+void trl_stocks_free(struct trl_core *core);

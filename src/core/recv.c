@@ -1,0 +1,307 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The receiving side of a channel. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "core/channel.h"
+
+static bool matches(const struct trl_op *op, uint64_t tag)
+{
+    return op->tag == tag || op->tag == TRL_ANY_TAG;
+}
+
+static void refuse_as_too_big(struct trl_op *op, uint64_t tag, uint64_t size)
+{
+    op->tag = tag;
+    op->size = size;
+    trl_op_fail(op, trl_fail(TRL_ETOOBIG,
+                             "the message has %" PRIu64 " bytes and the buffer %" PRIu64
+                             "; it stays for a larger receive",
+                             size, op->view.size));
+}
+
+/* The oldest receive that takes the message. */
+static struct trl_op *find_recv(struct trl_channel *channel, uint64_t tag, uint64_t size)
+{
+    trl_list_each (op, &channel->recvs, struct trl_op, entry) {
+        if (!matches(op, tag))
+            continue;
+        if (trl_likely(size <= op->view.size))
+            return op;
+        refuse_as_too_big(op, tag, size);
+    }
+    return NULL;
+}
+
+/* False if the bytes could not be stored, and so the message stays. */
+static bool deliver(struct trl_op *op, uint64_t tag, const char *data, uint64_t size,
+                    struct trl_port *port)
+{
+    int status = trl_view_store(&op->view, 0, data, size);
+    if (trl_unlikely(status)) {
+        trl_op_fail(op, status);
+        return false;
+    }
+    op->tag = tag;
+    op->size = size;
+    op->rails = trl_bit(port->index);
+    op->staged = size && !trl_view_is_host(&op->view);
+    trl_peer_count(op->peer, port, false, size, op->staged);
+    trl_op_end(op);
+    return true;
+}
+
+static void send_advert(struct trl_peer *peer, uint64_t send, const struct trl_grant *grant)
+{
+    struct trl_wire_advert *advert = trl_stream_put(peer, TRL_RECORD_ADVERT, 0, sizeof(*advert));
+    if (advert) {
+        advert->send = send;
+        advert->grant = grant ? (uint32_t)grant->id : 0;
+        advert->kind = grant ? grant->kind : 0;
+    }
+}
+
+static bool advertise(struct trl_op *op, struct trl_message *message)
+{
+    struct trl_peer *peer = op->peer;
+    int status = trl_grant_advertise(op, message->size, &message->advert);
+    if (status) {
+        trl_op_fail(op, status);
+        return false;
+    }
+    op->match = message;
+    message->counting = !message->checked && !peer->checksum;
+    trl_list_remove(&message->entry);
+    trl_list_remove(&op->entry);
+    send_advert(peer, message->send, message->advert);
+    for (uint64_t left = peer->active; left; left &= left - 1)
+        if (!trl_path_has(trl_first_path(peer, left), TRL_RAIL_PULL_ONLY))
+            trl_grant_send_key(message->advert, trl_first_path(peer, left));
+    return true;
+}
+
+static void free_message(struct trl_channel *channel, struct trl_message *message)
+{
+    struct trl_peer *peer = channel->peer;
+    trl_list_remove(&message->entry);
+    if (message->send)
+        trl_map_remove(&peer->announced, message->send);
+    trl_credit_return(channel, message->send ? 0 : message->size);
+    trl_freelist_put(&peer->core->freelist, message);
+}
+
+void trl_message_drop(struct trl_channel *channel, struct trl_message *message)
+{
+    if (message->send)
+        send_advert(channel->peer, message->send, NULL);
+    free_message(channel, message);
+}
+
+/* Parts a receive from its large message. `idle`: the sender has nothing in flight. */
+static void unmatch(struct trl_op *op, bool idle)
+{
+    struct trl_message *message = op->match;
+    op->match = NULL;
+    trl_grant_end(message->advert, idle);
+    trl_grant_free(message->advert);
+    free_message(op->channel, message);
+}
+
+static struct trl_message *find_message(const struct trl_op *op)
+{
+    trl_list_each (message, &op->channel->messages, struct trl_message, entry)
+        if (matches(op, message->tag))
+            return message;
+    return NULL;
+}
+
+void trl_recv_start(struct trl_op *op)
+{
+    struct trl_channel *channel = op->channel;
+    struct trl_message *message = find_message(op);
+    trl_list_remove(&op->entry);
+    if (!message) {
+        /* A receive whose message was withdrawn goes back to its old place. */
+        struct trl_list *before = channel->recvs.prev;
+        while (before != &channel->recvs &&
+               trl_container(before, struct trl_op, entry)->serial > op->serial)
+            before = before->prev;
+        trl_list_prepend(before, &op->entry);
+    } else if (message->size > op->view.size) {
+        refuse_as_too_big(op, message->tag, message->size);
+    } else if (message->send) {
+        advertise(op, message);
+    } else if (deliver(op, message->tag, message->data, message->size, message->port)) {
+        free_message(channel, message);
+    }
+}
+
+int trl_recv_post(struct trl_channel *channel, uint64_t tag, struct trl_region *region, void *data,
+                  uint64_t capacity, const struct trl_op_opts *opts, struct trl_op **handle)
+{
+    struct trl_peer *peer = channel->peer;
+    struct trl_op *op;
+    int status = trl_channel_op(channel, TRL_OP_RECV, region, data, capacity, opts, &op);
+    if (trl_unlikely(status))
+        return status;
+    op->tag = tag;
+    op->serial = ++channel->last_recv;
+    if (trl_unlikely(peer->status || peer->leaving) && (op->mark || !find_message(op))) {
+        trl_op_scrap(op);
+        return trl_peer_check(peer);
+    }
+    if (trl_unlikely(op->mark || !trl_list_empty(&channel->gated_recvs))) {
+        trl_list_append(&channel->gated_recvs, &op->entry);
+        trl_channel_stall(channel);
+    } else {
+        trl_recv_start(op);
+    }
+    trl_op_launched(op, handle);
+    return TRL_OK;
+}
+
+void trl_recv_ending(struct trl_op *op)
+{
+    if (!op->match)
+        return;
+    op->tag = op->match->tag;
+    trl_grant_send_end(op->peer, op->match->advert->id, op->status);
+    unmatch(op, !op->status);
+}
+
+static void complete(struct trl_op *op)
+{
+    int status = TRL_OK;
+    trl_each_path (path, op->peer)
+        if (!status && op->paths & trl_bit(path->index))
+            status = trl_view_flush(&op->view, path->port);
+    op->size = op->match->size;
+    if (status)
+        trl_op_fail(op, status);
+    else
+        trl_op_end(op);
+}
+
+static void count(struct trl_op *op, struct trl_path *path, uint64_t bytes, bool staged)
+{
+    bytes = trl_min(bytes, op->match->size - op->match->landed);
+    op->match->landed += bytes;
+    op->staged |= staged;
+    op->paths |= trl_bit(path->index);
+    op->rails |= trl_bit(path->port->index);
+    trl_peer_count(op->peer, path->port, false, bytes, staged);
+}
+
+void trl_recv_landed(struct trl_op *op, struct trl_path *path, uint64_t bytes, bool staged)
+{
+    count(op, path, bytes, staged);
+    if (op->match->counting && op->match->landed == op->match->size)
+        complete(op);
+}
+
+void trl_on_landed(struct trl_link *link, uint32_t imm, uint64_t bytes)
+{
+    struct trl_path *path = link->owner;
+    struct trl_grant *advert = trl_map_get(&path->peer->core->grants, imm);
+    if (advert && advert->peer == path->peer)
+        trl_recv_landed(advert->recv, path, bytes, false);
+}
+
+static struct trl_message *keep(struct trl_channel *channel, uint64_t tag, uint64_t size,
+                                uint64_t room)
+{
+    struct trl_peer *peer = channel->peer;
+    struct trl_message *message = trl_freelist_get(&peer->core->freelist, sizeof(*message) + room);
+    if (!message) {
+        trl_peer_doom(peer, trl_fail_memory());
+        return NULL;
+    }
+    *message = (struct trl_message){
+        .channel = channel->id, .tag = tag, .size = size, .port = peer->rx.path->port};
+    trl_list_append(&channel->messages, &message->entry);
+    return message;
+}
+
+static struct trl_channel *admit(struct trl_peer *peer, uint64_t id, uint64_t size)
+{
+    struct trl_channel *channel = NULL;
+    if (trl_unlikely(id == TRL_CHANNEL_NOTES || size > TRL_EAGER_MAX))
+        trl_peer_violation(peer, "sent a malformed message");
+    else if (trl_credit_hold(peer, size) && trl_channel_get(peer, id, &channel))
+        trl_peer_doom(peer, TRL_ENOMEM);
+    return channel;
+}
+
+void trl_on_eager(struct trl_peer *peer, const struct trl_wire_eager *eager)
+{
+    uint64_t size = trl_wire_tail_size(eager);
+    struct trl_channel *channel = admit(peer, eager->channel, size);
+    if (trl_unlikely(!channel))
+        return;
+    for (struct trl_op *op; (op = find_recv(channel, eager->tag, size));) {
+        if (deliver(op, eager->tag, trl_wire_tail(eager), size, peer->rx.path->port)) {
+            trl_credit_return(channel, size);
+            return;
+        }
+    }
+    struct trl_message *message = keep(channel, eager->tag, size, size);
+    if (message)
+        memcpy(message->data, trl_wire_tail(eager), size);
+}
+
+void trl_on_announce(struct trl_peer *peer, const struct trl_wire_announce *announce)
+{
+    if (!announce->send || !announce->size || trl_map_get(&peer->announced, announce->send)) {
+        trl_peer_violation(peer, "announced a malformed message");
+        return;
+    }
+    struct trl_channel *channel = admit(peer, announce->channel, 0);
+    struct trl_message *message = channel ? keep(channel, announce->tag, announce->size, 0) : NULL;
+    if (!message)
+        return;
+    if (trl_map_put(&peer->announced, announce->send, message)) {
+        message->size = 0;
+        free_message(channel, message);
+        trl_peer_doom(peer, TRL_ENOMEM);
+        return;
+    }
+    message->send = announce->send;
+    message->checked = announce->head.flags & TRL_WIRE_CHECKSUM;
+    for (struct trl_op *op; (op = find_recv(channel, message->tag, message->size));)
+        if (advertise(op, message))
+            return;
+}
+
+static void end_matched(struct trl_op *op, const struct trl_wire_send_end *end)
+{
+    struct trl_peer *peer = op->peer;
+    if (!end->status) {
+        op->staged |= (end->head.flags & TRL_WIRE_STAGED) != 0;
+        trl_each_path (path, peer)
+            if (end->paths & trl_bit(path->index) && path->port)
+                count(op, path, UINT64_MAX, false);
+        complete(op);
+    } else if (!(end->head.flags & TRL_WIRE_TOUCHED)) {
+        unmatch(op, true);
+        trl_recv_start(op);
+    } else if (end->status == TRL_ECHECKSUM) {
+        trl_op_fail(op, trl_fail(TRL_ECHECKSUM, "the message from %s failed its checksum; the "
+                                                "network or a device damaged it", peer->name));
+    } else {
+        trl_op_fail(op, trl_fail(TRL_ECANCELLED,
+                                 "the receive was cancelled, since the send at %s ended midway: %s",
+                                 peer->name, trl_status_name(trl_wire_status(end->status))));
+    }
+}
+
+void trl_on_send_end(struct trl_peer *peer, const struct trl_wire_send_end *end)
+{
+    struct trl_message *message = trl_map_get(&peer->announced, end->send);
+    if (message && message->advert) {
+        end_matched(message->advert->recv, end);
+    } else if (message) {
+        struct trl_channel *channel = trl_map_get(&peer->channel_ids, message->channel);
+        free_message(channel, message);
+        trl_channel_review(channel);
+    }
+}
