@@ -86,6 +86,11 @@ void trl_error_set(const char *format, ...)
     trl_text_copy(last_error, sizeof(last_error), text, sizeof(text));
 }
 
+void trl_error_set_plain(const char *text)
+{
+    memcpy(last_error, text, strlen(text) + 1);
+}
+
 int trl_fail_errno(int error, const char *format, ...)
 {
     char what[TRL_ERROR_MAX], buffer[128];

@@ -10,6 +10,8 @@
 
 /* Sets the message. The arguments may include trl_last_error(), to add context to it. */
 void trl_error_set(const char *format, ...) TRL_PRINTF(1) __attribute__((cold));
+/* The same for a short literal, at a cost that a polling loop can bear. */
+void trl_error_set_plain(const char *text);
 /* Sets the message and yields `status`. A macro, so that the analyser sees the value. */
 #define trl_fail(status, ...) (trl_error_set(__VA_ARGS__), (status))
 /* Sets "<what>: <strerror>", adds the limit behind EMFILE and its kin, and picks the status. */

@@ -28,6 +28,28 @@ static unsigned taken, queued, dropped;
 
 atomic_bool trl_log_pending;
 
+static void lock(void)
+{
+    pthread_mutex_lock(&mutex);
+}
+
+static void unlock(void)
+{
+    pthread_mutex_unlock(&mutex);
+}
+
+/* The parent's lines are the parent's to deliver. */
+static void unlock_in_child(void)
+{
+    taken = queued;
+    unlock();
+}
+
+void trl_log_watch_forks(void)
+{
+    pthread_atfork(lock, unlock, unlock_in_child);
+}
+
 static int level_from_environment(void)
 {
     const char *name = getenv("TENSORRAIL_LOG");

@@ -11,6 +11,9 @@
 /* Safe on any thread. Never pass payloads, keys or tokens. */
 void trl_log(enum trl_log_level level, const char *format, ...) TRL_PRINTF(2);
 
+/* Once, before the library starts a thread. */
+void trl_log_watch_forks(void);
+
 extern atomic_bool trl_log_pending;
 void trl_log_deliver(void);
 

@@ -73,6 +73,7 @@ void trl_peer_become_ready(struct trl_peer *peer)
 {
     struct trl_core *core = peer->core;
     peer->state = TRL_PEER_READY;
+    peer->was_ready = true;
     if (!peer->leaving)
         peer->deadline = TRL_NEVER;
     core->news = true;

@@ -86,7 +86,7 @@ struct trl_peer {
     bool owes;   /* a path owes a ping or a pong */
     bool heard;  /* since the last tick */
     bool alert;  /* ticks come fast */
-    bool dialled, leaving, said_bye, sealed, checksum;
+    bool dialled, was_ready, leaving, said_bye, sealed, checksum;
     struct trl_list dirty;
     struct trl_tx tx;
     struct trl_rx rx;

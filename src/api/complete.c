@@ -1,0 +1,151 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Learning that ops have ended, and that notifications have come. */
+#include "api/node.h"
+
+static bool has_ended(const void *op)
+{
+    return ((const struct trl_op *)op)->phase == TRL_OP_ENDED;
+}
+
+static int await(struct trl_op *op, int64_t timeout_ns, struct trl_result *out, bool release)
+{
+    struct trl_node *node = trl_node_of(op->core);
+    int invalid = out ? trl_export_check(out, "trl_result") : TRL_OK;
+    int status = invalid ? invalid : trl_enter_briefly(node);
+    if (trl_unlikely(status))
+        return status;
+    status = trl_wait(node, has_ended, op, timeout_ns);
+    if (trl_likely(!status)) {
+        struct trl_result result;
+        status = trl_op_result(op, &result);
+        if (out)
+            trl_export(out, out->struct_size, &result, sizeof(result));
+    } else if (status == TRL_EAGAIN) {
+        trl_error_set_plain("the op is still running");
+    }
+    if (release) {
+        trl_op_drop(op);
+        node->refs--;
+    }
+    return trl_leave(node, status);
+}
+
+int trl_op_wait(trl_op *op, int64_t timeout_ns, struct trl_result *result)
+{
+    return trl_likely(op) ? await(op, timeout_ns, result, false) : trl_fail_null("the op");
+}
+
+int trl_op_finish(trl_op *op, struct trl_result *result)
+{
+    return trl_likely(op) ? await(op, TRL_FOREVER, result, true) : trl_fail_null("the op");
+}
+
+void trl_op_cancel(trl_op *op)
+{
+    struct trl_node *node = op ? trl_node_of(op->core) : NULL;
+    if (!node || trl_enter(node))
+        return;
+    trl_op_fail(op, trl_fail(TRL_ECANCELLED, "the op was cancelled"));
+    trl_leave(node, TRL_OK);
+}
+
+void trl_op_release(trl_op *op)
+{
+    struct trl_node *node = op ? trl_node_of(op->core) : NULL;
+    if (!node || trl_enter_briefly(node))
+        return;
+    trl_op_drop(op);
+    trl_leave_released(node);
+}
+
+int trl_queue_create(trl_node *node, trl_queue **queue)
+{
+    int status = node && queue ? trl_enter(node) : trl_fail_null("the node and the result");
+    if (status)
+        return status;
+    status = trl_core_check(&node->core);
+    return trl_leave_with_handle(node, status ? status : trl_queue_new(&node->core, queue));
+}
+
+static bool has_result(const void *subject)
+{
+    const struct trl_queue *queue = subject;
+    return !trl_list_empty(&queue->inbox.items) || trl_node_of(queue->core)->halted;
+}
+
+int trl_queue_poll(trl_queue *queue, struct trl_result *results, int count, int64_t timeout_ns)
+{
+    if (trl_unlikely(!queue))
+        return trl_fail_null("the queue");
+    if (trl_unlikely(count < 1))
+        return trl_fail(TRL_EINVAL, "the count of results is %d; ask for at least 1", count);
+    struct trl_node *node = trl_node_of(queue->core);
+    int status = trl_export_check(results, "trl_result");
+    if (trl_likely(!status))
+        status = trl_enter_briefly(node);
+    if (trl_unlikely(status))
+        return status;
+    status = trl_wait(node, has_result, queue, timeout_ns);
+    if (status)
+        return trl_leave(node, status == TRL_EAGAIN ? 0 : status);
+
+    uint32_t stride = results->struct_size;
+    struct trl_result result = {0};
+    int taken = 0;
+    while (taken < count && !result.status && trl_queue_take(queue, &result))
+        trl_export((char *)results + (size_t)taken++ * stride, stride, &result, sizeof(result));
+    status = trl_leave(node, taken ? result.status : trl_core_check(&node->core));
+    return taken ? taken : status;
+}
+
+int trl_queue_fd(trl_queue *queue)
+{
+    if (!queue)
+        return trl_fail_null("the queue");
+    struct trl_node *node = trl_node_of(queue->core);
+    int status = trl_enter(node);
+    return status ? status : trl_leave(node, trl_inbox_fd(&queue->inbox));
+}
+
+void trl_queue_release(trl_queue *queue)
+{
+    struct trl_node *node = queue ? trl_node_of(queue->core) : NULL;
+    if (!node || trl_enter(node))
+        return;
+    trl_inbox_close(&queue->inbox);
+    trl_queue_drop(queue);
+    trl_leave_released(node);
+}
+
+static bool has_note(const void *subject)
+{
+    const struct trl_node *node = subject;
+    return !trl_list_empty(&node->core.notes.items) || node->halted;
+}
+
+int trl_next_notification(trl_node *node, void *payload, size_t capacity, uint64_t *peer_id,
+                          int64_t timeout_ns)
+{
+    if (trl_unlikely(!node || (capacity && !payload)))
+        return trl_fail_null("the node and the buffer");
+    int status = trl_enter_briefly(node);
+    if (trl_unlikely(status))
+        return status;
+    status = trl_wait(node, has_note, node, timeout_ns);
+    if (status == TRL_EAGAIN)
+        trl_error_set_plain("no notification has come");
+    else if (!status)
+        status = trl_list_empty(&node->core.notes.items)
+                     ? trl_core_check(&node->core)
+                     : trl_note_take(&node->core, payload, capacity, peer_id);
+    return trl_leave(node, status);
+}
+
+int trl_notification_fd(trl_node *node)
+{
+    int status = node ? trl_enter(node) : trl_fail_null("the node");
+    if (status)
+        return status;
+    status = trl_progress_start(node);
+    return trl_leave(node, status ? status : trl_inbox_fd(&node->core.notes));
+}

@@ -1,0 +1,121 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Entering and leaving a node. */
+#include "api/node.h"
+
+#define LOCK_SPINS 200
+
+unsigned trl_generation;
+
+static void forked(void)
+{
+    trl_generation++;
+}
+
+static void register_handlers(void)
+{
+    pthread_atfork(NULL, NULL, forked);
+    trl_log_watch_forks();
+}
+
+void trl_watch_forks(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, register_handlers);
+}
+
+int trl_fail_forked(void)
+{
+    return trl_fail(TRL_EFORKED, "this handle belongs to the parent process; after a fork, open "
+                                 "a new node");
+}
+
+void trl_lock_contended(struct trl_node *node)
+{
+    atomic_fetch_add_explicit(&node->contenders, 1, memory_order_relaxed);
+    int spins = 0;
+    while (++spins < LOCK_SPINS && pthread_mutex_trylock(&node->mutex))
+        trl_cpu_relax();
+    if (spins == LOCK_SPINS)
+        pthread_mutex_lock(&node->mutex);
+    atomic_fetch_sub_explicit(&node->contenders, 1, memory_order_relaxed);
+}
+
+void trl_cond_init(pthread_cond_t *cond)
+{
+    pthread_condattr_t attributes;
+    pthread_condattr_init(&attributes);
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+    pthread_cond_init(cond, &attributes);
+    pthread_condattr_destroy(&attributes);
+}
+
+void trl_cond_wait(struct trl_node *node, pthread_cond_t *cond, int64_t until)
+{
+    struct timespec when = {until / TRL_SEC, until % TRL_SEC};
+    if (until == TRL_NEVER)
+        pthread_cond_wait(cond, &node->mutex);
+    else
+        pthread_cond_timedwait(cond, &node->mutex, &when);
+    node->core.now = trl_now();
+}
+
+void trl_step_out(struct trl_node *node)
+{
+    node->burst = 0;
+    trl_progress_publish(node);
+    node->refs++;
+    node->unlocked++;
+    pthread_mutex_unlock(&node->mutex);
+}
+
+void trl_step_in(struct trl_node *node)
+{
+    trl_lock(node);
+    node->core.now = trl_now();
+    node->refs--;
+    if (!--node->unlocked && node->halted)
+        pthread_cond_broadcast(&node->changed);
+}
+
+/* Stepping out settles the core first, so no link still has work in these arenas. */
+void trl_empty_trash(struct trl_node *node)
+{
+    struct trl_list trash;
+    trl_list_init(&trash);
+    trl_list_splice(&trash, &node->core.registry.trash);
+    trl_step_out(node);
+    trl_list_each (arena, &trash, struct trl_arena, entry)
+        trl_arena_destroy(&node->core, arena);
+    trl_step_in(node);
+}
+
+static void finish_call(struct trl_node *node)
+{
+    if (trl_unlikely(!trl_list_empty(&node->core.registry.trash)))
+        trl_empty_trash(node);
+    trl_progress_publish(node);
+    bool last = !node->refs;
+    pthread_mutex_unlock(&node->mutex);
+    if (trl_unlikely(last))
+        trl_node_destroy(node);
+    trl_log_flush();
+}
+
+/* Settling may meet failures of its own, which are not this call's. */
+static __attribute__((noinline)) void finish_failed_call(struct trl_node *node)
+{
+    char message[TRL_ERROR_MAX];
+    memcpy(message, trl_last_error(), sizeof(message));
+    finish_call(node);
+    if (strcmp(message, trl_last_error()) != 0)
+        trl_error_set("%s", message);
+}
+
+int trl_leave(struct trl_node *node, int status)
+{
+    if (trl_unlikely(status < 0))
+        finish_failed_call(node);
+    else
+        finish_call(node);
+    return status;
+}

@@ -1,0 +1,226 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Opening, starting, stopping and closing a node. */
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "api/handshake.h"
+
+static int draw_random(struct trl_core *core, uint64_t *value)
+{
+    struct trl_node *node = trl_node_of(core);
+    if (!node->entropy_left) {
+        int status = trl_random(node->entropy, sizeof(node->entropy));
+        if (status)
+            return status;
+        node->entropy_left = TRL_COUNT(node->entropy);
+    }
+    *value = node->entropy[--node->entropy_left];
+    return TRL_OK;
+}
+
+static const struct trl_core_hooks hooks = {
+    .random = draw_random,
+    .inbox = trl_inbox_changed,
+    .redial = trl_handshake_redial,
+    .parted = trl_handshake_part,
+};
+
+static const char *choose(const char *option, const char *variable, const char *standard)
+{
+    if (option && *option)
+        return option;
+    const char *value = variable ? getenv(variable) : NULL;
+    return value && *value ? value : standard;
+}
+
+static int listen_on(struct trl_node *node, const char *address)
+{
+    char host[TRL_HOST_MAX], text[TRL_ENDPOINT_TEXT];
+    uint16_t port;
+    struct trl_endpoint endpoint, outside;
+    unsigned prefix_bits;
+    int status = trl_net_split(address, strlen(address), host, &port);
+    if (!status)
+        status = trl_net_resolve(host, port, &endpoint, 1);
+    if (status >= 0)
+        status = trl_listener_open(&node->loop, &endpoint, &node->listener);
+    if (status)
+        return status;
+    trl_listener_serve(node->listener, TRL_PURPOSE_HANDSHAKE, trl_handshake_answer, node);
+
+    /* Nobody can dial a wildcard, so the address names an interface that it covers. */
+    if (trl_endpoint_is_wildcard(&endpoint)) {
+        if (trl_net_interface(NULL, &outside, &prefix_bits) || outside.version > endpoint.version)
+            outside = (struct trl_endpoint){.version = 4, .ip = {127, 0, 0, 1}};
+        outside.port = endpoint.port;
+        endpoint = outside;
+    }
+    snprintf(node->address, sizeof(node->address), "%s", trl_endpoint_text(&endpoint, text));
+    return TRL_OK;
+}
+
+static int make_credential(struct trl_node *node, const char *secret)
+{
+    uint64_t token[TRL_TOKEN_DIGITS / 16];
+    if (secret)
+        return trl_credential_make(&node->credential, true, secret);
+    int status = trl_random(token, sizeof(token));
+    if (status)
+        return status;
+    size_t used = strlen(node->address);
+    snprintf(node->address + used, sizeof(node->address) - used, "/%016" PRIx64 "%016" PRIx64,
+             token[0], token[1]);
+    return trl_credential_make(&node->credential, false, node->address + used + 1);
+}
+
+static int set_up(struct trl_node *node, const struct trl_node_opts *opts)
+{
+    struct trl_core *core = &node->core;
+    int status = trl_loop_open(&node->loop);
+    if (!status)
+        status = trl_settings_load(&core->settings, opts->settings);
+    if (!status)
+        status = listen_on(node, choose(opts->listen, NULL, "127.0.0.1:0"));
+    if (!status)
+        status = make_credential(node, choose(opts->secret, "TENSORRAIL_SECRET", NULL));
+    node->env =
+        (struct trl_rail_env){&core->settings, &trl_core_upcalls, &node->loop, node->listener};
+    if (!status)
+        status = trl_rails_open(node, choose(opts->rails, "TENSORRAIL_RAILS", "auto"));
+    return status ? status : trl_core_open(core);
+}
+
+static void tear_down(struct trl_node *node)
+{
+    trl_core_close(&node->core);
+    trl_listener_close(node->listener);
+    trl_loop_close(&node->loop);
+    trl_inbox_close(&node->core.arrivals);
+    trl_inbox_close(&node->core.notes);
+    free(node->scratch);
+}
+
+void trl_node_destroy(struct trl_node *node)
+{
+    trl_core_free(&node->core);
+    pthread_cond_destroy(&node->changed);
+    pthread_cond_destroy(&node->nap);
+    pthread_mutex_destroy(&node->mutex);
+    free(node);
+}
+
+int trl_node_open(const struct trl_node_opts *given, trl_node **out)
+{
+    struct trl_node_opts opts;
+    int status = out ? trl_import(trl_node_opts, &opts, given) : trl_fail_null("the result");
+    if (status)
+        return status;
+    if (opts.flags)
+        return trl_fail(TRL_EINVAL, "unknown node flags %#x; leave them 0", opts.flags);
+    struct trl_node *node = calloc(1, sizeof(*node));
+    if (!node)
+        return trl_fail_memory();
+    trl_watch_forks();
+    pthread_mutex_init(&node->mutex, NULL);
+    trl_cond_init(&node->nap);
+    trl_cond_init(&node->changed);
+    trl_list_init(&node->waiters);
+    trl_list_init(&node->callers);
+    node->generation = trl_generation;
+    trl_core_init(&node->core, &hooks);
+
+    trl_enter(node);
+    status = set_up(node, &opts);
+    if (status)
+        tear_down(node);
+    else
+        *out = node;
+    return trl_leave_with_handle(node, status);
+}
+
+int trl_node_start(trl_node *node)
+{
+    int status = node ? trl_enter(node) : trl_fail_null("the node");
+    return status ? status : trl_leave(node, trl_progress_start(node));
+}
+
+static bool has_no_peers(const void *node)
+{
+    return trl_list_empty(&((const struct trl_node *)node)->core.peers);
+}
+
+static void stop(struct trl_node *node)
+{
+    struct trl_core *core = &node->core;
+    if (node->halted)
+        return;
+    core->stopped = true;
+    trl_listener_serve(node->listener, TRL_PURPOSE_HANDSHAKE, NULL, NULL);
+    trl_handshake_drop_callers(node);
+    trl_list_each (peer, &core->peers, struct trl_peer, entry)
+        trl_peer_leave(peer);
+    trl_wait(node, has_no_peers, node, core->settings.linger);
+    if (node->halted)
+        return;
+    trl_core_stop(core);
+    trl_listener_hang_up(node->listener);
+    node->halted = true;
+    trl_progress_publish(node);
+    trl_loop_wake(&node->loop);
+    pthread_cond_signal(&node->nap);
+    pthread_cond_broadcast(&node->changed);
+}
+
+void trl_node_stop(trl_node *node)
+{
+    if (!node || trl_enter(node))
+        return;
+    node->refs++;
+    stop(node);
+    trl_leave_released(node);
+}
+
+/* A log sink may close the node from the progress thread, which cannot wait for itself. */
+static bool is_over(const struct trl_node *node)
+{
+    return node->halted && (!node->thread_running || pthread_equal(node->thread, pthread_self()));
+}
+
+int trl_node_join(trl_node *node, int64_t timeout_ns)
+{
+    if (timeout_ns < TRL_FOREVER)
+        return trl_fail(TRL_EINVAL, "the timeout is negative; use 0, a duration or TRL_FOREVER");
+    int status = node ? trl_enter(node) : trl_fail_null("the node");
+    if (status)
+        return status;
+    bool forever = timeout_ns == TRL_FOREVER || timeout_ns >= TRL_NEVER - node->core.now;
+    int64_t until = forever ? TRL_NEVER : node->core.now + timeout_ns;
+    node->refs++;
+    /* Once it has halted, the thread's end is a matter of moments. */
+    while (!is_over(node) && (node->halted || node->core.now < until))
+        trl_cond_wait(node, &node->changed, node->halted ? TRL_NEVER : until);
+    node->refs--;
+    return trl_leave(node, is_over(node) ? TRL_OK : trl_fail(TRL_EAGAIN, "the node still runs"));
+}
+
+void trl_node_close(trl_node *node)
+{
+    if (!node || trl_enter(node))
+        return;
+    stop(node);
+    while (!is_over(node) || node->unlocked || !trl_list_empty(&node->waiters))
+        trl_cond_wait(node, &node->changed, TRL_NEVER);
+    tear_down(node);
+    pthread_t thread = node->thread;
+    bool started = node->started;
+    trl_leave_released(node);
+    if (started && pthread_equal(thread, pthread_self()))
+        pthread_detach(thread);
+    else if (started)
+        pthread_join(thread, NULL);
+}
+
+const char *trl_node_address(const trl_node *node)
+{
+    return node ? node->address : "";
+}

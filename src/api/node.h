@@ -1,0 +1,156 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * The shell around the core: the lock, the threads, the clock and the sockets of the handshake.
+ * Every public function enters the node, calls the core, and leaves.
+ */
+#pragma once
+
+#include <pthread.h>
+#include <string.h>
+
+#include "base/listener.h"
+#include "base/log.h"
+#include "base/os.h"
+#include "core/channel.h"
+
+#define TRL_KEY_SIZE 32
+#define TRL_TOKEN_DIGITS 32
+
+/* What proves the right to connect. */
+struct trl_credential {
+    enum {
+        TRL_BY_NOTHING,
+        TRL_BY_TOKEN,
+        TRL_BY_SECRET
+    } kind;
+    uint8_t key[TRL_KEY_SIZE];
+};
+
+struct trl_node {
+    pthread_mutex_t mutex;
+    atomic_uint contenders; /* threads that want the lock, which a spinning holder gives way to */
+    unsigned generation;    /* of the process */
+    uint64_t refs;          /* handles, and calls that have dropped the lock */
+    unsigned unlocked;      /* calls that use the rails without the lock */
+    unsigned burst;         /* small posts since the rails were last polled */
+
+    struct trl_list waiters;
+    struct trl_waiter *driver; /* the waiter that polls; with none, the progress thread does */
+    uint64_t polls;            /* by the user's threads */
+    unsigned sleepers;         /* on the loop */
+    int64_t sleep_until, dispatched_at;
+    pthread_t thread;
+    pthread_cond_t nap;
+    bool started, parked, thread_running;
+    bool halted; /* the stop is complete */
+    pthread_cond_t changed;
+
+    struct trl_loop loop;
+    struct trl_listener *listener;
+    struct trl_rail_env env;
+    struct trl_rail control_rail;
+    char *scratch; /* for reading control links */
+    struct trl_list callers;
+    unsigned caller_count;
+    struct trl_credential credential;
+    uint64_t entropy[32];
+    unsigned entropy_left;
+    char address[TRL_HOST_MAX + TRL_ENDPOINT_TEXT];
+    struct trl_core core;
+};
+
+static inline struct trl_node *trl_node_of(const struct trl_core *core)
+{
+    return trl_container(core, struct trl_node, core);
+}
+
+/* lock.c */
+extern unsigned trl_generation;
+void trl_watch_forks(void);
+void trl_lock_contended(struct trl_node *node);
+int trl_fail_forked(void);
+
+static inline void trl_lock(struct trl_node *node)
+{
+    if (trl_unlikely(pthread_mutex_trylock(&node->mutex)))
+        trl_lock_contended(node);
+}
+
+/* Takes the lock and leaves the clock as it is. Fails in a forked child. */
+static inline int trl_enter_briefly(struct trl_node *node)
+{
+    if (trl_unlikely(node->generation != trl_generation))
+        return trl_fail_forked();
+    trl_lock(node);
+    return TRL_OK;
+}
+
+static inline int trl_enter(struct trl_node *node)
+{
+    int status = trl_enter_briefly(node);
+    if (trl_likely(!status))
+        node->core.now = trl_now();
+    return status;
+}
+
+/* Settles the core, tells whoever must know, drops the lock, and frees a node that has no refs.
+ * Returns `status`, with trl_last_error() as it was. */
+int trl_leave(struct trl_node *node, int status);
+/* The same for a call that has made a handle, if `status` is TRL_OK. */
+static inline int trl_leave_with_handle(struct trl_node *node, int status)
+{
+    node->refs += !status;
+    return trl_leave(node, status);
+}
+/* The same for a call that has released one. */
+static inline void trl_leave_released(struct trl_node *node)
+{
+    node->refs--;
+    trl_leave(node, TRL_OK);
+}
+/* Around slow work that needs the rails to stay open, but not the lock. */
+void trl_step_out(struct trl_node *node);
+void trl_step_in(struct trl_node *node);
+void trl_empty_trash(struct trl_node *node);
+void trl_cond_init(pthread_cond_t *cond);
+void trl_cond_wait(struct trl_node *node, pthread_cond_t *cond, int64_t until);
+
+/* progress.c */
+typedef bool trl_condition_fn(const void *subject);
+/* Drives the rails until the condition holds. TRL_EAGAIN, with no message, if time runs out. */
+int trl_wait(struct trl_node *node, trl_condition_fn *condition, const void *subject,
+             int64_t timeout_ns);
+int trl_progress_start(struct trl_node *node);
+/* Before the lock is dropped. */
+void trl_progress_publish(struct trl_node *node);
+
+/* node.c */
+void trl_node_destroy(struct trl_node *node);
+
+/* rails.c */
+int trl_rails_open(struct trl_node *node, const char *list);
+
+/* inbox.c */
+void trl_inbox_changed(struct trl_inbox *inbox);
+int trl_inbox_fd(struct trl_inbox *inbox);
+void trl_inbox_close(struct trl_inbox *inbox);
+
+/* abi.c: structs that begin with their size. */
+int trl_import_slowly(void *to, size_t size, const void *from, const char *name);
+int trl_export_check(const void *to, const char *name);
+void trl_export(void *to, uint32_t to_size, const void *from, size_t size);
+
+static inline int trl_import_sized(void *to, size_t size, const void *from, const char *name)
+{
+    if (!from)
+        memset(to, 0, size);
+    else if (trl_likely(*(const uint32_t *)from == size))
+        memcpy(to, from, size);
+    else
+        return trl_import_slowly(to, size, from, name);
+    return TRL_OK;
+}
+
+/* Fills a full-size struct from the caller's, which may be NULL, older or newer. */
+#define trl_import(type, to, from) trl_import_sized(to, sizeof(struct type), from, #type)
+#define trl_fail_null(what) trl_fail(TRL_EINVAL, "%s: %s must not be NULL", __func__, what)

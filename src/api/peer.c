@@ -1,0 +1,188 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Connecting and accepting. */
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "api/handshake.h"
+
+/* No message here may show the token. */
+static int parse_address(const struct trl_node *node, const char *address, struct trl_line *line,
+                         char name[TRL_ENDPOINT_TEXT])
+{
+    char host[TRL_HOST_MAX];
+    uint16_t port;
+    size_t size = strcspn(address, "/");
+    int status = trl_net_split(address, size, host, &port);
+    if (status)
+        return status;
+    trl_text_copy(name, TRL_ENDPOINT_TEXT, address, size);
+    if (!port)
+        return trl_fail(TRL_EINVAL, "%s has port 0; connect to what trl_node_address gives", name);
+    const char *token = address[size] ? address + size + 1 : NULL;
+    if (token && (strspn(token, "0123456789abcdef") != TRL_TOKEN_DIGITS || token[TRL_TOKEN_DIGITS]))
+        return trl_fail(TRL_EINVAL,
+                        "the token after \"%s/\" is not %d hexadecimal digits; copy the whole "
+                        "address, and nothing after it",
+                        name, TRL_TOKEN_DIGITS);
+    if (token)
+        status = trl_credential_make(&line->credential, false, token);
+    else if (node->credential.kind == TRL_BY_SECRET)
+        line->credential = node->credential;
+    if (!status)
+        status = trl_random(line->id, sizeof(line->id));
+    if (!status)
+        status = line->endpoint_count =
+            trl_net_resolve(host, port, line->endpoints, TRL_DIAL_ENDPOINTS);
+    return status < 0 ? status : TRL_OK;
+}
+
+/* On success the node has been entered. */
+static int dial(struct trl_node *node, const char *address, int64_t timeout, struct trl_peer **out)
+{
+    char name[TRL_ENDPOINT_TEXT];
+    int64_t began = trl_now();
+    if (timeout < TRL_FOREVER)
+        return trl_fail(TRL_EINVAL, "the timeout is negative; use 0, a duration or TRL_FOREVER");
+    timeout = timeout ? timeout : node->core.settings.timeout;
+    bool forever = timeout == TRL_FOREVER || timeout >= TRL_NEVER - began;
+    struct trl_line *line = calloc(1, sizeof(*line));
+    int status = line ? parse_address(node, address, line, name) : trl_fail_memory();
+    if (!status)
+        status = trl_enter(node);
+    if (status) {
+        free(line);
+        return status;
+    }
+    status = trl_progress_start(node);
+    if (!status)
+        status = trl_peer_create(&node->core, true, name, forever ? TRL_NEVER : began + timeout, out);
+    if (status) {
+        free(line);
+        trl_leave(node, status);
+        return status;
+    }
+    (*out)->shell = line;
+    trl_handshake_dial(*out);
+    return TRL_OK;
+}
+
+static bool has_settled(const void *peer)
+{
+    return ((const struct trl_peer *)peer)->state != TRL_PEER_CONNECTING;
+}
+
+int trl_connect_start(trl_node *node, const char *address, int64_t timeout_ns, trl_peer **peer)
+{
+    if (!node || !address || !peer)
+        return trl_fail_null("the node, the address and the result");
+    int status = dial(node, address, timeout_ns, peer);
+    return status ? status : trl_leave_with_handle(node, TRL_OK);
+}
+
+int trl_connect(trl_node *node, const char *address, int64_t timeout_ns, trl_peer **out)
+{
+    struct trl_peer *peer;
+    if (!node || !address || !out)
+        return trl_fail_null("the node, the address and the result");
+    int status = dial(node, address, timeout_ns, &peer);
+    if (status)
+        return status;
+    trl_wait(node, has_settled, peer, TRL_FOREVER);
+    /* One that has come and gone already was connected, and may have left messages. */
+    status = peer->was_ready ? trl_core_check(&node->core) : trl_peer_check(peer);
+    if (status)
+        trl_peer_drop(peer);
+    else
+        *out = peer;
+    return trl_leave_with_handle(node, status);
+}
+
+int trl_peer_wait(trl_peer *peer, int64_t timeout_ns)
+{
+    if (!peer)
+        return trl_fail_null("the peer");
+    struct trl_node *node = trl_node_of(peer->core);
+    int status = trl_enter(node);
+    if (status)
+        return status;
+    status = trl_wait(node, has_settled, peer, timeout_ns);
+    if (status == TRL_EAGAIN)
+        trl_error_set("still connecting to %s", peer->name);
+    return trl_leave(node, status ? status : trl_peer_check(peer));
+}
+
+static bool has_arrival(const void *subject)
+{
+    const struct trl_node *node = subject;
+    return node->halted || !trl_list_empty(&node->core.arrivals.items);
+}
+
+int trl_accept(trl_node *node, int64_t timeout_ns, trl_peer **peer)
+{
+    int status = node && peer ? trl_enter(node) : trl_fail_null("the node and the result");
+    if (status)
+        return status;
+    status = trl_wait(node, has_arrival, node, timeout_ns);
+    if (status == TRL_EAGAIN)
+        trl_error_set("no peer has connected");
+    if (!status)
+        status = trl_core_check(&node->core);
+    if (!status)
+        *peer = trl_peer_accept(&node->core);
+    return trl_leave_with_handle(node, status);
+}
+
+int trl_accept_fd(trl_node *node)
+{
+    int status = node ? trl_enter(node) : trl_fail_null("the node");
+    if (status)
+        return status;
+    status = trl_progress_start(node);
+    return trl_leave(node, status ? status : trl_inbox_fd(&node->core.arrivals));
+}
+
+uint64_t trl_peer_id(const trl_peer *peer)
+{
+    return peer ? peer->id : 0;
+}
+
+int trl_peer_find(trl_node *node, uint64_t id, trl_peer **out)
+{
+    int status = node && out ? trl_enter(node) : trl_fail_null("the node and the result");
+    if (status)
+        return status;
+    struct trl_peer *peer = trl_map_get(&node->core.peer_ids, id);
+    status = trl_core_check(&node->core);
+    if (!status)
+        status = peer ? trl_peer_check(peer)
+                      : trl_fail(TRL_EPEERLOST, "no connected peer has the id %" PRIu64, id);
+    if (!status) {
+        trl_peer_hold(peer);
+        *out = peer;
+    }
+    return trl_leave_with_handle(node, status);
+}
+
+static bool has_ended(const void *peer)
+{
+    return ((const struct trl_peer *)peer)->state == TRL_PEER_ENDED;
+}
+
+void trl_peer_disconnect(trl_peer *peer)
+{
+    struct trl_node *node = peer ? trl_node_of(peer->core) : NULL;
+    if (!node || trl_enter(node))
+        return;
+    trl_peer_leave(peer);
+    trl_wait(node, has_ended, peer, TRL_FOREVER);
+    trl_leave(node, TRL_OK);
+}
+
+void trl_peer_release(trl_peer *peer)
+{
+    struct trl_node *node = peer ? trl_node_of(peer->core) : NULL;
+    if (!node || trl_enter(node))
+        return;
+    trl_peer_drop(peer);
+    trl_leave_released(node);
+}

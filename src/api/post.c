@@ -1,0 +1,146 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Posting ops: transfers, notifications and messages. */
+#include "api/node.h"
+
+/* A longer list is merged before the lock is taken. */
+#define LOCKED_BLOCKS_MAX 65536
+/* Larger ops gain nothing from sharing a packet. */
+#define BURST_SIZE_MAX (64 * TRL_KIB)
+/* The coarse clock's lag is lost in a default deadline as far off as this. */
+#define COARSE_TIMEOUT_MIN (10 * TRL_SEC)
+
+static inline int begin(struct trl_node *node, const struct trl_op_opts *given,
+                        struct trl_op_opts *opts)
+{
+    struct trl_core *core = &node->core;
+    int status = trl_import(trl_op_opts, opts, given);
+    if (trl_likely(!status))
+        status = trl_enter_briefly(node);
+    if (trl_unlikely(status))
+        return status;
+    bool coarse = opts->timeout_ns <= 0 && core->settings.timeout >= COARSE_TIMEOUT_MIN;
+    int64_t now = coarse ? trl_now_coarse() : trl_now();
+    core->now = now > core->now ? now : core->now;
+    return TRL_OK;
+}
+
+static inline int finish(struct trl_node *node, int status, bool small, struct trl_op **handle)
+{
+    if (!trl_list_empty(&node->core.dirty))
+        node->burst = small ? node->burst + 1 : 0;
+    node->refs += !status && handle;
+    return trl_leave(node, status);
+}
+
+static int post(struct trl_peer *peer, enum trl_op_type type, const struct trl_transfer *transfer,
+                const struct trl_op_opts *given, struct trl_op **op)
+{
+    struct trl_node *node = trl_node_of(peer->core);
+    struct trl_op_opts opts;
+    int status = begin(node, given, &opts);
+    if (trl_unlikely(status))
+        return status;
+    status = trl_transfer_post(peer, type, transfer, &opts, op);
+    return finish(node, status, trl_list_empty(&peer->ready[1]), op);
+}
+
+static int post_transfer(struct trl_peer *peer, enum trl_op_type type,
+                         const struct trl_transfer *given, const struct trl_op_opts *opts,
+                         struct trl_op **op)
+{
+    struct trl_transfer transfer;
+    int status = trl_import(trl_transfer, &transfer, given);
+    if (trl_unlikely(status))
+        return status;
+    if (trl_likely(transfer.block_count <= LOCKED_BLOCKS_MAX) || transfer.plan)
+        return post(peer, type, &transfer, opts, op);
+    status = trl_plan_make(NULL, transfer.blocks, transfer.block_count, &transfer.plan);
+    if (status)
+        return status;
+    transfer.blocks = NULL;
+    transfer.block_count = 0;
+    status = post(peer, type, &transfer, opts, op);
+    trl_plan_unref(NULL, transfer.plan);
+    return status;
+}
+
+int trl_write(trl_peer *peer, const struct trl_transfer *transfer, const struct trl_op_opts *opts,
+              trl_op **op)
+{
+    if (trl_unlikely(!peer || !transfer))
+        return trl_fail_null("the peer and the transfer");
+    return post_transfer(peer, TRL_OP_WRITE, transfer, opts, op);
+}
+
+int trl_read(trl_peer *peer, const struct trl_transfer *transfer, const struct trl_op_opts *opts,
+             trl_op **op)
+{
+    if (trl_unlikely(!peer || !transfer))
+        return trl_fail_null("the peer and the transfer");
+    return post_transfer(peer, TRL_OP_READ, transfer, opts, op);
+}
+
+int trl_notify(trl_peer *peer, const void *payload, size_t size, const struct trl_op_opts *opts,
+               trl_op **op)
+{
+    struct trl_transfer transfer = TRL_INIT(trl_transfer, .notify = payload, .notify_size = size);
+    return peer ? post(peer, TRL_OP_NOTIFY, &transfer, opts, op) : trl_fail_null("the peer");
+}
+
+int trl_plan_create(const struct trl_block *blocks, size_t count, trl_plan **plan)
+{
+    return plan ? trl_plan_make(NULL, blocks, count, plan) : trl_fail_null("the result");
+}
+
+void trl_plan_release(trl_plan *plan)
+{
+    if (plan)
+        trl_plan_unref(NULL, plan);
+}
+
+int trl_channel_open(trl_peer *peer, uint64_t id, trl_channel **channel)
+{
+    if (!peer || !channel)
+        return trl_fail_null("the peer and the result");
+    struct trl_node *node = trl_node_of(peer->core);
+    int status = trl_enter(node);
+    return status ? status : trl_leave_with_handle(node, trl_channel_claim(peer, id, channel));
+}
+
+void trl_channel_close(trl_channel *channel)
+{
+    struct trl_node *node = channel ? trl_node_of(channel->peer->core) : NULL;
+    if (!node || trl_enter(node))
+        return;
+    trl_channel_drop(channel);
+    trl_leave_released(node);
+}
+
+int trl_send(trl_channel *channel, uint64_t tag, trl_region *region, const void *data,
+             uint64_t size, const struct trl_op_opts *given, trl_op **op)
+{
+    if (trl_unlikely(!channel))
+        return trl_fail_null("the channel");
+    struct trl_node *node = trl_node_of(channel->peer->core);
+    struct trl_op_opts opts;
+    int status = begin(node, given, &opts);
+    if (trl_unlikely(status))
+        return status;
+    status = trl_send_post(channel, tag, region, data, size, &opts, op);
+    return finish(node, status, size <= BURST_SIZE_MAX, op);
+}
+
+int trl_recv(trl_channel *channel, uint64_t tag, trl_region *region, void *data, uint64_t capacity,
+             const struct trl_op_opts *given, trl_op **op)
+{
+    if (trl_unlikely(!channel))
+        return trl_fail_null("the channel");
+    struct trl_node *node = trl_node_of(channel->peer->core);
+    struct trl_op_opts opts;
+    int status = begin(node, given, &opts);
+    if (trl_unlikely(status))
+        return status;
+    status = trl_recv_post(channel, tag, region, data, capacity, &opts, op);
+    node->refs += !status && op;
+    return trl_leave(node, status);
+}

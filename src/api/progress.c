@@ -1,0 +1,270 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * Who drives the rails. A thread that waits does it itself, so a small message costs no hand-off.
+ * Further waiters sleep until their condition holds or the driver leaves. The progress thread
+ * drives when nobody else does, and naps while the user's threads keep polling.
+ */
+#include <sched.h>
+
+#include "api/node.h"
+
+#define NAP TRL_MSEC
+#define POLLS_PER_NAP 8 /* fewer than this, and the user's threads are not keeping up the service */
+#define DISPATCH_EVERY (50 * TRL_USEC)
+#define YIELD_AFTER (10 * TRL_USEC)
+/* A device announces nothing, so it is polled: flat out at first, and then ever more rarely. */
+#define DEVICE_SPIN (2 * TRL_MSEC)
+#define DEVICE_PAUSE_SHARE 32
+/* The first posts in a row go out at once. The rest wait for a poll, and share packets. */
+#define BURST_EAGER 4
+#define BURST_MAX 256
+
+struct trl_waiter {
+    struct trl_list entry;
+    trl_condition_fn *condition;
+    const void *subject;
+    pthread_cond_t *wakeup; /* while it follows */
+    bool asleep;            /* as the driver, perhaps on the loop */
+};
+
+static void spread_news(struct trl_node *node)
+{
+    node->core.news = false;
+    trl_list_each (waiter, &node->waiters, struct trl_waiter, entry) {
+        if (!waiter->condition(waiter->subject))
+            continue;
+        if (waiter->wakeup)
+            pthread_cond_signal(waiter->wakeup);
+        else if (node->sleepers && waiter->asleep)
+            trl_loop_wake(&node->loop);
+    }
+}
+
+static int turn(struct trl_node *node)
+{
+    struct trl_core *core = &node->core;
+    int events = 0;
+    node->burst = 0;
+    if (!trl_list_empty(&core->dirty))
+        trl_core_settle(core);
+    if (core->now - node->dispatched_at >= DISPATCH_EVERY && !node->halted) {
+        node->dispatched_at = core->now;
+        events = trl_loop_dispatch(&node->loop);
+    }
+    events += trl_core_poll(core);
+    trl_core_settle(core);
+    if (core->news)
+        spread_news(node);
+    return events;
+}
+
+void trl_progress_publish(struct trl_node *node)
+{
+    struct trl_core *core = &node->core;
+    if (trl_unlikely(node->burst >= BURST_MAX)) {
+        node->polls += POLLS_PER_NAP;
+        core->now = trl_now();
+        turn(node);
+        node->burst = BURST_EAGER;
+    }
+    bool deferring = node->burst > BURST_EAGER && !core->urgent;
+    if (!deferring)
+        trl_core_settle(core);
+    if (core->news)
+        spread_news(node);
+    if (trl_unlikely(node->sleepers) && atomic_load(&node->loop.sleeping) &&
+        (deferring || trl_timers_next(&core->timers) < node->sleep_until ||
+         trl_core_arm(core) == TRL_RAIL_BUSY))
+        trl_loop_wake(&node->loop);
+}
+
+static void give_way(struct trl_node *node, bool yield)
+{
+    pthread_mutex_unlock(&node->mutex);
+    for (int i = 0; i < 100 && atomic_load_explicit(&node->contenders, memory_order_relaxed); i++)
+        trl_cpu_relax();
+    if (yield || atomic_load_explicit(&node->contenders, memory_order_relaxed))
+        sched_yield();
+    trl_lock(node);
+}
+
+static void sleep_on_loop(struct trl_node *node, int64_t idle, int64_t until)
+{
+    struct trl_core *core = &node->core;
+    until = trl_sooner(until, trl_timers_next(&core->timers));
+    trl_loop_announce(&node->loop, true);
+    bool busy = trl_core_arm(core) == TRL_RAIL_BUSY;
+    if (busy && idle < DEVICE_SPIN) {
+        trl_loop_announce(&node->loop, node->sleepers != 0);
+        give_way(node, true);
+        return;
+    }
+    if (busy)
+        until = trl_sooner(until, core->now + trl_sooner(idle / DEVICE_PAUSE_SHARE, NAP));
+    int64_t timeout = until > core->now ? until - core->now : 0;
+    node->sleep_until = node->sleepers++ && node->sleep_until > until ? node->sleep_until : until;
+    pthread_mutex_unlock(&node->mutex);
+    trl_loop_sleep(&node->loop, timeout);
+    trl_lock(node);
+    if (!--node->sleepers)
+        trl_loop_announce(&node->loop, false);
+    node->dispatched_at = 0;
+}
+
+/* Between two turns. `idle` is how long nothing has happened. */
+static void rest(struct trl_node *node, int64_t idle, int64_t until)
+{
+    if (idle && (idle >= node->core.settings.spin || trl_core_offloaded(&node->core)))
+        sleep_on_loop(node, idle, until);
+    else if (idle >= YIELD_AFTER || atomic_load_explicit(&node->contenders, memory_order_relaxed))
+        give_way(node, idle >= YIELD_AFTER);
+    node->core.now = trl_now();
+}
+
+static void deliver_logs(struct trl_node *node)
+{
+    pthread_mutex_unlock(&node->mutex);
+    trl_log_deliver();
+    trl_lock(node);
+    node->core.now = trl_now();
+}
+
+static bool logs_pending(void)
+{
+    return atomic_load_explicit(&trl_log_pending, memory_order_relaxed);
+}
+
+static struct trl_waiter *first_follower(struct trl_node *node)
+{
+    trl_list_each (waiter, &node->waiters, struct trl_waiter, entry)
+        if (waiter->wakeup)
+            return waiter;
+    return NULL;
+}
+
+static void find_driver(struct trl_node *node)
+{
+    struct trl_waiter *follower = first_follower(node);
+    if (follower)
+        pthread_cond_signal(follower->wakeup);
+    if (node->parked)
+        pthread_cond_signal(&node->nap);
+    node->parked = false;
+}
+
+static void drive(struct trl_node *node, struct trl_waiter *self, int64_t until)
+{
+    struct trl_core *core = &node->core;
+    node->driver = self;
+    for (int64_t active_at = core->now;;) {
+        node->polls++;
+        if (turn(node))
+            active_at = core->now;
+        if (self->condition(self->subject) || core->now >= until || logs_pending())
+            break;
+        self->asleep = true;
+        rest(node, core->now - active_at, until);
+        self->asleep = false;
+        if (self->condition(self->subject))
+            break;
+    }
+    node->driver = NULL;
+}
+
+static void follow(struct trl_node *node, struct trl_waiter *self, int64_t until)
+{
+    pthread_cond_t wakeup;
+    node->burst = 0;
+    trl_progress_publish(node);
+    if (self->condition(self->subject))
+        return;
+    trl_cond_init(&wakeup);
+    self->wakeup = &wakeup;
+    trl_cond_wait(node, &wakeup, until);
+    self->wakeup = NULL;
+    pthread_cond_destroy(&wakeup);
+}
+
+int trl_wait(struct trl_node *node, trl_condition_fn *condition, const void *subject,
+             int64_t timeout_ns)
+{
+    struct trl_core *core = &node->core;
+    if (trl_unlikely(timeout_ns < TRL_FOREVER))
+        return trl_fail(TRL_EINVAL, "the timeout is negative; use 0, a duration or TRL_FOREVER");
+    if (condition(subject))
+        return TRL_OK;
+    int status = trl_likely(node->started) || core->stopped ? TRL_OK : trl_progress_start(node);
+    if (status)
+        return status;
+    core->now = trl_now();
+    if (!timeout_ns) {
+        node->polls++;
+        turn(node);
+        return condition(subject) ? TRL_OK : TRL_EAGAIN;
+    }
+
+    bool forever = timeout_ns == TRL_FOREVER || timeout_ns >= TRL_NEVER - core->now;
+    int64_t until = forever ? TRL_NEVER : core->now + timeout_ns;
+    struct trl_waiter self = {.condition = condition, .subject = subject};
+    trl_list_append(&node->waiters, &self.entry);
+    do {
+        if (node->driver)
+            follow(node, &self, until);
+        else
+            drive(node, &self, until);
+        if (trl_unlikely(logs_pending())) {
+            find_driver(node);
+            deliver_logs(node);
+        }
+    } while (!condition(subject) && core->now < until);
+    trl_list_remove(&self.entry);
+    if (!node->driver)
+        find_driver(node);
+    if (trl_unlikely(node->halted))
+        pthread_cond_broadcast(&node->changed);
+    return condition(subject) ? TRL_OK : TRL_EAGAIN;
+}
+
+/* Returns when the user's threads may have stopped driving. */
+static void stand_by(struct trl_node *node, uint64_t *polls)
+{
+    node->parked = node->driver && node->polls == *polls;
+    *polls = node->polls;
+    trl_cond_wait(node, &node->nap, node->parked ? TRL_NEVER : node->core.now + NAP);
+    node->parked = false;
+}
+
+static void *serve(void *argument)
+{
+    struct trl_node *node = argument;
+    struct trl_core *core = &node->core;
+    uint64_t polls = 0;
+    trl_lock(node);
+    for (int64_t active_at = core->now = trl_now(); !node->halted;) {
+        if (!node->driver && turn(node))
+            active_at = core->now;
+        if (logs_pending())
+            deliver_logs(node);
+        else if (node->driver || node->polls - polls >= POLLS_PER_NAP)
+            stand_by(node, &polls);
+        else
+            rest(node, core->now - active_at, TRL_NEVER);
+    }
+    node->thread_running = false;
+    pthread_cond_broadcast(&node->changed);
+    trl_leave_released(node);
+    return NULL;
+}
+
+int trl_progress_start(struct trl_node *node)
+{
+    int status = trl_core_check(&node->core);
+    if (status || node->started)
+        return status;
+    status = trl_thread_start(&node->thread, "trl-progress", serve, node);
+    if (!status) {
+        node->started = node->thread_running = true;
+        node->refs++;
+    }
+    return status;
+}
