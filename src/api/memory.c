@@ -22,7 +22,8 @@ static int read_options(const struct trl_region_opts *given, struct request *req
     if (status)
         return status;
     if (opts.flags & ~(uint32_t)REGION_FLAGS)
-        return trl_fail(TRL_EINVAL, "unknown region flags %#x; this library may be too old for them",
+        return trl_fail(TRL_EINVAL,
+                        "unknown region flags %#x; this library may be too old for them",
                         opts.flags & ~(uint32_t)REGION_FLAGS);
     *request = (struct request){.flags = opts.flags, .names_device = opts.device != NULL};
     return opts.device ? trl_device_parse(opts.device, &request->device) : TRL_OK;
@@ -57,7 +58,8 @@ static int register_arena(struct trl_node *node, void *addr, uint64_t size,
         status = check_device(request, &mem);
     if (!status) {
         mem.read_only |= (request->flags & TRL_REGION_READ_ONLY) != 0;
-        status = trl_arena_create(&node->core, &mem, request->flags & TRL_REGION_NO_PIN, true, arena);
+        status =
+            trl_arena_create(&node->core, &mem, request->flags & TRL_REGION_NO_PIN, true, arena);
     }
     trl_step_in(node);
     if (!status)
@@ -90,7 +92,8 @@ int trl_region_register(trl_node *node, void *addr, uint64_t size,
                         const struct trl_region_opts *opts, trl_region **region)
 {
     struct request request;
-    int status = node && region ? check_range(addr, size) : trl_fail_null("the node and the result");
+    int status =
+        node && region ? check_range(addr, size) : trl_fail_null("the node and the result");
     if (!status)
         status = read_options(opts, &request);
     if (!status)
@@ -131,8 +134,9 @@ static int allocate(struct trl_node *node, uint64_t size, const struct request *
         status = trl_region_take(core, request->device, size, request->flags, &slab_size, region);
         if (status != TRL_EAGAIN)
             return status;
-        status = add_slab(node, request,
-                          short_of_memory ? trl_round_up(trl_max(size, 1), 2 * TRL_MIB) : slab_size);
+        status =
+            add_slab(node, request,
+                     short_of_memory ? trl_round_up(trl_max(size, 1), 2 * TRL_MIB) : slab_size);
         /* What the pools keep in reserve must not be the reason for a failure. */
         if ((status == TRL_ENOMEM || status == TRL_ELIMIT) && !short_of_memory) {
             short_of_memory = true;
@@ -193,8 +197,8 @@ static int copy(struct trl_region *region, uint64_t offset, void *host, uint64_t
         return trl_leave(node, status);
     view.arena->refs++;
     trl_step_out(node);
-    status =
-        store ? trl_view_store(&view, offset, host, size) : trl_view_load(&view, offset, host, size);
+    status = store ? trl_view_store(&view, offset, host, size)
+                   : trl_view_load(&view, offset, host, size);
     trl_step_in(node);
     trl_arena_unref(&node->core, view.arena);
     return trl_leave(node, status);

@@ -55,7 +55,8 @@ static int dial(struct trl_node *node, const char *address, int64_t timeout, str
     }
     status = trl_progress_start(node);
     if (!status)
-        status = trl_peer_create(&node->core, true, name, forever ? TRL_NEVER : began + timeout, out);
+        status =
+            trl_peer_create(&node->core, true, name, forever ? TRL_NEVER : began + timeout, out);
     if (status) {
         free(line);
         trl_leave(node, status);

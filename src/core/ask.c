@@ -33,7 +33,8 @@ static void write_blocks(const struct trl_piece *piece, char *to)
     uint64_t packed = 0;
     for (uint32_t i = 0; i < piece->count; i++) {
         const struct trl_block *block = &piece->blocks[i];
-        struct trl_block theirs = {block->remote, piece->chunk ? packed : block->local, block->size};
+        struct trl_block theirs = {block->remote, piece->chunk ? packed : block->local,
+                                   block->size};
         memcpy(to + i * sizeof(theirs), &theirs, sizeof(theirs));
         packed += block->size;
     }

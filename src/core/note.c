@@ -45,9 +45,10 @@ int trl_note_take(struct trl_core *core, void *payload, size_t capacity, uint64_
         return TRL_EAGAIN;
     size_t size = note->size;
     if (size > capacity)
-        return trl_fail(TRL_ETOOBIG,
-                        "the notification has %zu bytes and the buffer %zu; TRL_NOTIFY_MAX fits any",
-                        size, capacity);
+        return trl_fail(
+            TRL_ETOOBIG,
+            "the notification has %zu bytes and the buffer %zu; TRL_NOTIFY_MAX fits any", size,
+            capacity);
     if (size)
         memcpy(payload, note->payload, size);
     if (peer_id)

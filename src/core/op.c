@@ -51,7 +51,8 @@ static int check_options(const struct trl_peer *peer, enum trl_op_type type,
         return trl_fail(TRL_EINVAL, "unknown op flags %#x; this library may be too old for them",
                         opts->flags & ~(uint32_t)OP_FLAGS);
     if (trl_unlikely(type == TRL_OP_RECV && opts->flags & TRL_OP_CHECKSUM))
-        return trl_fail(TRL_EINVAL, "the flag TRL_OP_CHECKSUM belongs on the send, not the receive");
+        return trl_fail(TRL_EINVAL,
+                        "the flag TRL_OP_CHECKSUM belongs on the send, not the receive");
     if (trl_unlikely(opts->timeout_ns < TRL_FOREVER))
         return trl_fail(TRL_EINVAL, "the timeout is negative; use 0 or TRL_FOREVER");
     if (trl_unlikely(opts->queue && opts->queue->core != peer->core))

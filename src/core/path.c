@@ -225,9 +225,9 @@ void trl_path_take_signal(struct trl_peer *peer, const struct trl_packet *head,
                           const struct trl_signal *signal)
 {
     struct trl_path *path = &peer->paths[signal->path];
-    if (path->inbound_kind && (signal->epoch < path->inbound.epoch ||
-                               (signal->epoch == path->inbound.epoch &&
-                                path->inbound_kind == TRL_PACKET_CLOSED)))
+    if (path->inbound_kind &&
+        (signal->epoch < path->inbound.epoch ||
+         (signal->epoch == path->inbound.epoch && path->inbound_kind == TRL_PACKET_CLOSED)))
         return;
     path->inbound_kind = head->kind;
     path->inbound_seq = head->seq;

@@ -95,8 +95,8 @@ void trl_peer_doom(struct trl_peer *peer, int status)
 
 void trl_peer_violation(struct trl_peer *peer, const char *what)
 {
-    trl_peer_doom(peer, trl_fail(TRL_EPROTO, "%s %s; check that both ends run Tensorrail",
-                                 peer->name, what));
+    trl_peer_doom(
+        peer, trl_fail(TRL_EPROTO, "%s %s; check that both ends run Tensorrail", peer->name, what));
 }
 
 int trl_peer_check(const struct trl_peer *peer)
@@ -184,9 +184,9 @@ static void do_chores(struct trl_peer *peer)
     trl_paths_chores(peer);
     /* With no link left, there is no way to agree on a new one. */
     if (peer->control.proven && !peer->control.link && !peer->active)
-        trl_peer_doom(peer, trl_fail(peer->state == TRL_PEER_READY ? TRL_EPEERLOST : TRL_ECONNECT,
-                                     "lost the connection to %s: %s", peer->name,
-                                     peer->control.reason));
+        trl_peer_doom(peer,
+                      trl_fail(peer->state == TRL_PEER_READY ? TRL_EPEERLOST : TRL_ECONNECT,
+                               "lost the connection to %s: %s", peer->name, peer->control.reason));
     if (!peer->status)
         trl_pairing_review(peer);
     trl_health_arm(peer);

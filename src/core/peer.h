@@ -20,11 +20,11 @@ struct trl_path {
     enum trl_path_state state;
     uint32_t epoch;
     uint8_t index;
-    bool broken;   /* the link is to be closed */
-    bool fault;    /* because it failed, as far as this side knows */
-    bool faulted;  /* both sides agreed that it failed, and it has not been up since */
-    bool proven;   /* it has been up, so its pairing stays */
-    bool joined;   /* the dialler has had the answer */
+    bool broken;  /* the link is to be closed */
+    bool fault;   /* because it failed, as far as this side knows */
+    bool faulted; /* both sides agreed that it failed, and it has not been up since */
+    bool proven;  /* it has been up, so its pairing stays */
+    bool joined;  /* the dialler has had the answer */
     bool owes_ping, owes_pong;
 
     struct trl_list pieces;  /* ours, and those that we serve */

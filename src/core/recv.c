@@ -285,8 +285,10 @@ static void end_matched(struct trl_op *op, const struct trl_wire_send_end *end)
         unmatch(op, true);
         trl_recv_start(op);
     } else if (end->status == TRL_ECHECKSUM) {
-        trl_op_fail(op, trl_fail(TRL_ECHECKSUM, "the message from %s failed its checksum; the "
-                                                "network or a device damaged it", peer->name));
+        trl_op_fail(op, trl_fail(TRL_ECHECKSUM,
+                                 "the message from %s failed its checksum; the "
+                                 "network or a device damaged it",
+                                 peer->name));
     } else {
         trl_op_fail(op, trl_fail(TRL_ECANCELLED,
                                  "the receive was cancelled, since the send at %s ended midway: %s",

@@ -227,7 +227,8 @@ int trl_region_check(const struct trl_region *region, const struct trl_core *cor
     if (trl_unlikely(!region))
         return trl_fail(TRL_EINVAL, "the region is NULL; register or allocate one");
     if (trl_unlikely(region->core != core))
-        return trl_fail(TRL_EINVAL, "the region belongs to another node; register it with this one");
+        return trl_fail(TRL_EINVAL,
+                        "the region belongs to another node; register it with this one");
     if (trl_unlikely(!region->view.arena))
         return trl_fail(TRL_EINVAL, "the region's arena was removed or freed; release the region");
     if (trl_unlikely(write && region->read_only))

@@ -111,8 +111,8 @@ static void cut(struct trl_piece *piece, struct trl_cursor *from, uint64_t limit
     if (count)
         return;
     piece->bytes = trl_min(first->size - from->offset, limit);
-    piece->one = (struct trl_block){first->local + from->offset, first->remote + from->offset,
-                                    piece->bytes};
+    piece->one =
+        (struct trl_block){first->local + from->offset, first->remote + from->offset, piece->bytes};
     from->offset += piece->bytes;
     if (from->offset == first->size)
         *from = (struct trl_cursor){first + 1, from->end, 0};

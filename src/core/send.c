@@ -125,8 +125,9 @@ void trl_on_advert(struct trl_peer *peer, const struct trl_wire_advert *advert)
     if (!op)
         return;
     if (!advert->grant) {
-        trl_op_fail(op, trl_fail(TRL_ECANCELLED,
-                                 "the send was cancelled, since %s closed the channel", peer->name));
+        trl_op_fail(op,
+                    trl_fail(TRL_ECANCELLED, "the send was cancelled, since %s closed the channel",
+                             peer->name));
         return;
     }
     if (advert->kind >= TRL_MEM_KINDS || trl_map_get(&peer->leases, advert->grant)) {

@@ -88,9 +88,9 @@ static int grow(struct trl_core *core, struct trl_stock *stock)
     struct slab *slab = malloc(sizeof(*slab) + count * sizeof(slab->chunks[0]));
     if (!slab)
         return trl_fail_memory();
-    int status = trl_arena_allocate(core, (struct trl_device){TRL_MEM_HOST, 0},
-                                    trl_round_up(count * size, SLAB_UNIT), false, false,
-                                    &slab->arena);
+    int status =
+        trl_arena_allocate(core, (struct trl_device){TRL_MEM_HOST, 0},
+                           trl_round_up(count * size, SLAB_UNIT), false, false, &slab->arena);
     if (!status && slab->arena->refused && stock->count) {
         trl_arena_destroy(core, slab->arena);
         status = TRL_ELIMIT;
@@ -101,7 +101,8 @@ static int grow(struct trl_core *core, struct trl_stock *stock)
     }
     trl_list_append(&stock->slabs, &slab->entry);
     for (uint64_t i = 0; i < count; i++) {
-        slab->chunks[i].view = (struct trl_view){slab->arena, slab->arena->mem.addr + i * size, size};
+        slab->chunks[i].view =
+            (struct trl_view){slab->arena, slab->arena->mem.addr + i * size, size};
         trl_list_append(&stock->free, &slab->chunks[i].entry);
     }
     stock->count += count;

@@ -81,7 +81,7 @@ struct trl_work {
     uint32_t count;
     uint64_t bytes;
     struct trl_list entry; /* free for the rail's use, like `scratch` */
-    uint64_t scratch[10];
+    uint64_t scratch[12];
 };
 
 struct trl_upcalls {
