@@ -8,9 +8,3 @@ set_target_properties(tensorrail_cli PROPERTIES OUTPUT_NAME tensorrail)
 target_include_directories(tensorrail_cli PRIVATE .)
 target_link_libraries(tensorrail_cli PRIVATE tensorrail PkgConfig::jansson Threads::Threads)
 install(TARGETS tensorrail_cli)
-
-# The command links only once the library has its API.
-file(GLOB api CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/api/*.c)
-if(NOT api)
-  set_target_properties(tensorrail_cli PROPERTIES EXCLUDE_FROM_ALL ON)
-endif()
