@@ -1,0 +1,15 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Where a NIC sits, and how fast it is. */
+#pragma once
+
+#include "base/util.h"
+
+struct trl_nic {
+    uint64_t guid;
+    uint32_t speed_mbps;
+    char pci_path[256];
+};
+
+/* Finds the PCI device behind /sys/class/KIND/NAME, and for the kind "net" its speed too. Returns
+ * its NUMA node, or -1. What sysfs does not tell is left as it was. */
+int trl_nic_locate(struct trl_nic *nic, const char *kind, const char *name);
