@@ -12,15 +12,17 @@ struct trl_traffic {
     struct trl_rail_info rails[TRL_RAILS_MAX]; /* as last seen */
     uint64_t bytes[TRL_RAILS_MAX];             /* since the start */
     uint64_t total, staged;
-    char staging[640]; /* why bytes were staged, where known */
+    char staging[1100]; /* why bytes were staged, where known */
 };
 
 void trl_traffic_start(struct trl_traffic *traffic, trl_node *node, trl_peer *peer);
 /* The same, but counts from when the peer connected. */
 void trl_traffic_total(struct trl_traffic *traffic, trl_node *node, trl_peer *peer);
 void trl_traffic_update(struct trl_traffic *traffic);
+/* What a peer needs to know of a region to explain staging: "device" and "staging". */
+json_t *trl_traffic_describe(trl_region *region);
 /* Records why bytes were staged, if any were: from our region, and the peer's word on its own. */
-void trl_traffic_explain(struct trl_traffic *traffic, trl_region *region, const char *theirs);
+void trl_traffic_explain(struct trl_traffic *traffic, trl_region *region, const json_t *theirs);
 /* Why some rail cannot reach the region directly, or "". Valid until the next call. */
 const char *trl_traffic_obstacle(trl_region *region);
 

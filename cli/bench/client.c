@@ -111,10 +111,8 @@ static int check(struct client *client)
     json_t *answer = trl_talk_ask(&client->talk, json_pack("{s:s}", "ask", "check"));
     if (!answer)
         return -1;
-    char theirs[256];
-    trl_json_field(theirs, sizeof(theirs), answer, "staging");
+    trl_traffic_explain(&client->traffic, trl_end_region(&client->end), answer);
     json_decref(answer);
-    trl_traffic_explain(&client->traffic, trl_end_region(&client->end), theirs);
     return 0;
 }
 

@@ -65,8 +65,7 @@ static json_t *answer(struct listener *listener, json_t *request)
     if (strcmp(question, "check") || !end->spec.workload)
         trl_cli_set_error("it did not expect the request \"%.40s\"", question);
     else if (!trl_end_check(end))
-        return json_pack("{s:o}", "staging",
-                         trl_json_text(trl_traffic_obstacle(trl_end_region(end))));
+        return trl_traffic_describe(trl_end_region(end));
     return NULL;
 }
 

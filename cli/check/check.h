@@ -73,7 +73,7 @@ struct trl_trial {
     uint64_t seed;       /* the last that was used */
     uint8_t *model[TRL_SIDES];
     struct trl_loan loan; /* reads and writes the whole span; it is grant 0 */
-    char staging[256];    /* why some rail cannot reach the far buffer */
+    json_t *far_memory;   /* as trl_traffic_describe gives it */
     bool asked;           /* the far site owes an answer */
     struct trl_outcome outcome;
 };

@@ -77,7 +77,7 @@ static json_t *on_open(struct trl_site *site, const json_t *request, struct trl_
     status = trl_channel_open(site->talk.peer, number(request, "channel"), &site->channel);
     if (trl_cli_try(status, "cannot open a channel"))
         return NULL;
-    return json_pack("{s:o}", "staging", trl_json_text(trl_traffic_obstacle(site->region)));
+    return trl_traffic_describe(site->region);
 }
 
 static json_t *on_close(struct trl_site *site, const json_t *request, struct trl_range range)

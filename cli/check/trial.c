@@ -201,7 +201,7 @@ static int set_up(struct trl_trial *trial, const struct trl_check *check)
         if (trl_trial_ask(trial, side, trl_json_with(request, "channel", trial->seed), &answer))
             return -1;
         if (side == TRL_FAR)
-            trl_json_field(trial->staging, sizeof(trial->staging), answer, "staging");
+            trial->far_memory = json_incref(answer);
         json_decref(answer);
         trial->model[side] = trl_cli_alloc(whole(trial).size, 1);
         if (!trial->model[side])
@@ -226,6 +226,7 @@ void trl_trial_run(struct trl_trial *trial, const struct trl_check *check)
     trl_site_clear(trial->site);
     if (!trial->site->lost)
         trl_trial_ask(trial, TRL_FAR, trl_trial_request("close", whole(trial)), NULL);
+    json_decref(trial->far_memory);
     free(trial->model[TRL_NEAR]);
     free(trial->model[TRL_FAR]);
 }

@@ -25,7 +25,7 @@ enum trl_model_question trl_manifest_question(const char *request, size_t size)
 }
 
 char *trl_manifest_encode(const struct trl_model *model, trl_grant *const *grants,
-                          const char *staging)
+                          const char *device, const char *staging)
 {
     json_t *files = json_array();
     for (size_t i = 0; i < model->count; i++) {
@@ -40,8 +40,9 @@ char *trl_manifest_encode(const struct trl_model *model, trl_grant *const *grant
                                                trl_ticket_to_json(grants[i])));
     }
     bool whole = json_array_size(files) == model->count;
-    json_t *json = json_pack("{s:i, s:b, s:o, s:o}", "version", trl_model_service.version, "folder",
-                             model->folder, "staging", trl_json_text(staging), "files", files);
+    json_t *json = json_pack("{s:i, s:b, s:s, s:o, s:o}", "version", trl_model_service.version,
+                             "folder", model->folder, "device", device, "staging",
+                             trl_json_text(staging), "files", files);
     char *text = whole ? json_dumps(json, JSON_COMPACT) : NULL;
     json_decref(json);
     if (!text)
@@ -80,8 +81,8 @@ static int decode(struct trl_manifest *manifest)
 {
     int version, folder;
     json_t *files;
-    if (json_unpack(manifest->json, "{s:i, s:b, s?s, s:o}", "version", &version, "folder", &folder,
-                    "staging", &manifest->staging, "files", &files) ||
+    if (json_unpack(manifest->json, "{s:i, s:b, s:o}", "version", &version, "folder", &folder,
+                    "files", &files) ||
         version != trl_model_service.version)
         return trl_cli_fail("it is not of version %d", trl_model_service.version);
     size_t count = json_array_size(files);
@@ -103,7 +104,7 @@ static int decode(struct trl_manifest *manifest)
 
 int trl_manifest_fetch(const struct trl_talk *talk, struct trl_manifest *manifest)
 {
-    *manifest = (struct trl_manifest){.staging = ""};
+    *manifest = (struct trl_manifest){0};
     manifest->json = trl_talk_ask(talk, json_pack("{s:s}", "ask", "manifest"));
     if (!manifest->json)
         return -1;

@@ -16,7 +16,6 @@ struct trl_manifest_file {
 
 struct trl_manifest {
     bool folder;
-    const char *staging; /* why the server's memory is staged on some rail, or "" */
     struct trl_manifest_file *files;
     size_t count;
     json_t *json; /* holds the strings */
@@ -33,7 +32,7 @@ enum trl_model_question {
 enum trl_model_question trl_manifest_question(const char *request, size_t size);
 /* The answer to TRL_ASK_MANIFEST, to be freed. `grants` has one for each file. */
 char *trl_manifest_encode(const struct trl_model *model, trl_grant *const *grants,
-                          const char *staging);
+                          const char *device, const char *staging);
 #define TRL_MANIFEST_CONFIRMED "{\"unchanged\":true}"
 
 /* The client's side. Every file name is safe to create. Free the manifest even if this fails. */

@@ -138,7 +138,8 @@ static int start(struct server *server, const struct trl_options *options)
         trl_session_open(options, &server->node) || trl_store_open(store, server->node, options) ||
         trl_cli_try(trl_queue_create(server->node, &server->queue), "cannot make a queue"))
         return -1;
-    server->manifest = trl_manifest_encode(&store->model, store->grants, store->staging);
+    server->manifest =
+        trl_manifest_encode(&store->model, store->grants, options->device, store->staging);
     if (!server->manifest || trl_session_announce(server->node))
         return -1;
     describe(store, options);

@@ -18,11 +18,13 @@ from harness import (
     MIB,
     PATIENCE,
     contents,
+    entry,
     in_namespace,
     layers,
     metadata,
     proc_number,
     pull,
+    raw,
     refused,
     run,
     tree,
@@ -93,8 +95,21 @@ def test_every_kind_of_memory(serve, model, out, source, device, rail):
     summary = pull(address, "-o", out / "copy", "--device", device, "--rails", rail)
     assert tree(out) == {"copy": model.read_bytes()}
     assert bool(summary["staged_bytes"]) == bool(summary["staged_reason"])
-    if rail == "tcp" and device == "emulated":
-        assert summary["staged_bytes"] > 0
+    gpus = (device == "emulated") + ("emulated" in source)
+    if rail == "tcp":
+        assert summary["staged_reason"] == ("TCP reaches only host memory" if gpus else None)
+    elif gpus == 1:
+        assert "between host and GPU" in summary["staged_reason"]
+
+
+def test_the_cure_for_forbidden_ptrace_works(serve, model, monkeypatch):
+    monkeypatch.setenv("TENSORRAIL_SHM_PTRACE", "0")
+    assert "--memory pool" in pull(serve(model).address)["staged_reason"]
+    assert pull(serve(model, "--memory", "pool").address)["staged_bytes"] == 0
+
+
+def test_an_address_with_white_space_around_it(serve, model):
+    assert pull(f" {serve(model).address}\r\n")["tensors"] == 18
 
 
 @pytest.mark.parametrize("rail", RAILS)
@@ -318,6 +333,19 @@ def test_a_model_larger_than_memory(listen, big, tmp_path):
     server = listen(*args, BIN, "serve", big, "--rails=tcp", program=program, cwd=tmp_path)
     assert pull(server.address)["bytes"] == 512 * MIB
     until(lambda: proc_number(server.pid, "status", "RssFile") < 100 * 1024)
+
+
+@pytest.mark.parametrize("rail", RAILS)
+def test_a_tensor_a_terabyte_into_its_file(serve, tmp_path, out, rail):
+    hole, source = 1 << 40, tmp_path / "source"
+    tensors = {"hole": entry("U8", [hole], 0, hole), "last": entry("U8", [4], hole, hole + 4)}
+    with source.open("wb") as file:
+        file.write(raw(tensors))
+        file.seek(hole, os.SEEK_CUR)
+        file.write(b"tail")
+    pull(serve(source, "--rails", rail).address, "-o", out / "copy", "--only", "last")
+    source.unlink()
+    assert contents(out / "copy") == {"last": ("U8", [4], b"tail")}
 
 
 def test_progress_shows_on_a_terminal(serve, spawn, model):
