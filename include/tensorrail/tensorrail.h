@@ -105,6 +105,8 @@ struct trl_node_opts {
     const char *rails;    /* "auto" or a list; default TENSORRAIL_RAILS, then "auto" */
     const char *secret;   /* replaces the address's token; default TENSORRAIL_SECRET */
     const char *settings; /* "name=value name=value", over the TENSORRAIL_* variables */
+    /* "cuda:N": of the NICs that "auto" finds, use only those nearest this GPU. Default: all. */
+    const char *near;
 };
 
 /* Binds the address and opens the rails. Peers that come before the start wait for it. */
@@ -140,6 +142,10 @@ struct trl_rail_info {
     char name[64];           /* as in a rail list: "shm", "tcp", "verbs:mlx5_0:1" */
     char detail[192];        /* the device and how it is used */
     char reason[256];
+    uint64_t guid;       /* of the NIC; 0 if unknown */
+    uint32_t speed_mbps; /* of its link; 0 if unknown */
+    int32_t numa_node;   /* -1 if unknown */
+    char pci_path[256];  /* its folder in sysfs; empty if it has none */
 };
 
 /* Rails are numbered from 0, best kind first, unusable ones included. */
@@ -228,6 +234,7 @@ struct trl_device_info {
     char device[32];  /* "cuda:0" */
     char model[96];   /* the product's name */
     char detail[192]; /* PCI address, dma-buf support, whether RDMA writes need a flush */
+    char pci[32];     /* "0000:3b:00.0" */
 };
 /* The number of GPUs, or an error that says why there is none. Loads the driver. */
 TRL_API int trl_device_count(void);

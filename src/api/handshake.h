@@ -23,7 +23,7 @@ int trl_credential_make(struct trl_credential *credential, bool secret, const ch
 void trl_handshake_dial(struct trl_peer *peer);
 void trl_handshake_redial(struct trl_peer *peer);
 void trl_handshake_part(struct trl_peer *peer);
-void trl_handshake_answer(void *node, int fd, const struct trl_greeting *greeting);
+void trl_handshake_answer(void *context, int fd, const struct trl_greeting *greeting);
 void trl_handshake_drop_callers(struct trl_node *node);
 
 /* control.c. Takes over the socket, even if it fails. */

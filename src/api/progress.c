@@ -9,9 +9,8 @@
 #include "api/node.h"
 
 #define NAP TRL_MSEC
-#define POLLS_PER_NAP                                                                              \
-    8 /* fewer than this, and the user's threads are not keeping up the service                    \
-       */
+/* Fewer than this, and the user's threads are not keeping up the service. */
+#define POLLS_PER_NAP 8
 #define DISPATCH_EVERY (50 * TRL_USEC)
 #define YIELD_AFTER (10 * TRL_USEC)
 /* A device announces nothing, so it is polled: flat out at first, and then ever more rarely. */

@@ -129,6 +129,12 @@ static int describe(struct trl_node *node, struct trl_peer *peer, int index,
     snprintf(info.name, sizeof(info.name), "%s", port->name);
     snprintf(info.detail, sizeof(info.detail), "%s", port->rail ? port->rail->detail : "");
     snprintf(info.reason, sizeof(info.reason), "%s", port->reason);
+    info.numa_node = port->rail ? port->rail->caps.numa_node : -1;
+    if (port->rail) {
+        info.guid = port->rail->nic.guid;
+        info.speed_mbps = port->rail->nic.speed_mbps;
+        snprintf(info.pci_path, sizeof(info.pci_path), "%s", port->rail->nic.pci_path);
+    }
     if (peer)
         trl_pairing_describe(peer, port, &info);
     trl_export(out, out->struct_size, &info, sizeof(info));

@@ -91,10 +91,11 @@ void trl_pairing_failed(struct trl_path *path)
 /* A worse type of rail is opened only when every better one has failed. */
 static bool wanted(const struct trl_peer *peer, const struct trl_path *path)
 {
-    if (!path->candidates || path->state != TRL_PATH_IDLE)
+    if (!path->port || !path->candidates || path->state != TRL_PATH_IDLE)
         return false;
     trl_each_path (other, peer)
-        if (other->candidates && !other->faulted && other->port->type < path->port->type)
+        if (other->candidates && !other->faulted &&
+            peer->core->ports[other->index].type < path->port->type)
             return false;
     return true;
 }

@@ -12,7 +12,7 @@ static int fail_range(const struct trl_op *op, const struct trl_transfer *transf
                       uint64_t end, uint64_t limit)
 {
     const char *what = local ? "region" : "grant";
-    for (size_t i = 0; i < transfer->block_count; i++) {
+    for (size_t i = 0; transfer->blocks && i < transfer->block_count; i++) {
         const struct trl_block *block = &transfer->blocks[i];
         uint64_t offset = local ? block->local : block->remote;
         if (!trl_within(offset, block->size, limit))

@@ -17,6 +17,7 @@
 
 #include "base/list.h"
 #include "base/net.h"
+#include "base/nic.h"
 #include "base/settings.h"
 #include "mem/mem.h"
 
@@ -28,6 +29,7 @@ struct trl_rail;
 enum trl_rail_type {
     TRL_RAIL_SHM = 10,
     TRL_RAIL_VERBS = 20,
+    TRL_RAIL_OFI = 30,
     TRL_RAIL_TCP = 40
 };
 
@@ -200,6 +202,7 @@ struct trl_rail {
     const struct trl_rail_env *env;
     struct trl_rail_caps caps;
     struct trl_blob address;
+    struct trl_nic nic; /* zeroed where nothing is known */
     /* Work that the rail's own threads are moving. While there is any, waiters leave them the
      * cores instead of spinning. Changed under the lock. */
     unsigned offloaded;
