@@ -10,8 +10,11 @@
 #include <openssl/crypto.h>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/os.h"
 #include "rail/tcp/link.h"
+
+#define LANE_RETRY TRL_SEC
 
 enum fit {
     FIT_ROUTED = 1,
@@ -83,6 +86,7 @@ static int open_lane(struct trl_tcp_link *link, unsigned socket)
     if (!link->lanes[socket])
         return trl_fail_memory();
     link->lanes[socket]->link = link;
+    link->lanes[socket]->ready = socket == TRL_TCP_NEAR; /* it queues until it has a socket */
     return TRL_OK;
 }
 
@@ -113,6 +117,13 @@ static void tune(int fd)
         setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, unpaced, sizeof(unpaced) - 1);
 }
 
+static void summon(struct trl_tcp_lane *lane, struct trl_tcp_frame *frame, unsigned socket)
+{
+    frame->header = (struct trl_tcp_header){.type = TRL_TCP_SUMMON, .imm = socket - TRL_TCP_BULK};
+    trl_tcp_lane_queue(lane, frame);
+    trl_tcp_lane_kick(lane);
+}
+
 /* Takes `fd`, whatever happens. */
 static int attach(struct trl_tcp_link *link, unsigned socket, int fd)
 {
@@ -125,6 +136,15 @@ static int attach(struct trl_tcp_link *link, unsigned socket, int fd)
     else
         trl_tcp_lane_attach(link->lanes[socket], fd);
     return status;
+}
+
+/* A socket could not be had. Only where upcalls are allowed. */
+static void go_without(struct trl_tcp_link *link, unsigned socket)
+{
+    if (socket < TRL_TCP_BULK)
+        trl_tcp_link_fail(link);
+    else
+        trl_tcp_postpone_lane(link, socket);
 }
 
 static int greet(const struct trl_tcp_link *link, unsigned socket, int fd)
@@ -162,7 +182,7 @@ static void dial_ready(struct trl_watch *watch, uint32_t events)
     if (status)
         trl_net_close(fd);
     if (status || attach(link, socket, fd))
-        trl_tcp_link_fail(link);
+        go_without(link, socket);
 }
 
 static int dial_start(struct trl_tcp_link *link, unsigned socket)
@@ -184,18 +204,46 @@ static int dial_start(struct trl_tcp_link *link, unsigned socket)
     return TRL_OK;
 }
 
-int trl_tcp_need_lane(struct trl_tcp_link *link, unsigned socket)
+static uint64_t bulk_bit(unsigned socket)
 {
+    return UINT64_C(1) << (socket - TRL_TCP_BULK) % TRL_TCP_BULK_MAX;
+}
+
+void trl_tcp_postpone_lane(struct trl_tcp_link *link, unsigned socket)
+{
+    trl_log(link->retry_at ? TRL_LOG_DEBUG : TRL_LOG_WARN,
+            "tcp: a link goes on with fewer streams, and slower: %s", trl_last_error());
+    link->retry_at = trl_now() + LANE_RETRY;
+    link->owed |= link->dials ? bulk_bit(socket) : 0;
     if (link->lanes[socket])
-        return TRL_OK;
-    int status = open_lane(link, socket);
-    if (status || link->dials)
-        return status ? status : dial_start(link, socket);
-    struct trl_tcp_frame *summons = &link->lanes[socket]->summons;
-    summons->header = (struct trl_tcp_header){.type = TRL_TCP_SUMMON, .imm = socket - TRL_TCP_BULK};
-    trl_tcp_lane_queue(link->lanes[TRL_TCP_NEAR], summons);
-    trl_tcp_lane_kick(link->lanes[TRL_TCP_NEAR]);
-    return TRL_OK;
+        trl_tcp_lane_close(link->lanes[socket]);
+    link->lanes[socket] = NULL;
+}
+
+void trl_tcp_want_lane(struct trl_tcp_link *link, unsigned socket)
+{
+    if (link->retry_at && trl_now() < link->retry_at)
+        return;
+    link->owed &= ~bulk_bit(socket);
+    if (link->lanes[socket])
+        return;
+    if (open_lane(link, socket) || (link->dials && dial_start(link, socket)))
+        trl_tcp_postpone_lane(link, socket);
+    else if (!link->dials)
+        summon(link->lanes[TRL_TCP_NEAR], &link->lanes[socket]->summons, socket);
+}
+
+static void admit(struct trl_tcp_link *link, unsigned socket, int fd)
+{
+    if (attach(link, socket, fd)) {
+        go_without(link, socket);
+        return;
+    }
+    link->claimed[socket] = true;
+    if (socket >= TRL_TCP_BULK) {
+        summon(link->lanes[socket], &link->lanes[socket]->welcome, socket);
+        trl_tcp_link_gain(link->lanes[socket]);
+    }
 }
 
 void trl_tcp_caller(void *context, int fd, const struct trl_greeting *greeting)
@@ -209,9 +257,7 @@ void trl_tcp_caller(void *context, int fd, const struct trl_greeting *greeting)
         if (link->broken || claim.socket >= TRL_TCP_BULK + link->bulk ||
             link->claimed[claim.socket])
             break;
-        link->claimed[claim.socket] = true;
-        if (attach(link, claim.socket, fd))
-            trl_tcp_link_fail(link);
+        admit(link, claim.socket, fd);
         return;
     }
     trl_net_close(fd);

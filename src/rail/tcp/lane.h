@@ -49,7 +49,8 @@ struct trl_tcp_lane {
     struct trl_tcp_link *link;
     unsigned works;
     uint64_t load; /* bytes of those works */
-    struct trl_tcp_frame summons;
+    bool ready;    /* it may take work; a bulk lane, once both sides have its socket */
+    struct trl_tcp_frame summons, welcome;
 
     /* Under the mail lock. */
     struct trl_list call_entry, news_entry;

@@ -27,6 +27,12 @@ void trl_tcp_link_fail(struct trl_tcp_link *link)
     rail->base.env->up->failed(&link->base, reason);
 }
 
+static void dial_owed(struct trl_tcp_link *link)
+{
+    for (uint64_t owed = link->owed; owed && !link->broken; owed &= owed - 1)
+        trl_tcp_want_lane(link, TRL_TCP_BULK + (unsigned)__builtin_ctzll(owed));
+}
+
 /* ---- Packets -------------------------------------------------------------------------------- */
 
 int trl_tcp_send(struct trl_link *base, const void *head, size_t head_size, const void *body,
@@ -77,6 +83,8 @@ void trl_tcp_packets_ready(struct trl_watch *watch, uint32_t events)
     struct trl_tcp_link *link = trl_container(watch, struct trl_tcp_link, packets);
     if (events & ~(uint32_t)EPOLLOUT)
         trl_tcp_read_packets(link);
+    if (trl_unlikely(link->owed)) /* the core's heartbeats serve as the timer */
+        dial_owed(link);
     if (!(events & EPOLLOUT) || link->broken)
         return;
     int status = trl_framer_flush(&link->framer, watch->fd);
@@ -90,26 +98,43 @@ void trl_tcp_packets_ready(struct trl_watch *watch, uint32_t events)
 
 /* ---- Work ----------------------------------------------------------------------------------- */
 
-/* The socket for the work, or TRL_TCP_PACKETS if none has room. Ties go to the first bulk stream,
- * so a link dials only as many as it keeps busy. */
-static unsigned choose_socket(const struct trl_tcp_link *link, const struct trl_work *work)
+/* The bulk stream for more work, or TRL_TCP_PACKETS. Ties go to the first, and the next is asked
+ * for when all are busy, so a link dials only as many as it keeps busy. */
+static unsigned choose_bulk(struct trl_tcp_link *link)
 {
-    const struct trl_tcp_lane *near = link->lanes[TRL_TCP_NEAR];
-    if (work->bytes <= NEAR_WORK_MAX && near->load < NEAR_LOAD_MAX)
-        return near->works < TRL_TCP_DEPTH ? TRL_TCP_NEAR : TRL_TCP_PACKETS;
-
-    unsigned best = TRL_TCP_PACKETS;
+    unsigned best = TRL_TCP_PACKETS, absent = TRL_TCP_PACKETS;
     uint64_t least = UINT64_MAX;
+    bool coming = false;
     for (unsigned socket = TRL_TCP_BULK; socket < TRL_TCP_BULK + link->bulk; socket++) {
         const struct trl_tcp_lane *lane = link->lanes[socket];
-        if (!lane || !lane->works)
+        if (!lane) {
+            absent = absent ? absent : socket;
+        } else if (!lane->ready) {
+            coming = true;
+        } else if (!lane->works) {
             return socket;
-        if (lane->works < TRL_TCP_DEPTH && lane->load < least) {
+        } else if (lane->works < TRL_TCP_DEPTH && lane->load < least) {
             best = socket;
             least = lane->load;
         }
     }
-    return best;
+    if (absent && !coming) {
+        trl_tcp_want_lane(link, absent);
+        coming = link->lanes[absent];
+    }
+    /* The backlog waits for a stream that is on its way, or the first would get all of it. */
+    return coming ? TRL_TCP_PACKETS : best;
+}
+
+/* The socket for the work, or TRL_TCP_PACKETS if none has room. */
+static unsigned choose_socket(struct trl_tcp_link *link, const struct trl_work *work)
+{
+    const struct trl_tcp_lane *near = link->lanes[TRL_TCP_NEAR];
+    if (work->bytes <= NEAR_WORK_MAX && near->load < NEAR_LOAD_MAX)
+        return near->works < TRL_TCP_DEPTH ? TRL_TCP_NEAR : TRL_TCP_PACKETS;
+    unsigned socket = choose_bulk(link);
+    /* With nothing in flight, a refusal would wait for a stream that may never come. */
+    return socket || link->works ? socket : TRL_TCP_NEAR;
 }
 
 int trl_tcp_post(struct trl_link *base, struct trl_work *const *work, int count)
@@ -121,10 +146,8 @@ int trl_tcp_post(struct trl_link *base, struct trl_work *const *work, int count)
         unsigned socket = choose_socket(link, work[taken]);
         if (socket == TRL_TCP_PACKETS)
             break;
-        int status = link->lanes[socket] ? TRL_OK : trl_tcp_need_lane(link, socket);
-        if (status)
-            return status;
         struct trl_tcp_lane *lane = link->lanes[socket];
+        link->works++;
         lane->works++;
         lane->load += work[taken]->bytes;
         base->rail->offloaded += lane->engine->threaded;
@@ -138,16 +161,44 @@ int trl_tcp_post(struct trl_link *base, struct trl_work *const *work, int count)
     return taken;
 }
 
-static int obey_summons(struct trl_tcp_link *link, uint64_t summoned)
+void trl_tcp_link_gain(struct trl_tcp_lane *lane)
 {
-    int status = TRL_OK;
-    for (; summoned && !status; summoned &= summoned - 1) {
-        unsigned index = (unsigned)__builtin_ctzll(summoned);
-        if (!link->dials || index >= link->bulk)
-            return trl_fail(TRL_EPROTO, "the peer asked for a TCP stream that was not agreed");
-        status = trl_tcp_need_lane(link, TRL_TCP_BULK + index);
+    struct trl_tcp_link *link = lane->link;
+    lane->ready = true;
+    if (link->proven && !link->broken)
+        link->rail->base.env->up->writable(&link->base);
+}
+
+static int obey_summons(struct trl_tcp_lane *lane, uint64_t summoned)
+{
+    struct trl_tcp_link *link = lane->link;
+    if (!link->dials || summoned >> (link->bulk - 1) > 1)
+        return trl_fail(TRL_EPROTO, "the peer asked for a TCP stream that was not agreed");
+    if (lane == link->lanes[TRL_TCP_NEAR]) {
+        link->owed |= summoned;
+        dial_owed(link);
+    } else {
+        trl_tcp_link_gain(lane);
     }
-    return status;
+    return TRL_OK;
+}
+
+static void lose_lane(struct trl_tcp_lane *lane)
+{
+    struct trl_tcp_link *link = lane->link;
+    /* A peer that leaves closes all its sockets at once, and its last packets still count. */
+    for (int i = 0; i < LAST_READS_MAX && link->packets.fd >= 0 && !link->broken; i++)
+        if (!trl_tcp_read_packets(link))
+            break;
+    trl_error_set("%s", lane->reason);
+    if (lane->ready || link->broken) {
+        trl_tcp_link_fail(link);
+        return;
+    }
+    unsigned socket = TRL_TCP_BULK;
+    while (link->lanes[socket] != lane)
+        socket++;
+    trl_tcp_postpone_lane(link, socket);
 }
 
 static void deliver_lane(struct trl_tcp_lane *lane, struct trl_tcp_news *news)
@@ -156,6 +207,7 @@ static void deliver_lane(struct trl_tcp_lane *lane, struct trl_tcp_news *news)
     struct trl_rail *rail = link->base.rail;
     const struct trl_upcalls *up = rail->env->up;
     trl_list_each (frame, &news->done, struct trl_tcp_frame, entry) {
+        link->works--;
         lane->works--;
         lane->load -= frame->header.size;
         rail->offloaded -= lane->engine->threaded;
@@ -167,16 +219,10 @@ static void deliver_lane(struct trl_tcp_lane *lane, struct trl_tcp_news *news)
     }
     trl_tcp_lane_resume(lane, news);
 
-    if (news->broken) {
-        /* A peer that leaves closes all its sockets at once, and its last packets still count. */
-        for (int i = 0; i < LAST_READS_MAX && link->packets.fd >= 0 && !link->broken; i++)
-            if (!trl_tcp_read_packets(link))
-                break;
-        trl_error_set("%s", lane->reason);
+    if (news->summoned && obey_summons(lane, news->summoned))
         trl_tcp_link_fail(link);
-    } else if (obey_summons(link, news->summoned)) {
-        trl_tcp_link_fail(link);
-    }
+    else if (news->broken)
+        lose_lane(lane);
 }
 
 int trl_tcp_deliver(struct trl_tcp_rail *rail)

@@ -43,6 +43,9 @@ struct trl_tcp_link {
     struct trl_framer framer;
 
     unsigned bulk, first_worker;
+    unsigned works;   /* on all its lanes */
+    uint64_t owed;    /* bit n: bulk stream n is wanted, and this side is to dial it */
+    int64_t retry_at; /* after a bulk stream could not be had, none is tried until then */
     struct trl_tcp_lane *lanes[TRL_TCP_SOCKETS]; /* by enum trl_tcp_socket, made on first use */
     struct trl_tcp_keys keys;
 };
@@ -66,8 +69,11 @@ int trl_tcp_answer(struct trl_rail *base, const struct trl_route *route,
 int trl_tcp_join(struct trl_link *base, const struct trl_blob *answer);
 void trl_tcp_disconnect(struct trl_link *base);
 trl_caller_fn trl_tcp_caller;
-/* Makes the lane, if need be, and sees to it that a socket follows. */
-int trl_tcp_need_lane(struct trl_tcp_link *link, unsigned socket);
+/* Bulk streams only add speed, so a link that cannot have one carries on without it. This makes
+ * the lane and asks for its socket, unless that has failed lately. */
+void trl_tcp_want_lane(struct trl_tcp_link *link, unsigned socket);
+/* For a bulk stream that never became ready, with trl_last_error() as the reason. */
+void trl_tcp_postpone_lane(struct trl_tcp_link *link, unsigned socket);
 
 /* link.c: what moves on them. */
 int trl_tcp_send(struct trl_link *base, const void *head, size_t head_size, const void *body,
@@ -78,5 +84,7 @@ void trl_tcp_packets_ready(struct trl_watch *watch, uint32_t events);
 bool trl_tcp_read_packets(struct trl_tcp_link *link);
 /* Makes the upcalls that lanes have asked for, and returns how many lanes had. */
 int trl_tcp_deliver(struct trl_tcp_rail *rail);
+/* A bulk lane has become ready. Only where upcalls are allowed. */
+void trl_tcp_link_gain(struct trl_tcp_lane *lane);
 /* Tells the core, with trl_last_error() as the reason. Only where upcalls are allowed. */
 void trl_tcp_link_fail(struct trl_tcp_link *link);

@@ -54,7 +54,8 @@ enum trl_tcp_type {
     TRL_TCP_READ,
     TRL_TCP_DATA,
     TRL_TCP_ACK,
-    TRL_TCP_SUMMON, /* asks the side that can dial for bulk stream `imm` */
+    /* Asks the side that can dial for bulk stream `imm`. On that stream, says it was admitted. */
+    TRL_TCP_SUMMON,
 };
 
 struct trl_tcp_header {
