@@ -18,6 +18,10 @@ foreach(suite conformance api faults)
   target_link_libraries(trl-${suite} PRIVATE test_harness)
 endforeach()
 
+# To forge tickets.
+target_sources(trl-faults PRIVATE ${PROJECT_SOURCE_DIR}/src/base/hash.c)
+target_include_directories(trl-faults PRIVATE ${PROJECT_SOURCE_DIR}/src)
+
 # conformance(RAIL SCALE DEVICE PEER_DEVICE [SETTING])
 function(conformance rail scale device peer_device)
   string(JOIN "." name ${rail} ${device}-${peer_device} ${ARGN})

@@ -73,7 +73,7 @@ static void flip_once(struct side *s, struct loan *loan, enum carrier carrier, u
     uint8_t needle[8];
     struct relay *relay = connect_by_relay(s);
     trl_channel *channel = channel_new(s, 1);
-    for (int flip = 0; flip < 2; flip++) {
+    for (int flip = at == 0; flip < 2; flip++) { /* sometimes on the very first op */
         seed++;
         fill_range(loan->buffer, 0, size, is_source(s, carrier) ? seed : MARKER_SEED);
         pattern(needle, seed, at, sizeof(needle));

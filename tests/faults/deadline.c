@@ -259,6 +259,33 @@ CASE(deadline_where_none_is_given, .start = APART)
     volley_audit(s, v);
 }
 
+/* The bytes of a write that was given up are still on their way when the next one is posted. */
+CASE(deadline_passed_write_never_lands_on_a_later_one)
+{
+    const uint64_t sizes[] = {64, 100 * KIB, bulk_size(s) / 3};
+    struct loan *loan = loan_new(s, sizes[2], POOL);
+    for (size_t i = 0; i < COUNT(sizes) * COUNT(sizes); i++) {
+        struct trl_block first = {0, 0, sizes[i / 3]}, second = {0, 0, sizes[i % 3]};
+        struct trl_transfer what = transfer_of(loan, &first, 1);
+        trl_op *op = NULL;
+        move_checked(s, loan, WRITE, &first, 1, NULL);
+        meet();
+        if (s->client) {
+            pause_other();
+            expect_ok(
+                trl_write(s->peer, &what, &TRL_INIT(trl_op_opts, .timeout_ns = TRL_MSEC), &op));
+            trl_op_finish(op, NULL);
+            fill(loan->buffer, MARKER_SEED);
+            what.blocks = &second;
+            expect_ok(trl_write(s->peer, &what, NULL, &op));
+            resume_other();
+            expect_ok(trl_op_finish(op, NULL));
+        }
+        expect_healthy(s);
+        expect_range(loan->buffer, 0, second.size, MARKER_SEED, 0);
+    }
+}
+
 static double rounds_a_second(struct side *s, struct traffic *traffic)
 {
     unsigned rounds = 0;

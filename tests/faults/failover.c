@@ -150,11 +150,13 @@ CASE(failover_adds_up_unequal_cables, CABLED)
     expect_pattern(loan->buffer, CLIENT_SEED);
 }
 
-static int rail_in_use(struct side *s)
+/* Whether one of the connections from `first` on is a handshake's, and has got past it. */
+static bool has_control_socket(const struct relay *relay, unsigned first, unsigned end)
 {
-    for (int i = 0;; i = (i + 1) % trl_node_rail_count(s->node))
-        if (rail_of(s->peer, i).state == TRL_RAIL_ACTIVE)
-            return i;
+    for (const uint8_t *sent; first < end; first++)
+        if (relay_recording(relay, first, &sent) > HANDSHAKE_SIZE && !sent[PURPOSE_AT])
+            return true;
+    return false;
 }
 
 /* As a firewall does that forgets its connections: one at a time, oldest first. */
@@ -167,18 +169,14 @@ CASE(failover_when_sockets_are_severed_by_a_relay, .start = APART)
         eventually(next < relay_connections(relay));
         if (!relay_sever(relay, next))
             continue;
-        const uint8_t *sent;
-        unsigned made = relay_connections(relay);
-        bool handshake = relay_recording(relay, next, &sent) >= 8 && !sent[6];
-        /* A peer whose sockets have all closed is lost, so let the handshake's return first. */
-        if (handshake)
-            eventually(relay_connections(relay) > made);
-        nap(handshake ? 4 * MOMENT : 0);
+        /* A peer whose sockets have all closed is lost. */
+        eventually(has_control_socket(relay, next + 1, relay_connections(relay)) ||
+                   !has_control_socket(relay, next, next + 1));
         longest = longer(longest, traffic_await(traffic));
         left--;
     }
     if (s->client) {
-        expect(rail_of(s->peer, rail_in_use(s)).resets > 0);
+        expect(rail_of(s->peer, 0).resets > 0);
         expect_in_time("the longest round", longest, RESUMED_WITHIN);
     }
     traffic_stop(traffic);

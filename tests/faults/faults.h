@@ -32,6 +32,12 @@ void need_descriptors(unsigned count);
 
 /* ---- Plain sockets on loopback -------------------------------------------------------------- */
 
+/* Every connection begins with a greeting. A dialler's handshake is two, and has purpose 0. */
+#define GREETING_SIZE ((size_t)64)
+#define HANDSHAKE_SIZE (2 * GREETING_SIZE)
+#define VERSION_AT 4
+#define PURPOSE_AT 6
+
 /* The port in "127.0.0.1:PORT/TOKEN". */
 uint16_t port_of(const char *address);
 int socket_dial(uint16_t port);

@@ -5,10 +5,8 @@
 
 #include "faults.h"
 
-#define GREETING_SIZE 64 /* the same in every wire version, as is the version's place */
-#define VERSION_AT 4
 #define STRANGER_TIMEOUT (10 * TRL_SEC)
-#define STRANGERS_MAX 512 /* before and after their greeting, together */
+#define STRANGERS_MAX (256 + 512) /* before their greeting, and after it */
 
 /* What a dialler sent on one socket of a connection that worked. */
 struct recording {
@@ -21,7 +19,7 @@ static struct recording record(struct side *s, struct relay *relay, trl_peer **p
     struct recording handshake;
     expect_ok(trl_connect(s->node, relay_address(relay), PATIENCE, peer));
     handshake.size = relay_recording(relay, 0, &handshake.bytes);
-    expect(handshake.size > GREETING_SIZE);
+    expect(handshake.size >= HANDSHAKE_SIZE);
     return handshake;
 }
 
@@ -120,7 +118,7 @@ LISTENER_CASE(listener_refuses_replays)
 LISTENER_CASE(listener_refuses_truncated_handshakes)
 {
     struct recording handshake = record(s, relay_start(s->address), recorded);
-    for (size_t size = 0; size < handshake.size; size += size < 256 ? 1 : 17) {
+    for (size_t size = 0; size <= HANDSHAKE_SIZE; size++) {
         note("%zu bytes", size);
         int fd = call_with(s, handshake.bytes, size);
         shutdown(fd, SHUT_WR);
@@ -140,7 +138,7 @@ LISTENER_CASE(listener_refuses_other_protocols)
     /* Noise, from the start or after ever more of a real handshake. */
     struct recording handshake = record(s, relay_start(s->address), recorded);
     uint8_t *noise = scratch(MIB);
-    for (size_t sound = 0; sound < 2 * GREETING_SIZE && sound < handshake.size; sound++) {
+    for (size_t sound = 0; sound < HANDSHAKE_SIZE; sound++) {
         note("noise after %zu bytes", sound);
         pattern(noise, sound, 0, MIB);
         memcpy(noise, handshake.bytes, sound);

@@ -1,0 +1,90 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* A peer whose requests go past its grant. Its own library checks them against the ticket, so the
+ * ticket is forged, which is all that this suite knows of the library's insides. */
+#include "base/hash.h"
+#include "core/region.h"
+
+#include "faults.h"
+
+#define MARGIN (2 * MIB)
+#define GRANTED MIB
+
+static struct loan forge(const struct loan *loan, uint64_t size, uint64_t other_grant)
+{
+    struct loan forged = *loan;
+    struct trl_ticket ticket;
+    expect_eq(loan->ticket.size, sizeof(ticket));
+    memcpy(&ticket, loan->ticket.bytes, sizeof(ticket));
+    ticket.access = ALL;
+    ticket.size = size;
+    ticket.grant ^= other_grant;
+    ticket.check = trl_hash(&ticket, offsetof(struct trl_ticket, check), 0);
+    memcpy(forged.ticket.bytes, &ticket, sizeof(ticket));
+    return forged;
+}
+
+/* A rail that checks keys itself cannot tell a bad range from a dead key. A NIC only breaks the
+ * link, every time. */
+static void expect_refused(struct side *s, enum direction way, const struct loan *loan,
+                           const struct trl_block *blocks, size_t count)
+{
+    struct trl_transfer what = transfer_of(loan, blocks, count);
+    bool nic = strstr(s->rails, "verbs");
+    trl_op *op = NULL;
+    expect_ok(
+        post(s->peer, way, &what, &TRL_INIT(trl_op_opts, .timeout_ns = nic ? TRL_SEC : 0), &op));
+    int status = trl_op_finish(op, NULL);
+    if (status != TRL_EREVOKED && status != TRL_EACCESS && !(nic && status == TRL_EDEADLINE))
+        expect_status(status, TRL_ERANGE);
+}
+
+static void trespass(struct side *s, const struct loan *open, const struct loan *read_only)
+{
+    static const struct trl_block outside[] = {
+        {0, GRANTED, 1},           {0, GRANTED - 8, 16},
+        {0, GRANTED, 100 * KIB},   {0, GRANTED - 1, MIB},
+        {0, UINT64_C(1) << 40, 8}, {0, UINT64_MAX - MARGIN, MIB}, /* wraps to just below it */
+    };
+    const struct trl_block inside[] = {{0, 0, 8}, {0, 0, GRANTED}};
+    struct loan boundless = forge(open, UINT64_MAX, 0), writable = forge(read_only, GRANTED, 0);
+    for (size_t i = 0; i < COUNT(outside); i++) {
+        const struct trl_block list[] = {{0, 2 * GRANTED, 64}, outside[i]};
+        struct loan guessed = forge(open, GRANTED, i + 1);
+        note("forgery %zu", i);
+        EACH_DIRECTION (way) {
+            expect_refused(s, way, &boundless, &outside[i], 1);
+            expect_refused(s, way, &boundless, list, COUNT(list));
+            expect_refused(s, way, &guessed, &inside[i % 2], 1);
+        }
+        expect_refused(s, WRITE, &writable, &inside[i % 2], 1);
+    }
+}
+
+CASE(listener_refuses_requests_outside_a_grant)
+{
+    struct trl_grant_opts opts = TRL_INIT(trl_grant_opts, .offset = MARGIN, .size = GRANTED);
+    struct traffic *traffic = traffic_start(s, 256 * KIB);
+    s->peer = peer_new(s, s->node);
+    for (enum memory memory = POOL; memory <= PLAIN; memory++) {
+        struct buffer *buffer = buffer_new(s, GRANTED + 2 * MARGIN, memory);
+        fill(buffer, s->client ? CLIENT_SEED : SERVER_SEED);
+        opts.access = TRL_READ;
+        struct loan *read_only = lend(buffer, &opts);
+        opts.access = ALL;
+        struct loan *open = lend(buffer, &opts);
+        if (s->client)
+            trespass(s, open, read_only);
+        meet();
+        if (!s->client)
+            expect_pattern(buffer, SERVER_SEED);
+        /* A refused read may leave zeros, but none of the server's bytes. */
+        for (uint64_t at = 0; s->client && at < GRANTED; at += 4 * KIB) {
+            uint8_t got[8], own[8], zeros[8] = {0};
+            expect_ok(trl_region_load(buffer->region, at + 8, got, sizeof(got)));
+            pattern(own, CLIENT_SEED, at + 8, sizeof(own));
+            expect(!memcmp(got, own, sizeof(got)) || !memcmp(got, zeros, sizeof(got)));
+        }
+    }
+    traffic_stop(traffic);
+    expect_healthy(s);
+}
