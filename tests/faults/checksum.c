@@ -59,8 +59,10 @@ static int carry(struct side *s, struct loan *loan, trl_channel *channel, enum c
 
     int status = s->client == (carrier == BY_MESSAGE) ? theirs : mine;
     char byte;
-    if (!s->client && carrier != BY_MESSAGE)
-        expect_eq(trl_next_notification(s->node, &byte, 1, NULL, 0) == 1, !status);
+    bool notified = trl_next_notification(s->node, &byte, 1, NULL, 0) == 1;
+    /* A small read notifies as its bytes leave, before they can be damaged. */
+    if (!s->client && (carrier == BY_WRITE || (carrier == BY_READ && blocks->size > 64 * KIB)))
+        expect_eq(notified, !status);
     return status;
 }
 

@@ -53,7 +53,7 @@ struct relay *relay_start(const char *address);
 const char *relay_address(const struct relay *relay);
 /* Flips a bit in the last of these 8 bytes, the next time that they pass, either way. */
 void relay_flip_after(struct relay *relay, const void *bytes);
-/* Flips a bit in byte `offset` of what the dialler sends on the next connection. */
+/* Flips a bit in byte `offset` of the next connection, in each direction. */
 void relay_flip_at(struct relay *relay, size_t offset);
 unsigned relay_flips(const struct relay *relay);
 

@@ -132,12 +132,13 @@ static bool accept_one(void *context)
         close(ends[0]);
         return true;
     }
+    size_t flip_at = atomic_exchange(&relay->flip_at, NOWHERE);
     for (int i = 0; i < 2; i++) {
         struct flow *flow = &relay->flows[relay->count][i];
         flow->relay = relay;
         flow->from = ends[i];
         flow->to = ends[!i];
-        flow->flip_at = i ? NOWHERE : atomic_exchange(&relay->flip_at, NOWHERE);
+        flow->flip_at = flip_at;
     }
     struct flow *flows = relay->flows[relay->count++];
     for (int i = 0; i < 2; i++)

@@ -93,6 +93,9 @@ static enum outcome reap(struct run *run, enum role role)
         return PASSED;
     bool killed = WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL;
     if (killed && process->fate == FATE_RESTART) {
+        /* What it left unheard is not for its successor. */
+        while (recv(run->sockets[role], NULL, 0, MSG_DONTWAIT | MSG_TRUNC) > 0)
+            continue;
         spawn(run, role, process->life + 1);
         return PASSED;
     }
