@@ -7,16 +7,11 @@
 
 #include "data.h"
 
-static void close_node(void *node)
-{
-    trl_node_close(node);
-}
-
 static trl_node *started(struct trl_node_opts opts)
 {
     trl_node *node = NULL;
     expect_ok(trl_node_open(&opts, &node));
-    defer(close_node, node);
+    defer(node_close, node);
     expect_ok(trl_node_start(node));
     return node;
 }

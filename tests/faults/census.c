@@ -45,28 +45,33 @@ static int64_t private_bytes(void)
 
 struct census census_take(void)
 {
+    int64_t bytes = private_bytes();
     return (struct census){
         .descriptors = count_paths("/proc/self/fd/*"),
         .threads = count_paths("/proc/self/task/*"),
         .shared_mappings = scan("/proc/self/maps", "/memfd:", false),
-        .bytes = private_bytes() + 1024 * scan("/proc/self/smaps_rollup", "Pss_Shmem:", true),
+        .bytes = bytes,
+        .all_bytes = bytes + 1024 * scan("/proc/self/smaps_rollup", "Pss_Shmem:", true),
     };
 }
 
 void expect_growth_within(const char *when, struct census before, struct census allowed)
 {
-    char text[200];
+    char text[256];
     for (int64_t limit = now() + PATIENCE / 4;; nap(MOMENT / 5)) {
         struct census after = census_take();
-        struct census grown = {
-            after.descriptors - before.descriptors, after.threads - before.threads,
-            after.shared_mappings - before.shared_mappings, after.bytes - before.bytes};
+        struct census grown = {after.descriptors - before.descriptors,
+                               after.threads - before.threads,
+                               after.shared_mappings - before.shared_mappings,
+                               after.bytes - before.bytes, after.all_bytes - before.all_bytes};
         snprintf(text, sizeof(text),
                  "%s: %+" PRId64 " descriptors, %+" PRId64 " threads, %+" PRId64
-                 " shared mappings, %+" PRId64 " KiB",
-                 when, grown.descriptors, grown.threads, grown.shared_mappings, grown.bytes / 1024);
+                 " shared mappings, %+" PRId64 " KiB, %+" PRId64 " KiB with shared pages",
+                 when, grown.descriptors, grown.threads, grown.shared_mappings, grown.bytes / 1024,
+                 grown.all_bytes / 1024);
         if (grown.descriptors <= allowed.descriptors && grown.threads <= allowed.threads &&
-            grown.shared_mappings <= allowed.shared_mappings && grown.bytes <= allowed.bytes)
+            grown.shared_mappings <= allowed.shared_mappings && grown.bytes <= allowed.bytes &&
+            grown.all_bytes <= allowed.all_bytes)
             break;
         if (now() > limit)
             fail_case("too much growth %s", text);

@@ -59,16 +59,25 @@ CASE(host_with_a_full_dev_shm, .start = APART, .own_shm = true)
 CASE(host_may_lock_no_memory, .start = APART)
 {
     trl_node *node = NULL;
+    trl_region *region = NULL;
+    side_connect(s);
+    bool may_need_it = on_a_nic(s);
     drop_capabilities();
     expect(!setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){0, 0}));
     int status = trl_node_open(&TRL_INIT(trl_node_opts, .rails = s->rails), &node);
-    if (status && strstr(s->rails, "verbs")) {
+    if (!status)
+        status = trl_region_alloc(node, MIB, NULL, &region);
+    if (status && may_need_it)
         expect_text(trl_last_error(), "ulimit -l");
-        return;
-    }
+    else
+        expect_ok(status);
+    trl_region_release(region);
     trl_node_close(node);
-    side_connect(s);
-    expect_all_to_work(s);
+    if (!may_need_it) {
+        s->node = NULL;
+        side_connect(s);
+        expect_all_to_work(s);
+    }
 }
 
 static void become(uid_t user)

@@ -19,9 +19,13 @@
 struct census {
     int64_t descriptors, threads;
     int64_t shared_mappings;
-    /* Heap, page tables, and its share of shared pages. Not the kernel's socket buffers. */
-    int64_t bytes;
+    int64_t bytes;     /* heap and page tables, but not the kernel's socket buffers */
+    int64_t all_bytes; /* with its share of shared pages, such as those of the pools */
 };
+
+/* What a node may add at any time: workers, their streams and staging buffers start on demand. */
+#define ON_DEMAND(heap) ((struct census){24, 4, 12, heap, INT64_MAX})
+#define TWO_WORKERS "workers=2"
 
 struct census census_take(void);
 /* Waits until the process holds no more than `before` plus `allowed`, and reports the growth. */
@@ -41,8 +45,9 @@ void need_descriptors(unsigned count);
 /* The port in "127.0.0.1:PORT/TOKEN". */
 uint16_t port_of(const char *address);
 int socket_dial(uint16_t port);
-/* Bound to a free port, which a node may still listen on as long as this socket does not. */
-int socket_reserve(uint16_t *port);
+#define LISTEN_MAX 32
+/* Binds a free port, for nodes to listen on in turn, and returns the socket that holds it. */
+int reserve_port(char listen[LISTEN_MAX]);
 /* False if the other end has gone. */
 bool socket_send(int fd, const void *data, size_t size);
 

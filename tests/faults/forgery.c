@@ -9,6 +9,8 @@
 #define MARGIN (2 * MIB)
 #define GRANTED MIB
 
+static bool nic;
+
 static struct loan forge(const struct loan *loan, uint64_t size, uint64_t other_grant)
 {
     struct loan forged = *loan;
@@ -29,7 +31,6 @@ static void expect_refused(struct side *s, enum direction way, const struct loan
                            const struct trl_block *blocks, size_t count)
 {
     struct trl_transfer what = transfer_of(loan, blocks, count);
-    bool nic = strstr(s->rails, "verbs");
     trl_op *op = NULL;
     expect_ok(
         post(s->peer, way, &what, &TRL_INIT(trl_op_opts, .timeout_ns = nic ? TRL_SEC : 0), &op));
@@ -65,6 +66,7 @@ CASE(listener_refuses_requests_outside_a_grant)
     struct trl_grant_opts opts = TRL_INIT(trl_grant_opts, .offset = MARGIN, .size = GRANTED);
     struct traffic *traffic = traffic_start(s, 256 * KIB);
     s->peer = peer_new(s, s->node);
+    nic = on_a_nic(s);
     for (enum memory memory = POOL; memory <= PLAIN; memory++) {
         struct buffer *buffer = buffer_new(s, GRANTED + 2 * MARGIN, memory);
         fill(buffer, s->client ? CLIENT_SEED : SERVER_SEED);

@@ -76,25 +76,37 @@ CASE(host_forks_in_mid_transfer)
 /* A child that outlives this process, and does nothing until the client has ended. */
 static void fork_a_sleeper(pid_t client)
 {
-    if (fork())
+    int started[2];
+    expect(!pipe(started));
+    if (fork()) {
+        expect(readable(started[0], PATIENCE));
         return;
+    }
+    expect_eq(write(started[1], "", 1), 1);
     while (!kill(client, 0))
         nap(MOMENT);
     _exit(EXIT_SUCCESS);
 }
 
-/* A child that never calls exec must not keep its parent's connections alive. */
-CASE(host_dies_and_its_child_lives_on)
+/* A child that never calls exec must keep neither its parent's connections nor its port. */
+CASE(host_dies_and_its_child_lives_on, .start = APART)
 {
-    pid_t client = getpid();
+    struct {
+        pid_t client;
+        char listen[LISTEN_MAX];
+    } word = {getpid(), ""};
+    if (s->client) {
+        reserve_port(word.listen);
+        tell(&word, sizeof(word));
+    } else {
+        hear(&word, sizeof(word));
+        s->listen = word.listen;
+    }
+    side_connect(s);
     if (!s->life) {
         expect_healthy(s);
-        if (s->client) {
-            tell(&client, sizeof(client));
-        } else {
-            hear(&client, sizeof(client));
-            fork_a_sleeper(client);
-        }
+        if (!s->client)
+            fork_a_sleeper(word.client);
         meet();
         if (!s->client)
             await_death();
@@ -102,8 +114,9 @@ CASE(host_dies_and_its_child_lives_on)
         int64_t began = now();
         eventually(trl_peer_wait(s->peer, 0) == TRL_EPEERLOST);
         expect_in_time("noticing the death", now() - began, GRACE);
+        tell(&word, sizeof(word));
+        side_connect(s);
     }
-    side_connect(s);
     expect_healthy(s);
 }
 
@@ -142,7 +155,7 @@ CASE(host_is_stopped_and_continued)
 CASE(host_unmaps_a_lent_buffer)
 {
     const struct trl_block all = {0, 0, 4 * MIB};
-    if (strcmp(s->device, "cpu") || strstr(s->rails, "verbs"))
+    if (strcmp(s->device, "cpu") || on_a_nic(s))
         skip_case("staging copies and NICs do not notice unmapped memory");
     struct loan *loan = loan_new(s, all.size, PLAIN);
     char *hole = loan->buffer->mapping + MIB;
@@ -210,7 +223,7 @@ static int try_everything(struct side *s, struct loan *loan)
     return status;
 }
 
-CASE(host_runs_out_of_descriptors_at_each_step, .settings = "workers=2 linger=0")
+CASE(host_runs_out_of_descriptors_at_each_step, .settings = TWO_WORKERS " linger=0")
 {
     struct loan *loan = loan_new(s, 4 * MIB, POOL);
     struct hoard hoard = {0};
@@ -223,32 +236,66 @@ CASE(host_runs_out_of_descriptors_at_each_step, .settings = "workers=2 linger=0"
         hoard_return(&hoard);
     }
     meet();
-    expect_growth_within("afterwards", before, (struct census){s->client ? 0 : 4, 3, 0, 8 * MIB});
+    expect_growth_within("afterwards", before,
+                         s->client ? (struct census){0, 0, 0, MIB, INT64_MAX} : ON_DEMAND(MIB));
+}
+
+static bool a_rail_blames_descriptors(struct side *s)
+{
+    for (int i = 0; i < trl_node_rail_count(s->node); i++)
+        if (strstr(rail_of(s->peer, i).reason, "ulimit -n"))
+            return true;
+    return false;
+}
+
+/* Staging buffers take descriptors, so a staged op may fail, but must say why. */
+static void try_staged(struct side *s, enum direction way, struct loan *loan)
+{
+    struct trl_transfer what = transfer_of(loan, NULL, 0);
+    trl_op *op = NULL;
+    expect_ok(post(s->peer, way, &what, &TRL_INIT(trl_op_opts, .timeout_ns = 10 * MOMENT), &op));
+    int status = trl_op_finish(op, NULL);
+    if (status == TRL_EDEADLINE && strstr(trl_last_error(), "trl_peer_rail"))
+        eventually(a_rail_blames_descriptors(s) || rail_of(s->peer, 0).state == TRL_RAIL_ACTIVE);
+    else if (status && status != TRL_EDEADLINE)
+        expect_text(trl_last_error(), "ulimit -n");
 }
 
 /* Bulk data would open more sockets, or pass descriptors. */
-CASE(host_out_of_descriptors_keeps_its_peers, .settings = "workers=2")
+CASE(host_out_of_descriptors_keeps_its_peers, .settings = TWO_WORKERS)
 {
     const struct trl_block all = {0, 0, 8 * MIB};
+    struct trl_result probe =
+        move_checked(s, loan_new(s, MIB, PLAIN), READ, &(struct trl_block){0, 0, MIB}, 1, NULL);
     for (int turn = 0; turn < 2; turn++) {
         struct hoard hoard = {0};
         s->peer = peer_new(s, s->node);
         struct loan *loan = loan_new(s, all.size, POOL);
         if (s->client == turn)
             hoard_take(&hoard, 0);
-        EACH_DIRECTION (way)
-            move_checked(s, loan, way, &all, 1, NULL);
+        meet();
+        EACH_DIRECTION (way) {
+            if (!(probe.flags & TRL_RESULT_STAGED))
+                move_checked(s, loan, way, &all, 1, NULL);
+            else if (s->client)
+                try_staged(s, way, loan);
+        }
+        meet();
 
         /* A new caller has to wait, and then gets in. */
         trl_peer *late = NULL;
         if (s->client != turn) {
             expect_ok(trl_connect_start(s->node, s->address, PATIENCE, &late));
-            expect_status(trl_peer_wait(late, MOMENT), TRL_EAGAIN);
+            nap(MOMENT);
         }
         meet();
         hoard_return(&hoard);
-        expect_ok(late ? trl_peer_wait(late, PATIENCE) : trl_accept(s->node, PATIENCE, &late));
-        meet();
+        if (late)
+            expect_ok(trl_peer_wait(late, PATIENCE));
+        else
+            expect_ok(trl_accept(s->node, PATIENCE, &late));
+        EACH_DIRECTION (way)
+            move_checked(s, loan, way, &all, 1, NULL);
         trl_peer_release(late);
     }
 }

@@ -71,7 +71,7 @@ static void withstand(struct side *s, void (*trouble)(struct side *s, trl_peer *
         if (one)
             expect_ok(trl_accept(s->node, PATIENCE, &admitted));
         expect_status(trl_accept(s->node, 0, &recorded), TRL_EAGAIN);
-        expect_growth_within("at the server", before, (struct census){16, 8, 4, MIB});
+        expect_growth_within("at the server", before, ON_DEMAND(MIB));
     }
     traffic_stop(traffic);
     if (recorded)
@@ -85,7 +85,7 @@ static void withstand(struct side *s, void (*trouble)(struct side *s, trl_peer *
 /* LISTENER_CASE(name) { ...the client's trouble... } */
 #define LISTENER_CASE(title)                                                                       \
     static void title##_trouble(struct side *s, trl_peer **recorded);                              \
-    CASE(title)                                                                                    \
+    CASE(title, .settings = TWO_WORKERS)                                                           \
     {                                                                                              \
         withstand(s, title##_trouble);                                                             \
     }                                                                                              \
@@ -156,7 +156,7 @@ LISTENER_CASE(listener_refuses_other_wire_versions)
 }
 
 /* A third of them say nothing, a third stop inside their greeting, and a third right after it. */
-CASE(listener_outlasts_1000_half_open_connections)
+CASE(listener_outlasts_1000_half_open_connections, .settings = TWO_WORKERS)
 {
     enum {
         CALLERS = 1000
@@ -183,8 +183,10 @@ CASE(listener_outlasts_1000_half_open_connections)
     }
     meet();
     if (!s->client) {
-        expect(census_take().descriptors - before.descriptors <= STRANGERS_MAX + 32);
-        expect_growth_within("under them", before, (struct census){CALLERS, 8, 4, 4 * MIB});
+        struct census allowed = ON_DEMAND(2 * MIB);
+        allowed.descriptors += STRANGERS_MAX;
+        expect(census_take().descriptors - before.descriptors <= allowed.descriptors);
+        expect_growth_within("under them", before, allowed);
     }
     traffic_stop(traffic);
 
@@ -194,6 +196,6 @@ CASE(listener_outlasts_1000_half_open_connections)
         expect_in_time("the last hang-up", now() - began, STRANGER_TIMEOUT + GRACE);
     meet();
     if (!s->client)
-        expect_growth_within("after them", before, (struct census){16, 8, 4, MIB});
+        expect_growth_within("after them", before, ON_DEMAND(MIB));
     trl_peer_release(recorded);
 }

@@ -64,7 +64,7 @@ int socket_dial(uint16_t port)
     return -1;
 }
 
-int socket_reserve(uint16_t *port)
+int reserve_port(char listen[LISTEN_MAX])
 {
     struct sockaddr_in at;
     socklen_t size = sizeof(at);
@@ -72,7 +72,7 @@ int socket_reserve(uint16_t *port)
     expect(!setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)));
     expect(!bind(fd, (struct sockaddr *)&at, size));
     expect(!getsockname(fd, (struct sockaddr *)&at, &size));
-    *port = ntohs(at.sin_port);
+    snprintf(listen, LISTEN_MAX, "127.0.0.1:%u", ntohs(at.sin_port));
     return fd;
 }
 
@@ -173,11 +173,11 @@ static void relay_stop(void *thing)
 struct relay *relay_start(const char *address)
 {
     struct relay *relay = scratch(sizeof(*relay));
-    uint16_t port;
+    char own[LISTEN_MAX];
     relay->target = port_of(address);
-    relay->port = socket_reserve(&port);
+    relay->port = reserve_port(own);
     relay->flip_at = NOWHERE;
-    snprintf(relay->address, ADDRESS_MAX, "127.0.0.1:%u%s", port, strchrnul(address, '/'));
+    snprintf(relay->address, ADDRESS_MAX, "%s%s", own, strchrnul(address, '/'));
     expect(!listen(relay->port, SOMAXCONN));
     relay->acceptor = chore_start(accept_one, relay);
     defer(relay_stop, relay);

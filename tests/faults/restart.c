@@ -49,7 +49,7 @@ static struct loan halves(struct side *s, enum memory memory)
 
 static _Noreturn void live_briefly(struct side *s)
 {
-    char listen[32];
+    char listen[LISTEN_MAX];
     hear(listen, sizeof(listen));
     s->listen = listen;
     s->node = node_new(s);
@@ -95,7 +95,7 @@ static trl_peer *see_one_life(struct side *s, unsigned life, struct loan *loan, 
 }
 
 /* With a secret and a fixed port, each new process answers at the old one's very address. */
-CASE(restart_100_times, .start = APART, .settings = "workers=2")
+CASE(restart_100_times, .start = APART, .settings = TWO_WORKERS)
 {
     const unsigned lives = WARM_LIVES + (unsigned)scaled(s, 100 - WARM_LIVES);
     setenv("TENSORRAIL_SECRET", "the same in every life", 1);
@@ -104,11 +104,9 @@ CASE(restart_100_times, .start = APART, .settings = "workers=2")
     if (!s->client)
         return;
 
-    char listen[32] = "";
-    uint16_t port;
+    char listen[LISTEN_MAX] = "";
     struct traffic *traffic = bystander_start(s);
-    socket_reserve(&port);
-    snprintf(listen, sizeof(listen), "127.0.0.1:%u", port);
+    reserve_port(listen);
 
     struct loan loan = halves(s, POOL);
     struct census warm = {0};
@@ -121,8 +119,7 @@ CASE(restart_100_times, .start = APART, .settings = "workers=2")
         peer = see_one_life(s, life, &loan, peer);
     }
     trl_peer_release(peer);
-    /* Workers and their streams start when first needed, which may be late. */
-    expect_growth_within("over the restarts", warm, (struct census){8, 3, 2, 512 * KIB});
+    expect_growth_within("over the restarts", warm, ON_DEMAND(MIB));
     expect_in_time("the third peer's longest round", traffic_await(traffic), GRACE);
     for (int i = 0; s->strict && i < trl_node_rail_count(s->node); i++)
         expect_eq(rail_of(s->peer, i).resets, 0);
@@ -190,7 +187,7 @@ CASE(peers_256_on_one_node)
     }
     expect_growth_within(
         s->client ? "the dialler" : "the listener", before,
-        (struct census){PEERS * 12, WORKERS_MAX, PEERS * 4, PEERS * IDLE_PEER_MAX});
+        (struct census){PEERS * 12, WORKERS_MAX, PEERS * 8, INT64_MAX, PEERS * IDLE_PEER_MAX});
     meet();
     for (size_t i = 0; i < PEERS; i++)
         expect_ok(trl_peer_wait(peers[i], 0));

@@ -132,6 +132,16 @@ struct trl_rail_info rail_of(trl_peer *peer, int index)
     return info;
 }
 
+bool on_a_nic(const struct side *s)
+{
+    for (int i = 0; i < trl_node_rail_count(s->node); i++) {
+        struct trl_rail_info info = rail_of(s->peer, i);
+        if (info.state == TRL_RAIL_ACTIVE)
+            return strcmp(info.name, "shm") && strncmp(info.name, "tcp", 3);
+    }
+    fail_case("no rail is in use");
+}
+
 void await_rail_in_use(trl_peer *peer, int index)
 {
     eventually(rail_of(peer, index).state == TRL_RAIL_ACTIVE);

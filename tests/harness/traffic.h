@@ -21,5 +21,7 @@ struct traffic *bystander_start(struct side *s);
 void bystander_stop(struct traffic *traffic);
 
 struct trl_rail_info rail_of(trl_peer *peer, int index);
+/* Whether a rail other than shm and tcp is in use. */
+bool on_a_nic(const struct side *s);
 /* Waits until the rail is active and has carried more of this side's ops. */
 void await_rail_in_use(trl_peer *peer, int index);

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* The peer's memory: its key table, its shares, and whether a read may use them. */
+#include <errno.h>
 #include <search.h>
 #include <stdlib.h>
 #include <string.h>
@@ -93,6 +94,10 @@ static int take_share(struct trl_shm_link *link, const struct trl_shm_letter *le
     bool host = letter->share.kind == TRL_MEM_HOST;
     if (!host && !trl_shm_env(link)->settings->shm_device_ipc)
         return TRL_OK;
+    /* With no other way to that memory, only a new link can bring its descriptor again. */
+    if (parcel->fd_count != letter->fd_count && host &&
+        atomic_load(&link->own->refusals) & TRL_SHM_NO_PTRACE)
+        return trl_fail_errno(EMFILE, "cannot receive the peer's shared memory");
     if (parcel->fd_count != letter->fd_count || link->borrowed.share_count == SHARES_MAX) {
         trl_log(TRL_LOG_WARN, "shm: cannot map a peer's region: %s",
                 parcel->fd_count != letter->fd_count

@@ -94,19 +94,20 @@ void trl_shm_recall(struct trl_shm_rail *rail)
     }
 }
 
-/* Returns the share's number, or 0. */
-static uint64_t send_share(struct trl_shm_link *link, const struct trl_mem *mem)
+static int send_share(struct trl_shm_link *link, const struct trl_mem *mem, uint64_t *number)
 {
     struct trl_share share;
-    if (trl_kind_of(mem)->share(mem, &share)) {
+    int status = trl_kind_of(mem)->share(mem, &share);
+    if (status) {
         trl_log(TRL_LOG_INFO, "shm: peers cannot map a region: %s", trl_last_error());
-        return 0;
+        return status;
     }
     struct trl_shm_letter letter = {
         .subject = TRL_SHM_SHARE,
         .share = {++link->lent.last_share, share.kind, (uintptr_t)mem->addr, share.size}};
     trl_shm_mail(link, letter, &share);
-    return letter.share.number;
+    *number = letter.share.number;
+    return TRL_OK;
 }
 
 static int find_share(struct trl_shm_link *link, const struct trl_span *span, uint64_t *share)
@@ -128,8 +129,14 @@ static int find_share(struct trl_shm_link *link, const struct trl_span *span, ui
     }
     trl_list_append(&loan->reg->loans, &loan->entry);
     atomic_fetch_add(&loan->reg->loan_count, 1);
-    *share = loan->share = send_share(link, span->mem);
-    return TRL_OK;
+    if (send_share(link, span->mem, &loan->share) != TRL_ELIMIT) {
+        *share = loan->share;
+        return TRL_OK;
+    }
+    /* Descriptors may be back by the next time. */
+    tdelete(loan, &link->lent.loans, compare_loans);
+    free_loan(loan);
+    return TRL_ELIMIT;
 }
 
 /* How the peer is to reach the span: through a share, or with process_vm_readv if that is 0. */
@@ -140,11 +147,14 @@ static int find_way(struct trl_shm_link *link, const struct trl_span *span, uint
     if (!host && refusals & TRL_SHM_NO_DEVICES)
         return trl_fail(TRL_ENOTSUP, "the peer's shm_device_ipc=0 forbids mapping device memory");
     int status = span->reg ? find_share(link, span, share) : TRL_OK;
+    bool readable = host && !(refusals & TRL_SHM_NO_PTRACE) && trl_shm_rail_of(link)->canary;
+    if (status == TRL_ELIMIT && readable)
+        return TRL_OK;
     if (status || *share)
         return status;
     if (!host)
         return trl_fail(TRL_ENOTSUP, "this device memory cannot be shared with another process");
-    if (refusals & TRL_SHM_NO_PTRACE || !trl_shm_rail_of(link)->canary)
+    if (!readable)
         return trl_fail(TRL_ENOTSUP, "the peer may not use process_vm_readv on this process; "
                                      "memory from trl_region_alloc does not need it");
     return TRL_OK;
