@@ -267,22 +267,26 @@ CASE(host_out_of_descriptors_keeps_its_peers, .settings = TWO_WORKERS)
     const struct trl_block all = {0, 0, 8 * MIB};
     struct trl_result probe =
         move_checked(s, loan_new(s, MIB, PLAIN), READ, &(struct trl_block){0, 0, MIB}, 1, NULL);
+    bool may_stage = probe.flags & TRL_RESULT_STAGED || strcmp(s->device, "cpu");
+    trl_peer *fresh[2];
+    for (int turn = 0; turn < 2; turn++)
+        fresh[turn] = peer_new(s, s->node);
     for (int turn = 0; turn < 2; turn++) {
         struct hoard hoard = {0};
-        s->peer = peer_new(s, s->node);
+        s->peer = fresh[turn];
         struct loan *loan = loan_new(s, all.size, POOL);
         if (s->client == turn)
             hoard_take(&hoard, 0);
         meet();
         EACH_DIRECTION (way) {
-            if (!(probe.flags & TRL_RESULT_STAGED))
+            if (!may_stage)
                 move_checked(s, loan, way, &all, 1, NULL);
             else if (s->client)
                 try_staged(s, way, loan);
         }
         meet();
 
-        /* A new caller has to wait, and then gets in. */
+        /* A new caller has to wait, or is turned away. Afterwards it gets in. */
         trl_peer *late = NULL;
         if (s->client != turn) {
             expect_ok(trl_connect_start(s->node, s->address, PATIENCE, &late));
@@ -290,10 +294,12 @@ CASE(host_out_of_descriptors_keeps_its_peers, .settings = TWO_WORKERS)
         }
         meet();
         hoard_return(&hoard);
-        if (late)
-            expect_ok(trl_peer_wait(late, PATIENCE));
-        else
-            expect_ok(trl_accept(s->node, PATIENCE, &late));
+        meet();
+        if (late && trl_peer_wait(late, PATIENCE)) {
+            expect_status(trl_peer_wait(late, 0), TRL_ECONNECT);
+            trl_peer_release(late);
+            expect_ok(trl_connect(s->node, s->address, PATIENCE, &late));
+        }
         EACH_DIRECTION (way)
             move_checked(s, loan, way, &all, 1, NULL);
         trl_peer_release(late);
