@@ -85,8 +85,11 @@ static int set_up(struct trl_node *node, const struct trl_node_opts *opts)
         status = make_credential(node, choose(opts->secret, "TENSORRAIL_SECRET", NULL));
     node->env =
         (struct trl_rail_env){&core->settings, &trl_core_upcalls, &node->loop, node->listener};
+    const char *rails = choose(opts->rails, "TENSORRAIL_RAILS", "auto");
     if (!status)
-        status = trl_rails_open(node, choose(opts->rails, "TENSORRAIL_RAILS", "auto"));
+        status = trl_rails_open(node, rails);
+    if (!status && opts->near && !strcmp(rails, "auto"))
+        status = trl_rails_keep_near(node, opts->near);
     return status ? status : trl_core_open(core);
 }
 

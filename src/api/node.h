@@ -8,6 +8,7 @@
 #include <pthread.h>
 #include <string.h>
 
+#include "base/abi.h"
 #include "base/listener.h"
 #include "base/log.h"
 #include "base/os.h"
@@ -130,27 +131,12 @@ void trl_node_destroy(struct trl_node *node);
 /* rails.c */
 int trl_rails_open(struct trl_node *node, const char *list);
 
+/* near.c */
+int trl_rails_keep_near(struct trl_node *node, const char *near);
+/* The NUMA node of the NICs, or -1 if it is unknown or they have several. */
+int trl_rails_numa_node(const struct trl_core *core);
+
 /* inbox.c */
 void trl_inbox_changed(struct trl_inbox *inbox);
 int trl_inbox_fd(struct trl_inbox *inbox);
 void trl_inbox_close(struct trl_inbox *inbox);
-
-/* abi.c: structs that begin with their size. */
-int trl_import_slowly(void *to, size_t size, const void *from, const char *name);
-int trl_export_check(const void *to, const char *name);
-void trl_export(void *to, uint32_t to_size, const void *from, size_t size);
-
-static inline int trl_import_sized(void *to, size_t size, const void *from, const char *name)
-{
-    if (!from)
-        memset(to, 0, size);
-    else if (trl_likely(*(const uint32_t *)from == size))
-        memcpy(to, from, size);
-    else
-        return trl_import_slowly(to, size, from, name);
-    return TRL_OK;
-}
-
-/* Fills a full-size struct from the caller's, which may be NULL, older or newer. */
-#define trl_import(type, to, from) trl_import_sized(to, sizeof(struct type), from, #type)
-#define trl_fail_null(what) trl_fail(TRL_EINVAL, "%s: %s must not be NULL", __func__, what)

@@ -264,6 +264,7 @@ int trl_progress_start(struct trl_node *node)
         return status;
     status = trl_thread_start(&node->thread, "trl-progress", serve, node);
     if (!status) {
+        trl_thread_keep_near(node->thread, trl_rails_numa_node(&node->core));
         node->started = node->thread_running = true;
         node->refs++;
     }

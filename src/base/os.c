@@ -99,6 +99,27 @@ int trl_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), 
     return TRL_OK;
 }
 
+void trl_thread_keep_near(pthread_t thread, int numa_node)
+{
+    char path[64], list[512];
+    cpu_set_t allowed, near;
+    snprintf(path, sizeof(path), "/sys/devices/system/node/node%d/cpulist", numa_node);
+    if (numa_node < 0 || !read_line(path, "", list, sizeof(list)) ||
+        pthread_getaffinity_np(thread, sizeof(allowed), &allowed))
+        return;
+    CPU_ZERO(&near);
+    /* As in "0-23,48-71". */
+    for (char *at = list; *at >= '0' && *at <= '9'; at += *at == ',') {
+        unsigned long first = strtoul(at, &at, 10);
+        unsigned long last = *at == '-' ? strtoul(at + 1, &at, 10) : first;
+        for (unsigned long cpu = first; cpu <= last && cpu < CPU_SETSIZE; cpu++)
+            CPU_SET(cpu, &near);
+    }
+    CPU_AND(&near, &near, &allowed);
+    if (CPU_COUNT(&near))
+        pthread_setaffinity_np(thread, sizeof(near), &near);
+}
+
 int trl_random(void *bytes, size_t size)
 {
     if (RAND_bytes(bytes, (int)size) != 1)

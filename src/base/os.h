@@ -15,6 +15,8 @@ int64_t trl_now_coarse(void);
 unsigned trl_cpu_budget(void);
 /* Starts a thread with every signal blocked. `name` has at most 15 characters. */
 int trl_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *arg);
+/* Keeps a new thread to those of its cores that are on the NUMA node, if there are any. */
+void trl_thread_keep_near(pthread_t thread, int numa_node);
 
 /* Bytes fit for secrets. */
 int trl_random(void *bytes, size_t size);

@@ -155,6 +155,7 @@ int trl_cuda_describe(unsigned index, struct trl_device_info *info)
     info->memory = memory;
     snprintf(info->device, sizeof(info->device), "cuda:%u", index);
     trl_text_copy(info->model, sizeof(info->model), model, sizeof(model));
+    snprintf(info->pci, sizeof(info->pci), "%s", bus);
     snprintf(info->detail, sizeof(info->detail), "PCI %s, compute %d.%d, %s, RDMA writes need %s",
              bus, trl_gpu_attribute(device, CU_DEVICE_MAJOR),
              trl_gpu_attribute(device, CU_DEVICE_MINOR), rdma, ordered ? "no flush" : "a flush");

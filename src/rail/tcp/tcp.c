@@ -156,6 +156,8 @@ static int start(struct trl_tcp_rail *rail, const char *interface)
         rail->listener = env->listener;
     trl_listener_serve(rail->listener, TRL_PURPOSE_TCP_RAIL, trl_tcp_caller, rail);
     describe(rail);
+    if (interface)
+        rail->base.caps.numa_node = trl_nic_locate(&rail->base.nic, "net", interface);
     return TRL_OK;
 }
 

@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Lets programs and libraries of different releases pass each other structs. */
-#include "api/node.h"
+#include "base/abi.h"
 
 /* Far above any real struct, so that an uninitialised size is refused before it is followed. */
 #define STRUCT_SIZE_MAX 4096

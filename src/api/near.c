@@ -1,0 +1,73 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Keeps a node to the NICs of one GPU, and its thread to theirs. */
+#include <stdio.h>
+
+#include "api/node.h"
+#include "topology/tree.h"
+
+static void set_aside(struct trl_port *port, const char *gpu)
+{
+    port->rail->ops->close(port->rail);
+    port->rail = NULL;
+    snprintf(port->reason, sizeof(port->reason), "other NICs are nearer to %.32s", gpu);
+}
+
+/* Types are placed apart, since one NIC may serve several. */
+static int keep_nearest(struct trl_core *core, const struct trl_topology *topology, int gpu,
+                        enum trl_rail_type type, const char *near)
+{
+    struct trl_port *ports[TRL_RAILS_MAX];
+    const char *nics[TRL_RAILS_MAX];
+    struct trl_nic_place places[TRL_RAILS_MAX];
+    int count = 0;
+    for (unsigned i = 0; i < core->port_count; i++) {
+        if (core->ports[i].rail && core->ports[i].type == type) {
+            nics[count] = core->ports[i].rail->nic.pci_path;
+            ports[count++] = &core->ports[i];
+        }
+    }
+    int status = trl_tree_place(topology, nics, count, places);
+    uint64_t served = 0;
+    for (int i = 0; status >= 0 && i < count; i++)
+        served |= places[i].gpus;
+    for (int i = 0; served & trl_bit((unsigned)gpu) && i < count; i++)
+        if (!(places[i].gpus & trl_bit((unsigned)gpu)))
+            set_aside(ports[i], near);
+    return status < 0 ? status : TRL_OK;
+}
+
+int trl_rails_keep_near(struct trl_node *node, const char *near)
+{
+    struct trl_device device;
+    struct trl_device_info info = {.struct_size = sizeof(info)};
+    struct trl_topology *topology;
+    int status = trl_device_parse(near, &device);
+    if (status || device.kind != TRL_MEM_CUDA)
+        return status;
+    status = trl_mem_kinds[TRL_MEM_CUDA]->describe(device.index, &info);
+    if (!status)
+        status = trl_topology_open(NULL, &topology);
+    if (status)
+        return status;
+    int branch = trl_tree_find(topology, info.pci);
+    int gpu = branch < 0 ? -1 : topology->branches[branch].gpu;
+    if (gpu < 0)
+        trl_log(TRL_LOG_INFO, "%s is not in the PCI tree, so every NIC is used. %s", near,
+                topology->reason);
+    for (size_t i = 0; gpu >= 0 && !status && trl_rail_drivers[i]; i++)
+        status = keep_nearest(&node->core, topology, gpu, trl_rail_drivers[i]->type, near);
+    trl_topology_close(topology);
+    return status;
+}
+
+int trl_rails_numa_node(const struct trl_core *core)
+{
+    int found = -1;
+    for (unsigned i = 0; i < core->port_count; i++) {
+        int node = core->ports[i].rail ? core->ports[i].rail->caps.numa_node : -1;
+        if (node >= 0 && found >= 0 && node != found)
+            return -1;
+        found = node >= 0 ? node : found;
+    }
+    return found;
+}
