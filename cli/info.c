@@ -6,6 +6,8 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <tensorrail/topology.h>
+
 #include "traffic.h"
 
 struct survey {
@@ -15,7 +17,28 @@ struct survey {
     char no_gpu[512];
     int rail_count;
     struct trl_rail_info rails[TRL_RAILS_MAX];
+    char tree[32768];
 };
+
+static void draw_tree(struct survey *survey)
+{
+    const char *nics[TRL_RAILS_MAX], *names[TRL_RAILS_MAX], *kind = NULL;
+    int count = 0;
+    /* The best kind only, since one NIC may serve several. */
+    for (int i = 0; i < survey->rail_count; i++) {
+        const struct trl_rail_info *rail = &survey->rails[i];
+        if (rail->state == TRL_RAIL_UNUSABLE || !strcmp(rail->name, "shm") ||
+            !strcmp(rail->name, "tcp") || (kind && !trl_rail_same_kind(kind, rail->name)))
+            continue;
+        nics[count] = rail->pci_path;
+        kind = names[count++] = rail->name;
+    }
+    trl_topology *topology = NULL;
+    if (trl_topology_open(NULL, &topology) ||
+        trl_topology_draw(topology, nics, names, count, survey->tree, sizeof(survey->tree)) < 0)
+        snprintf(survey->tree, sizeof(survey->tree), "Unknown: %s\n", trl_last_error());
+    trl_topology_close(topology);
+}
 
 static void take_survey(trl_node *node, struct survey *survey)
 {
@@ -36,6 +59,7 @@ static void take_survey(trl_node *node, struct survey *survey)
         survey->rails[i].struct_size = sizeof(survey->rails[i]);
         trl_node_rail(node, i, &survey->rails[i]);
     }
+    draw_tree(survey);
 }
 
 static struct trl_device_info describe_gpu(int index)
@@ -84,11 +108,11 @@ static int print_json(const struct survey *survey)
     }
     json_t *memlock =
         survey->memlock == RLIM_INFINITY ? json_null() : json_integer((json_int_t)survey->memlock);
-    return trl_json_print(
-        json_pack("{s:s, s:i, s:o, s:o, s:s?, s:o, s:o, s:o}", "version", trl_version(), "cores",
-                  survey->cores, "memlock", memlock, "gpus", gpus, "no_gpu_reason",
-                  *survey->no_gpu ? survey->no_gpu : NULL, "rails", rails, "same_host",
-                  choice(survey, true), "between_hosts", choice(survey, false)));
+    return trl_json_print(json_pack(
+        "{s:s, s:i, s:o, s:o, s:s?, s:o, s:o, s:o, s:o}", "version", trl_version(), "cores",
+        survey->cores, "memlock", memlock, "gpus", gpus, "no_gpu_reason",
+        *survey->no_gpu ? survey->no_gpu : NULL, "rails", rails, "same_host", choice(survey, true),
+        "between_hosts", choice(survey, false), "topology", json_string(survey->tree)));
 }
 
 static void print_choice(const char *title, json_t *names)
@@ -124,6 +148,13 @@ static void print_text(const struct survey *survey)
         bool usable = rail->state != TRL_RAIL_UNUSABLE;
         printf("  %-15s %s%s\n", rail->name,
                usable ? "" : "unusable: ", usable ? rail->detail : rail->reason);
+    }
+
+    puts("\nTopology");
+    for (const char *line = survey->tree; *line; line += *line == '\n') {
+        int length = (int)strcspn(line, "\n");
+        printf("  %.*s\n", length, line);
+        line += length;
     }
 
     puts("\nChosen for a peer with the same rails");

@@ -16,8 +16,8 @@ int trl_cli_try(int status, const char *doing)
 
 int trl_session_open(const struct trl_options *options, trl_node **node)
 {
-    struct trl_node_opts opts =
-        TRL_INIT(trl_node_opts, .listen = options->listen, .rails = options->rails);
+    struct trl_node_opts opts = TRL_INIT(trl_node_opts, .listen = options->listen,
+                                         .rails = options->rails, .near = options->device);
     return trl_node_open(&opts, node) ? trl_cli_fail("%s", trl_last_error()) : 0;
 }
 

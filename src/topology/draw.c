@@ -49,8 +49,8 @@ static int draw_nics(struct drawing *drawing, int branch, int depth)
         trl_text_copy(name, sizeof(name),
                       drawing->names && drawing->names[i] ? drawing->names[i] : "", sizeof(name));
         put(drawing, "%*sNIC %s%s%s: group %u, rail %u\n", 2 * depth, "",
-            branch < 0 ? "(not on PCI)" : drawing->topology->branches[branch].pci,
-            *name ? " " : "", name, drawing->places[i].group, drawing->places[i].rank);
+            branch < 0 ? "(not on PCI)" : drawing->topology->branches[branch].pci, *name ? " " : "",
+            name, drawing->places[i].group, drawing->places[i].rank);
         drawn++;
     }
     return drawn;

@@ -133,7 +133,8 @@ static int read_machine(struct trl_topology *topology, const char *xml_file)
                           "--whole-io FILE.xml`",
                           xml_file);
     else if (!xml_file && lib.hwloc_topology_load(machine))
-        status = trl_fail(TRL_ENOTSUP, "hwloc cannot read this machine; check that /sys is mounted");
+        status =
+            trl_fail(TRL_ENOTSUP, "hwloc cannot read this machine; check that /sys is mounted");
     if (!status)
         status = copy(topology, lib.hwloc_get_obj_by_depth(machine, 0, 0), -1);
     lib.hwloc_topology_destroy(machine);

@@ -79,9 +79,12 @@ static int open_lane(struct trl_tcp_link *link, unsigned socket)
             trl_min((uint64_t)rail->base.env->settings->workers, TRL_TCP_WORKERS_MAX);
         engine = &rail->workers[(link->first_worker + socket - TRL_TCP_BULK) % workers];
     }
-    int status = *engine ? TRL_OK : trl_tcp_engine_open(&rail->mail, true, engine);
-    if (status)
-        return status;
+    if (!*engine) {
+        int status = trl_tcp_engine_open(&rail->mail, true, engine);
+        if (status)
+            return status;
+        trl_thread_keep_near((*engine)->thread, rail->base.caps.numa_node);
+    }
     link->lanes[socket] = trl_tcp_lane_open(*engine, &link->keys);
     if (!link->lanes[socket])
         return trl_fail_memory();
