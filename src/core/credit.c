@@ -22,13 +22,23 @@ void trl_credit_refund(struct trl_channel *channel, uint64_t size)
     channel->peer->credit_used -= size + TRL_MESSAGE_COST;
 }
 
+/* Credit goes back in batches, unless the sender may be short of it. */
+static void flush_if_short(struct trl_peer *peer)
+{
+    if (trl_unlikely(peer->credit_held > TRL_PEER_CREDIT - TRL_PEER_CREDIT / RETURN_SHARE))
+        trl_list_each (channel, &peer->owing, struct trl_channel, owing)
+            trl_credit_flush(channel);
+}
+
 bool trl_credit_hold(struct trl_peer *peer, uint64_t size)
 {
     peer->credit_held += size + TRL_MESSAGE_COST;
-    if (trl_likely(peer->credit_held <= TRL_PEER_CREDIT))
-        return true;
-    trl_peer_violation(peer, "sent more messages than it had credit for");
-    return false;
+    if (trl_unlikely(peer->credit_held > TRL_PEER_CREDIT)) {
+        trl_peer_violation(peer, "sent more messages than it had credit for");
+        return false;
+    }
+    flush_if_short(peer);
+    return true;
 }
 
 void trl_credit_flush(struct trl_channel *channel)
@@ -52,12 +62,9 @@ void trl_credit_return(struct trl_channel *channel, uint64_t size)
     if (!channel->credit_owed)
         trl_list_append(&peer->owing, &channel->owing);
     channel->credit_owed += size + TRL_MESSAGE_COST;
-    /* Credit goes back in batches, unless the sender may be short of it. */
-    if (trl_unlikely(peer->credit_held > TRL_PEER_CREDIT - TRL_PEER_CREDIT / RETURN_SHARE))
-        trl_list_each (other, &peer->owing, struct trl_channel, owing)
-            trl_credit_flush(other);
-    else if (channel->credit_owed >= TRL_CHANNEL_CREDIT / RETURN_SHARE)
+    if (channel->credit_owed >= TRL_CHANNEL_CREDIT / RETURN_SHARE)
         trl_credit_flush(channel);
+    flush_if_short(peer);
 }
 
 void trl_on_credit(struct trl_peer *peer, const struct trl_wire_credit *credit)

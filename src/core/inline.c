@@ -18,6 +18,9 @@ static uint32_t payload_of(const struct trl_op *op)
 bool trl_inline_suits(const struct trl_op *op)
 {
     const struct trl_rail_caps *caps = &op->peer->carrier->port->rail->caps;
+    /* The owner would hear of such a read before its bytes had been checked. */
+    if (trl_unlikely(op->notify && op->type == TRL_OP_READ && op->peer->sealed))
+        return !op->size;
     return !op->size || (caps->flags & TRL_RAIL_SOFT && op->size <= caps->eager_max &&
                          op->todo.end - op->todo.at == 1 && op->remote_kind == TRL_MEM_HOST &&
                          trl_view_is_host(&op->view));

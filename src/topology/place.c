@@ -84,14 +84,14 @@ static void serve_gpus(struct placing *placing)
     }
 }
 
-int trl_tree_place(const struct trl_topology *topology, const char *const *names, int count,
+int trl_tree_place(const struct trl_topology *topology, const char *const *devices, int count,
                    struct trl_nic_place *places)
 {
     struct nic *nics = calloc((size_t)count + 1, sizeof(*nics));
     if (!nics)
         return trl_fail_memory();
     for (int i = 0; i < count; i++) {
-        int branch = trl_tree_find(topology, names[i]);
+        int branch = trl_tree_find(topology, devices[i]);
         nics[i] = (struct nic){branch < 0 ? INT_MAX : branch, i, -1, 0};
     }
     qsort(nics, (size_t)count, sizeof(*nics), compare_nics);

@@ -79,7 +79,7 @@ static void describe(struct trl_topology *topology, struct trl_branch *branch, h
         branch->numa_node = lib.hwloc_bitmap_weight(object->nodeset) == 1
                                 ? lib.hwloc_bitmap_first(object->nodeset)
                                 : -1;
-    if (object->type == HWLOC_OBJ_PCI_DEVICE && is_gpu(pci) && topology->gpu_count < TRL_GPUS_MAX) {
+    if (pci && is_gpu(pci) && topology->gpu_count < TRL_GPUS_MAX) {
         branch->gpu = topology->gpu_count;
         topology->gpus[topology->gpu_count++] = (int)(branch - topology->branches);
     }

@@ -36,5 +36,5 @@ static inline bool trl_tree_holds(const struct trl_topology *topology, int branc
 
 int trl_tree_check_nics(const struct trl_topology *topology, const char *const *nics, int count);
 /* trl_topology_place, on full-size structs. */
-int trl_tree_place(const struct trl_topology *topology, const char *const *nics, int count,
+int trl_tree_place(const struct trl_topology *topology, const char *const *devices, int count,
                    struct trl_nic_place *places);
