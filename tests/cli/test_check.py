@@ -2,11 +2,12 @@
 """`check` passes a sound library, and fails one that breaks a promise."""
 
 import json
+import resource
 import subprocess
 from pathlib import Path
 
 import pytest
-from harness import PATIENCE, ROOT, preloading, refused, run
+from harness import BIN, PATIENCE, ROOT, preloading, refused, run
 from relay import flip_every, relay
 
 CHECKS = "path sizes unaligned blocks duplex messages checksums"
@@ -72,9 +73,18 @@ def test_each_side_brings_its_own_device(listen):
 
 
 def test_an_absent_gpu_is_a_failure():
-    lines = check("--only", "sizes", "--device", "cuda:99", status=1)
-    assert [line["result"] for line in lines] == ["pass"] * 2 + ["fail"] * 6
-    assert all("cuda:99" in line["detail"] for line in lines[2:])
+    assert "cuda" in refused("check", "--device", "cuda:99").lower()
+
+
+def test_a_buffer_that_cannot_be_had_is_a_failure():
+    def limit():
+        resource.setrlimit(resource.RLIMIT_AS, (8 << 30, 8 << 30))
+
+    if "san.so" in subprocess.check_output(["ldd", BIN], text=True):
+        pytest.skip("a sanitizer needs more address space")
+    lines = check("--only", "sizes", "--size", "16G", status=1, preexec_fn=limit)
+    assert [line["result"] for line in lines[:2]] == ["fail", "fail"]
+    assert all("cannot get 16.0 GiB on cpu" in line["detail"] for line in lines[:2])
 
 
 @pytest.mark.parametrize(

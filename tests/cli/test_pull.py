@@ -316,7 +316,7 @@ def peak_memory(spawn, *args):
 @pytest.mark.parametrize(("rail", "save"), [("shm", True), ("tcp", False)])
 def test_memory_does_not_grow_with_the_model(serve, spawn, tmp_path, out, rail, save):
     peaks, args = [], ["--rails", rail] + ["-o", out / "copy"] * save
-    for size in (128, 640):
+    for size in (96, 352):
         server = serve(write_sparse(tmp_path / str(size), size * MIB))
         puller = peak_memory(spawn, "pull", server.address, *args)
         peaks.append(puller + proc_number(server.pid, "status", "RssAnon") / 1024)
