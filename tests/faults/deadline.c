@@ -217,9 +217,10 @@ CASE(deadline_with_the_peer_killed)
         await_death();
     pause_other();
     volley_post(s, v, TRL_FOREVER);
-    kill_other();
-    volley_finish(v, TRL_EPEERLOST, now(), GRACE);
     int64_t began = now();
+    kill_other();
+    volley_finish(v, TRL_EPEERLOST, began, GRACE);
+    began = now();
     trl_node_stop(s->node);
     expect_in_time("stop", now() - began, GRACE);
     expect_pattern(v->loan->buffer, MARKER_SEED);

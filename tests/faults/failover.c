@@ -25,7 +25,7 @@ static void connect_by_cables(struct side *s, unsigned first_mbit, unsigned seco
     meet();
 }
 
-/* Returns the longest round while the cable was away. */
+/* Returns the longest round from the cut until the cable is back in use. */
 static int64_t cut_and_mend(struct side *s, struct traffic *traffic, int cable, enum cut cut,
                             int64_t away)
 {
@@ -33,20 +33,19 @@ static int64_t cut_and_mend(struct side *s, struct traffic *traffic, int cable, 
     for (int i = 0; i < CABLES; i++)
         await_rail_in_use(s->peer, i);
     uint64_t resets = rail_of(s->peer, cable).resets;
-    traffic_await(traffic);
     cable_cut(cable, cut);
     struct trl_rail_info info;
     eventually((info = rail_of(s->peer, cable)).state == TRL_RAIL_DOWN);
     expect(info.resets > resets && *info.reason);
     nap(away);
-    int64_t longest = traffic_await(traffic);
+    int64_t longest = traffic_await(traffic); /* which shows that one cable is enough */
 
     cable_mend(cable);
     int64_t began = now();
     await_rail_in_use(s->peer, cable);
     figure("cable %d is back in use %.0f ms after it was mended", cable,
            (double)(now() - began) / TRL_MSEC);
-    return longest;
+    return longer(longest, traffic_await(traffic));
 }
 
 /* Cuts the cables in turn, so every other cut also takes the path of the handshake. */
@@ -178,6 +177,23 @@ CASE(failover_when_sockets_are_severed_by_a_relay, .start = APART)
     if (s->client) {
         expect(rail_of(s->peer, 0).resets > 0);
         expect_in_time("the longest round", longest, RESUMED_WITHIN);
+    }
+    traffic_stop(traffic);
+}
+
+/* As on a network that loses one flow: pings still pass, so only the lack of progress tells. */
+CASE(failover_when_one_stream_is_muted_by_a_relay, .start = APART)
+{
+    const unsigned first_bulk = 3; /* after the handshake, the packets and the near stream */
+    struct relay *relay = connect_by_relay(s);
+    struct traffic *traffic = traffic_start(s, ROUND_SIZE);
+    if (s->client) {
+        const uint8_t *sent;
+        eventually(relay_connections(relay) > first_bulk &&
+                   relay_recording(relay, first_bulk, &sent) > GREETING_SIZE);
+        relay_mute(relay, first_bulk);
+        eventually(rail_of(s->peer, 0).resets);
+        expect_in_time("the longest round", traffic_await(traffic), 2 * TRL_SEC + RESUMED_WITHIN);
     }
     traffic_stop(traffic);
 }

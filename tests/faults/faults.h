@@ -68,5 +68,7 @@ unsigned relay_connections(const struct relay *relay);
 size_t relay_recording(const struct relay *relay, unsigned connection, const uint8_t **bytes);
 /* Closes one at both ends. False if it was closed already. */
 bool relay_sever(struct relay *relay, unsigned connection);
+/* Drops all that it carries from now on. */
+void relay_mute(struct relay *relay, unsigned connection);
 /* Both sides call it: s->peer becomes a TCP connection through a relay, which the client gets. */
 struct relay *connect_by_relay(struct side *s);

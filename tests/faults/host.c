@@ -110,8 +110,8 @@ CASE(host_dies_and_its_child_lives_on, .start = APART)
         meet();
         if (!s->client)
             await_death();
-        restart_other();
         int64_t began = now();
+        restart_other();
         eventually(trl_peer_wait(s->peer, 0) == TRL_EPEERLOST);
         expect_in_time("noticing the death", now() - began, GRACE);
         tell(&word, sizeof(word));

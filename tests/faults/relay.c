@@ -23,7 +23,7 @@ struct flow {
     size_t flip_at;
     uint64_t window; /* the last 8 bytes */
     atomic_size_t passed;
-    atomic_bool closed;
+    atomic_bool closed, muted;
     uint8_t recording[RECORDING_MAX];
 };
 
@@ -114,7 +114,7 @@ static void *pump(void *arg)
             flow->recording[passed + i] = bytes[i];
         damage(flow, bytes, size);
         flow->passed += size;
-        if (!socket_send(flow->to, bytes, size))
+        if (!flow->muted && !socket_send(flow->to, bytes, size))
             break;
     }
     flow->closed = true;
@@ -153,6 +153,12 @@ bool relay_sever(struct relay *relay, unsigned connection)
     shutdown(flows[0].from, SHUT_RDWR);
     shutdown(flows[0].to, SHUT_RDWR);
     return open;
+}
+
+void relay_mute(struct relay *relay, unsigned connection)
+{
+    for (int way = 0; way < 2; way++)
+        relay->flows[connection][way].muted = true;
 }
 
 static void relay_stop(void *thing)

@@ -154,7 +154,7 @@ CASE(restart_finds_nothing_left_by_sigkill, .start = APART, .own_network = true,
         !run_shell("grep -q @ /proc/net/unix || grep -q ' 0A ' /proc/net/tcp")); /* listening */
 }
 
-/* Each peer has moved messages and bulk data both ways before it falls idle. */
+/* Each peer has moved a burst of messages and bulk data both ways before it falls idle. */
 CASE(peers_256_on_one_node)
 {
     enum {
@@ -176,8 +176,8 @@ CASE(peers_256_on_one_node)
         struct side one = *s;
         one.peer = peers[i];
         trl_channel *channel = channel_new(&one, 1);
-        for (int turn = 0; turn < 8; turn++)
-            expect_ok(s->client == turn % 2
+        for (int turn = 0; turn < 48; turn++)
+            expect_ok(s->client == turn / 24
                           ? send_now(channel, i, loan->buffer->region, loan->buffer->addr, 16 * KIB)
                           : recv_now(channel, i, loan->buffer->region, loan->buffer->addr, 16 * KIB,
                                      NULL));
