@@ -7,7 +7,9 @@
 #include <net/if.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
+#include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -176,6 +178,72 @@ bool trl_endpoint_same_subnet(const struct trl_endpoint *a, const struct trl_end
     return bits % 8 == 0 || (a->ip[whole] ^ b->ip[whole]) >> (8 - bits % 8) == 0;
 }
 
+/*
+ * The library's sockets, which a forked child closes at once. Its copies would hide this process's
+ * death from the peers, and hold the port against a restart. A fork waits for the lock, so it never
+ * comes between a socket's system call and its entry here.
+ */
+static struct {
+    pthread_mutex_t lock;
+    bool *open; /* by descriptor */
+    size_t size;
+} sockets = {.lock = PTHREAD_MUTEX_INITIALIZER};
+
+static void lock_sockets(void)
+{
+    pthread_mutex_lock(&sockets.lock);
+}
+
+static void unlock_sockets(void)
+{
+    pthread_mutex_unlock(&sockets.lock);
+}
+
+static void close_sockets_in_child(void)
+{
+    for (size_t fd = 0; fd < sockets.size; fd++) {
+        if (sockets.open[fd])
+            close((int)fd);
+        sockets.open[fd] = false;
+    }
+    unlock_sockets();
+}
+
+static void watch_forks(void)
+{
+    pthread_atfork(lock_sockets, unlock_sockets, close_sockets_in_child);
+}
+
+/* Takes the result of the call that made a socket, and returns the like. */
+static int enrol_and_unlock(int fd)
+{
+    if (fd >= 0 && (size_t)fd >= sockets.size) {
+        size_t size = 2 * (size_t)fd + 1;
+        bool *grown = realloc(sockets.open, size);
+        if (grown) {
+            memset(grown + sockets.size, 0, size - sockets.size);
+            sockets.open = grown;
+            sockets.size = size;
+        } else {
+            close(fd);
+            fd = -1;
+            errno = ENOMEM;
+        }
+    }
+    if (fd >= 0)
+        sockets.open[fd] = true;
+    unlock_sockets();
+    return fd;
+}
+
+int trl_net_socket(int family, int type)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    lock_sockets();
+    return enrol_and_unlock(socket(family, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+}
+
 static void set_option(int fd, int level, int name, int value)
 {
     setsockopt(fd, level, name, &value, sizeof(value));
@@ -184,7 +252,7 @@ static void set_option(int fd, int level, int name, int value)
 static int open_socket(const struct trl_endpoint *endpoint)
 {
     int family = endpoint->version == 4 ? AF_INET : AF_INET6;
-    int fd = socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    int fd = trl_net_socket(family, SOCK_STREAM);
     if (fd < 0)
         return trl_fail_errno(errno, "cannot create an IPv%u socket", endpoint->version);
     set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1); /* accepted sockets inherit it */
@@ -223,7 +291,7 @@ int trl_net_listen(struct trl_endpoint *endpoint)
     if (bind_to(fd, endpoint) || listen(fd, SOMAXCONN) ||
         getsockname(fd, (struct sockaddr *)&address, &size)) {
         int status = listen_failure(errno, endpoint);
-        close(fd);
+        trl_net_close(fd);
         return status;
     }
     trl_endpoint_from(endpoint, (struct sockaddr *)&address);
@@ -232,7 +300,8 @@ int trl_net_listen(struct trl_endpoint *endpoint)
 
 int trl_net_accept(int listen_fd)
 {
-    int fd = accept4(listen_fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    lock_sockets();
+    int fd = enrol_and_unlock(accept4(listen_fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
     if (fd >= 0)
         return fd;
     if (errno == EAGAIN || errno == EINTR || errno == ECONNABORTED)
@@ -265,7 +334,7 @@ int trl_net_dial(const struct trl_endpoint *to, const struct trl_endpoint *sourc
     if (failed || (connect(fd, (struct sockaddr *)&address, size) && errno != EINPROGRESS &&
                    errno != EINTR)) {
         int status = dial_failure(errno, to);
-        close(fd);
+        trl_net_close(fd);
         return status;
     }
     return fd;
@@ -291,5 +360,9 @@ void trl_net_remote(int fd, struct trl_endpoint *endpoint)
 void trl_net_close(int fd)
 {
     shutdown(fd, SHUT_RDWR);
+    lock_sockets();
+    if ((size_t)fd < sockets.size)
+        sockets.open[fd] = false;
     close(fd);
+    unlock_sockets();
 }

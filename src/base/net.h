@@ -36,6 +36,9 @@ bool trl_endpoint_is_loopback(const struct trl_endpoint *endpoint);
 bool trl_endpoint_same_subnet(const struct trl_endpoint *a, const struct trl_endpoint *b,
                               unsigned prefix_bits);
 
+/* Like socket(2), but non-blocking, and closed by exec and in a forked child. Every socket comes
+ * from here, and goes through trl_net_close. */
+int trl_net_socket(int family, int type);
 /* These three return a descriptor. Listening stores the port that it got. */
 int trl_net_listen(struct trl_endpoint *endpoint);
 /* TRL_EAGAIN when nobody waits. */
@@ -44,5 +47,5 @@ int trl_net_accept(int listen_fd);
 int trl_net_dial(const struct trl_endpoint *to, const struct trl_endpoint *source);
 int trl_net_dialled(int fd, const struct trl_endpoint *to);
 void trl_net_remote(int fd, struct trl_endpoint *endpoint);
-/* Ends the connection even where a forked child holds a copy of the descriptor. */
+/* Ends the connection even where a child of clone or _Fork holds a copy of the descriptor. */
 void trl_net_close(int fd);

@@ -144,12 +144,10 @@ static void door_ready(struct trl_watch *watch, uint32_t events)
 {
     struct trl_shm_link *link = trl_container(watch, struct trl_shm_link, door);
     (void)events;
-    int fd = accept4(watch->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    int fd = trl_net_accept(watch->fd);
     if (fd < 0) {
-        if (errno != EAGAIN && errno != ECONNABORTED) {
-            trl_fail_errno(errno, "cannot accept the peer's local socket");
+        if (fd != TRL_EAGAIN)
             trl_shm_fail(link);
-        }
         return;
     }
     unwatch(link, &link->socket); /* an earlier caller that said nothing */
@@ -168,7 +166,7 @@ static int open_socket(struct trl_shm_link *link, const struct trl_shm_offer *of
     socklen_t size = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length);
 
     struct trl_watch *watch = dialling ? &link->door : &link->socket;
-    watch->fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    watch->fd = trl_net_socket(AF_UNIX, SOCK_SEQPACKET);
     if (watch->fd < 0)
         return trl_fail_errno(errno, "cannot create a local socket");
     if (dialling) {
