@@ -33,7 +33,7 @@ static bool is_source(const struct side *s, enum carrier carrier)
 }
 
 /* Both sides call it. Returns the status that the side which relies on the bytes saw: the
- * receiver's, or else the client's. A write's notification must agree with it. */
+ * receiver's, or else the client's. The notification must agree with it. */
 static int carry(struct side *s, struct loan *loan, trl_channel *channel, enum carrier carrier,
                  const struct trl_block *blocks, size_t count, uint32_t flags)
 {
@@ -59,10 +59,8 @@ static int carry(struct side *s, struct loan *loan, trl_channel *channel, enum c
 
     int status = s->client == (carrier == BY_MESSAGE) ? theirs : mine;
     char byte;
-    bool notified = trl_next_notification(s->node, &byte, 1, NULL, 0) == 1;
-    /* A small read notifies as its bytes leave, before they can be damaged. */
-    if (!s->client && (carrier == BY_WRITE || (carrier == BY_READ && blocks->size > 64 * KIB)))
-        expect_eq(notified, !status);
+    if (!s->client && carrier != BY_MESSAGE)
+        expect_eq(trl_next_notification(s->node, &byte, 1, NULL, 0) == 1, !status);
     return status;
 }
 
