@@ -139,7 +139,8 @@ static void port_ready(struct trl_watch *watch, uint32_t events)
     (void)events;
     for (int i = 0; i < ACCEPT_BATCH && !listener->paused; i++) {
         int fd = trl_net_accept(watch->fd);
-        if (fd == TRL_EAGAIN)
+        /* A lack of descriptors is reported even if nobody waits; only the event says that. */
+        if (fd == TRL_EAGAIN || (fd < 0 && i))
             break;
         if (fd >= 0)
             admit(listener, fd);
