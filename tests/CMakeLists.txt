@@ -47,7 +47,7 @@ set(own_rails "failover_*,*_cut_off")
 set(once "${own_rails},*_relay,*_half_open_*")
 
 if(TRL_SANITIZE MATCHES thread)
-  faults(failover tcp tiny cpu "failover_*_severed_*,failover_*_shm_*,*_unplugged" "")
+  faults(failover tcp tiny cpu "*_severed_*,*_unplugged,revoke_by_*" "")
   add_test(NAME api COMMAND trl-api --scale small)
   foreach(rail shm tcp)
     conformance(${rail} small cpu cpu)

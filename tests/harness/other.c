@@ -26,6 +26,7 @@ static struct process *other(void)
 
 void tell(const void *message, size_t size)
 {
+    order_with_nodes();
     expect_eq(TEMP_FAILURE_RETRY(send(talk_socket(), message, size, 0)), size);
 }
 
@@ -34,6 +35,7 @@ void hear(void *message, size_t size)
     ssize_t got = TEMP_FAILURE_RETRY(recv(talk_socket(), message, size, MSG_TRUNC));
     if (got != (ssize_t)size)
         fail_case("the sides are out of step: heard %zd bytes, not %zu", got, size);
+    order_with_nodes();
 }
 
 void meet_other(void)

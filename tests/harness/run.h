@@ -68,5 +68,6 @@ pid_t fork_bound(void);
 _Noreturn void side_main(void);
 /* Runs `body`, then what it deferred, and exits. */
 _Noreturn void side_run(struct side *s, void (*body)(struct side *s));
+void order_with_nodes(void);
 /* Skips the case, or fails it under --require. */
 _Noreturn void absent(const char *what);

@@ -12,12 +12,29 @@ struct deferred {
 
 static _Atomic(struct deferred *) latest;
 
+#ifdef __SANITIZE_THREAD__
+/* An order that passes through the other process is lost on ThreadSanitizer. Passing through each
+ * node's lock shows it the same order. */
+void order_with_nodes(void)
+{
+    struct trl_rail_info info = TRL_INIT(trl_rail_info, .state = 0);
+    for (const struct deferred *entry = latest; entry; entry = entry->earlier)
+        if (entry->release == node_close)
+            trl_node_rail(entry->thing, 0, &info);
+}
+#else
+void order_with_nodes(void)
+{
+}
+#endif
+
 void defer(void (*release)(void *), void *thing)
 {
     struct deferred *entry = malloc(sizeof(*entry));
     expect(entry);
-    *entry = (struct deferred){release, thing, NULL};
-    entry->earlier = atomic_exchange(&latest, entry);
+    *entry = (struct deferred){release, thing, latest};
+    while (!atomic_compare_exchange_weak(&latest, &entry->earlier, entry))
+        continue;
 }
 
 void *scratch(size_t size)
