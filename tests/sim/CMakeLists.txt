@@ -1,0 +1,30 @@
+# SPDX-License-Identifier: Apache-2.0
+# The simulator needs the library's calls and allocations to be visible to the linker's --wrap.
+if(TRL_LTO OR TRL_SANITIZE MATCHES thread)
+  return()
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+add_executable(trl-sim ${sources})
+target_link_libraries(trl-sim PRIVATE tensorrail_objects)
+foreach(symbol malloc calloc realloc strdup free tsearch
+               trl_mem_kinds trl_op_end trl_path_break trl_credit_return)
+  target_link_options(trl-sim PRIVATE LINKER:--wrap=${symbol})
+endforeach()
+
+add_test(NAME sim.seeds COMMAND trl-sim --seeds 2000)
+add_test(NAME sim.replay COMMAND trl-sim --seed 2001 --seeds 50 --twice)
+add_test(NAME sim.each_allocation COMMAND trl-sim --seeds 4 --each-allocation)
+
+# notices(SAFEGUARD COMPLAINT): without it, some seed must fail with that complaint.
+function(notices safeguard complaint)
+  add_test(NAME sim.without_${safeguard} COMMAND trl-sim --seeds 2000 --without ${safeguard})
+  set_tests_properties(sim.without_${safeguard} PROPERTIES PASS_REGULAR_EXPRESSION
+                       "FAILED: [^\n]*(${complaint})[^\n]*\nseed [0-9]+ failed")
+endfunction()
+
+notices(fence "was touched|outlived")
+notices(disconnect "was touched")
+notices(conceal "was touched")
+notices(flush "before the device could see it|before its bytes")
+notices(credit "credit is not conserved")

@@ -1,0 +1,265 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Holds the end of each op, and each notification, to the promises of the public header. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "node.h"
+
+#define require(op, condition, format, ...)                                                        \
+    check(condition, "%s %u " format, op_names[(op)->type], (op)->name, ##__VA_ARGS__)
+
+bool has_landed(const struct op *op)
+{
+    for (const struct trl_block *block = op->blocks; block != op->blocks + op->block_count; block++)
+        if (memcmp(op->remote->bytes + block->remote, op->source + block->local, block->size) != 0)
+            return false;
+    return true;
+}
+
+struct op *find_send(const struct end *end, unsigned channel, uint64_t size)
+{
+    trl_list_each (op, &world.ops, struct op, entry)
+        if (op->type == TRL_OP_SEND && op->end == end && op->channel == channel && op->size == size)
+            return op;
+    return NULL;
+}
+
+bool may_fail(const struct op *op, int status)
+{
+    const struct end *end = op->end, *far = end->far;
+    const struct grant *grant = op->grant;
+    if (end->parted && status == end->status)
+        return true;
+    switch (status) {
+    case TRL_EDEADLINE:
+        return world.now >= op->deadline;
+    case TRL_ECANCELLED:
+        return op->cancelled || (op->type >= TRL_OP_SEND && (far->channels[op->channel].closed ||
+                                                             far->channels[op->channel].dropped));
+    case TRL_EREVOKED:
+        return grant && grant->ended;
+    case TRL_ESTALE:
+        return grant && grant->node != far->node;
+    case TRL_EACCESS:
+        return grant &&
+               ((grant->bound && grant->bound != far) ||
+                !(grant->ticket.access & (op->type == TRL_OP_READ ? TRL_READ : TRL_WRITE)));
+    case TRL_ETOOBIG:
+        return op->type == TRL_OP_RECV && op->result.size > op->size &&
+               find_send(far, op->channel, op->result.size);
+    case TRL_ECHECKSUM:
+        return world.excuses.damaged;
+    case TRL_ENOMEM:
+    case TRL_ELIMIT:
+        return world.excuses.starved;
+    default:
+        return false;
+    }
+}
+
+static void judge_transfer(const struct op *op)
+{
+    const struct grant *grant = op->grant;
+    struct slot *remote = op->remote;
+    require(op,
+            grant->node == op->end->far->node && (!grant->bound || grant->bound == op->end->far),
+            "succeeded with a grant that was not for it");
+    require(op, remote || op->moved, "succeeded through a revoked grant");
+    if (op->type == TRL_OP_READ || !remote || !op->size)
+        return;
+    require(op, remote->taint || !remote->unflushed, "succeeded before the device could see it");
+    if (remote->taint)
+        memcpy(remote->expected, remote->bytes, remote->size);
+    remote->taint = NULL;
+    for (const struct trl_block *block = op->blocks; block != op->blocks + op->block_count; block++)
+        memcpy(remote->expected + block->remote, op->source + block->local, block->size);
+}
+
+static bool accepts(const struct op *recv, const struct op *send)
+{
+    return recv->tag == TRL_ANY_TAG || recv->tag == send->tag;
+}
+
+/* Ops are named in the order of their posting. */
+static void check_order(const struct op *older, const struct op *newer)
+{
+    require(older, older->match->name < newer->match->name || !accepts(older, newer->match),
+            "got send %u, out of order with receive %u, which got send %u", older->match->name,
+            newer->name, newer->match->name);
+}
+
+static bool may_have_arrived(const struct op *send)
+{
+    return !send->result.status || send->result.flags & TRL_RESULT_REMOTE_TOUCHED;
+}
+
+static void judge_recv(struct op *op)
+{
+    struct op *send = op->match = find_send(op->end->far, op->channel, op->result.size);
+    require(op, send && send->size <= op->size && accepts(op, send) && op->result.tag == send->tag,
+            "got a message that was not sent to it");
+    require(send, !send->match, "arrived twice");
+    require(send, may_have_arrived(send), "arrived, though it failed without touching the peer");
+    send->match = op;
+    memcpy(op->local->expected, send->source, send->size);
+    trl_list_each (other, &world.ops, struct op, entry)
+        if (other->type == TRL_OP_RECV && other->match && other != op && other->end == op->end &&
+            other->channel == op->channel)
+            check_order(other->name < op->name ? other : op, other->name < op->name ? op : other);
+}
+
+static void judge_success(struct op *op)
+{
+    if (op->type == TRL_OP_RECV)
+        judge_recv(op);
+    else
+        require(op, op->result.size == op->size, "moved %" PRIu64 " bytes", op->result.size);
+    if (op->grant)
+        judge_transfer(op);
+    require(op, !op->local || !op->local->unflushed, "succeeded before the device could see it");
+    totals.succeeded++;
+    totals.bytes += op->result.size;
+}
+
+static void judge_failure(struct op *op)
+{
+    require(op, may_fail(op, op->result.status), "failed for no reason: %s: %s",
+            trl_status_name(op->result.status), trl_last_error());
+    require(op, op->type != TRL_OP_SEND || !op->match || may_have_arrived(op),
+            "arrived, though it failed without touching the peer");
+    if (op->type >= TRL_OP_SEND && op->result.status != TRL_ETOOBIG)
+        op->end->channels[op->channel].dropped = true;
+    if (op->type == TRL_OP_WRITE && op->remote && op->result.flags & TRL_RESULT_REMOTE_TOUCHED)
+        op->remote->taint = op->end->connection;
+    totals.failed++;
+}
+
+void op_return_slots(struct op *op)
+{
+    if (op->local)
+        slot_give(op->local);
+    if (op->remote)
+        op->remote->visitor = NULL;
+    op->local = op->remote = NULL;
+}
+
+static void judge(struct op *op, const struct trl_result *result)
+{
+    char what[64];
+    int status = result->status;
+    trace("%s %u ends: %s%s", op_names[op->type], op->name, status ? trl_last_error() : "ok",
+          result->flags & TRL_RESULT_REMOTE_TOUCHED ? " (touched)" : "");
+    require(op, !op->ended, "ended twice");
+    op->ended = true;
+    op->result = *result;
+    digest(op->name);
+    digest((uint64_t)status);
+    if (status)
+        judge_failure(op);
+    else
+        judge_success(op);
+
+    snprintf(what, sizeof(what), "after %s %u", op_names[op->type], op->name);
+    bool filled = op->type == TRL_OP_READ || (op->type == TRL_OP_RECV && status != TRL_ETOOBIG);
+    if (op->local && !(status && filled))
+        slot_verify(op->local, what);
+    if (op->remote && !op->remote->taint)
+        slot_verify(op->remote, what);
+    op_return_slots(op);
+    trl_list_move(&op->end->node->finished, &op->node_entry);
+}
+
+static void release(struct op *op)
+{
+    struct trl_result result;
+    trl_list_remove(&op->node_entry);
+    if (!op->handle)
+        return;
+    require(op, trl_op_result(op->handle, &result) == op->result.status, "changed after its end");
+    trl_op_drop(op->handle);
+    op->handle = NULL;
+}
+
+void ops_observe(struct node *node)
+{
+    struct trl_result result;
+    struct op *oldest = trl_list_first(&node->finished, struct op, node_entry);
+    if (oldest && one_in(4))
+        release(oldest);
+    while (trl_queue_take(node->queue, &result))
+        judge(result.user, &result);
+    trl_list_each (op, &node->running, struct op, node_entry) {
+        if (!op->handle || op->handle->phase != TRL_OP_ENDED)
+            continue;
+        require(op, !op->queued, "ended, and its queue did not hear of it");
+        trl_op_result(op->handle, &result);
+        judge(op, &result);
+    }
+}
+
+void ops_release(struct node *node)
+{
+    trl_list_each (op, &node->finished, struct op, node_entry)
+        release(op);
+}
+
+void ops_check_deadlines(struct node *node)
+{
+    trl_list_each (op, &node->running, struct op, node_entry)
+        require(op, world.now <= later(op->ends_by, node->paused_until + GRACE),
+                "has outlived its deadline or its cancelling");
+}
+
+static struct op *find_op(unsigned name)
+{
+    trl_list_each (op, &world.ops, struct op, entry)
+        if (op->name == name)
+            return op;
+    fail("a notification came that nobody sent");
+}
+
+void notes_read(struct node *node)
+{
+    static char payload[TRL_NOTIFY_MAX];
+    uint64_t peer_id;
+    for (int size; (size = trl_note_take(&node->core, payload, sizeof(payload), &peer_id)) >= 0;) {
+        unsigned name;
+        memcpy(&name, payload, sizeof(name));
+        struct op *op = find_op(name);
+        const struct end *far = op->end->far;
+        trace("node %u is notified of %s %u", node->name, op_names[op->type], op->name);
+        require(op, !op->note_arrived, "notified twice");
+        op->note_arrived = true;
+        require(op,
+                far->node == node && far->peer_id == peer_id && (uint32_t)size == op->note_size &&
+                    !memcmp(payload + sizeof(name), op->note + sizeof(name), size - sizeof(name)),
+                "sent another notification than the one that came");
+        if (op->type == TRL_OP_WRITE && op->remote)
+            require(op, has_landed(op) && (op->remote->taint || !op->remote->unflushed),
+                    "notified before its bytes were there");
+    }
+}
+
+/* A small message that was sent can be lost only with its channel or its connection. A large one
+ * can also go to a receive that then fails. */
+static bool may_be_lost(const struct op *send)
+{
+    const struct end *far = send->end->far;
+    uint64_t eager_max = UINT64_MAX;
+    for (unsigned i = 0; i < world.model_count; i++)
+        eager_max = trl_min(eager_max, world.models[i].caps.eager_max);
+    return !connection_is_up(far->connection) || far->channels[send->channel].closed ||
+           (send->size > eager_max && far->channels[send->channel].dropped);
+}
+
+void ops_check_delivery(void)
+{
+    trl_list_each (op, &world.ops, struct op, entry) {
+        if (!op->ended || op->result.status)
+            continue;
+        require(op, !op->note || op->note_arrived, "succeeded, and its notification never came");
+        require(op, op->type != TRL_OP_SEND || op->match || may_be_lost(op),
+                "succeeded, and never arrived");
+    }
+}

@@ -1,0 +1,291 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The kinds of memory, in place of src/mem's. The device's addresses fault when the CPU touches
+ * them, its copies and streams take virtual time, and every access is checked against its owner. */
+#include <sanitizer/asan_interface.h>
+#include <string.h>
+
+#include "mem/kinds.h"
+#include "node.h"
+
+#define DEVICE_BIT ((uintptr_t)1 << 62)
+#define NOISE (2 * TRL_MIB)
+#define SLAB (2 * TRL_MIB)
+
+static uint64_t noise[NOISE / sizeof(uint64_t)];
+
+struct slab {
+    struct trl_list entry;
+    struct node *node;
+    char *bytes;
+};
+
+static struct trl_list lent = {&lent, &lent}, spare = {&spare, &spare};
+
+void memory_init(void)
+{
+    for (size_t i = 0; i < TRL_COUNT(noise); i++)
+        noise[i] = below(UINT64_MAX);
+}
+
+const char *any_bytes(void)
+{
+    return (const char *)noise + below(NOISE / 2);
+}
+
+char *memory_address(char *bytes, bool on_device)
+{
+    return (char *)((uintptr_t)bytes | (on_device ? DEVICE_BIT : 0));
+}
+
+char *memory_bytes(char *addr)
+{
+    return (char *)((uintptr_t)addr & ~DEVICE_BIT);
+}
+
+/* The core's own copies go past `touch`, but not past the address sanitizer. */
+void memory_forbid(struct slot *slot)
+{
+    ASAN_POISON_MEMORY_REGION(slot->bytes, slot->size);
+}
+
+void memory_permit(struct slot *slot)
+{
+    ASAN_UNPOISON_MEMORY_REGION(slot->bytes, slot->size);
+}
+
+static bool is_in_use(const struct trl_stock *stock, const char *addr, uint64_t size)
+{
+    trl_list_each (chunk, &stock->free, struct trl_chunk, entry)
+        if (trl_covers(chunk->view.addr, chunk->view.size, addr, size))
+            return false;
+    return true;
+}
+
+static void touch_slot(struct slot *slot, enum trl_access access)
+{
+    const struct op *op = slot->op ? slot->op : slot->visitor;
+    unsigned node = slot->region->node->name;
+    check(slot->op || slot->grant, "a returned or revoked buffer of node %u was touched", node);
+    check(world.now >= slot->ready_at, "a buffer of node %u was touched ahead of its stream", node);
+    bool filling = slot->op ? op->type == TRL_OP_READ || op->type == TRL_OP_RECV
+                            : slot->taint || (op && op->type == TRL_OP_WRITE);
+    check(access == TRL_READ || filling,
+          "a buffer of node %u was touched by a write that no running op accounts for", node);
+}
+
+static bool is_staging(const struct node *node, const char *addr)
+{
+    trl_list_each (arena, &node->core.registry.arenas, struct trl_arena, entry)
+        if (trl_covers(arena->mem.addr, arena->mem.size, addr, 1))
+            return false;
+    trl_list_each (slab, &lent, struct slab, entry)
+        if (slab->node == node && trl_covers(slab->bytes, SLAB, addr, 1))
+            return true;
+    return false;
+}
+
+char *touch(struct node *node, const char *addr, uint64_t size, enum trl_access access, unsigned by)
+{
+    trl_list_each (region, &node->regions, struct region, entry) {
+        if (!trl_covers(region->addr, region->size, addr, size))
+            continue;
+        struct slot *slot = &region->slots[(uint64_t)(addr - region->addr) / region->slots->size];
+        check(trl_covers(slot->addr, slot->size, addr, size), "an access runs past its buffer");
+        touch_slot(slot, access);
+        if (access == TRL_WRITE && region->device)
+            slot->unflushed |= by;
+        return slot->bytes + (addr - slot->addr);
+    }
+    check(is_staging(node, addr), "a released buffer of node %u was touched", node->name);
+    check(is_in_use(&node->core.own_stock, addr, size) &&
+              is_in_use(&node->core.lent_stock, addr, size),
+          "a returned staging buffer of node %u was touched", node->name);
+    return (char *)addr;
+}
+
+/* ---- Slabs ---------------------------------------------------------------------------------- */
+
+/* Slabs are kept from seed to seed, since mapping one would cost more than the rest of a seed. */
+static int allocate(enum trl_mem_id kind, uint64_t size, struct trl_mem *mem)
+{
+    if (allocation_fails())
+        return TRL_ENOMEM;
+    check(size == SLAB, "the scenario needs a larger slab than there is");
+    struct slab *slab = trl_list_first(&spare, struct slab, entry);
+    if (!slab) {
+        slab = heap_get(sizeof(*slab) + SLAB);
+        slab->bytes = (char *)(slab + 1);
+        trl_list_init(&slab->entry);
+    } else {
+        heap_blocks++;
+    }
+    trl_list_move(&lent, &slab->entry);
+    slab->node = world.current;
+    *mem = (struct trl_mem){.device = {(uint16_t)kind, 0},
+                            .fd = -1,
+                            .addr = memory_address(slab->bytes, kind != TRL_MEM_HOST),
+                            .size = size,
+                            .priv = slab};
+    return TRL_OK;
+}
+
+static int host_alloc(unsigned index, uint64_t size, int numa_node, struct trl_mem *mem)
+{
+    (void)index, (void)numa_node;
+    return allocate(TRL_MEM_HOST, size, mem);
+}
+
+static int device_alloc(unsigned index, uint64_t size, int numa_node, struct trl_mem *mem)
+{
+    (void)index, (void)numa_node;
+    return allocate(TRL_MEM_EMULATED, size, mem);
+}
+
+static void release(struct trl_mem *mem)
+{
+    struct slab *slab = mem->priv;
+    ASAN_UNPOISON_MEMORY_REGION(slab->bytes, SLAB);
+    trl_list_remove(&slab->entry);
+    trl_list_prepend(&spare, &slab->entry);
+    heap_blocks--;
+}
+
+/* ---- Copies and streams --------------------------------------------------------------------- */
+
+static int store(const struct trl_mem *mem, char *to, const void *from, uint64_t size)
+{
+    (void)mem;
+    if (allocation_fails())
+        return TRL_ENOMEM;
+    memcpy(touch(world.current, to, size, TRL_WRITE, 0), from, size);
+    return TRL_OK;
+}
+
+static int load(const struct trl_mem *mem, void *to, const char *from, uint64_t size)
+{
+    (void)mem;
+    if (allocation_fails())
+        return TRL_ENOMEM;
+    memcpy(to, touch(world.current, from, size, TRL_READ, 0), size);
+    return TRL_OK;
+}
+
+static void carry_out(struct trl_copy *copy)
+{
+    char *local = NULL;
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < copy->count; bytes += copy->blocks[i++].size) {
+        const struct trl_block *block = &copy->blocks[i];
+        local = touch(world.current, copy->local + block->local, block->size,
+                      copy->to_local ? TRL_WRITE : TRL_READ, 0) -
+                block->local;
+    }
+    if (copy->digest)
+        copy->sum = trl_digest_now(local, copy->blocks, copy->count);
+    else
+        trl_copy_now(
+            copy, local,
+            touch(world.current, copy->other, bytes, copy->to_local ? TRL_READ : TRL_WRITE, 0));
+}
+
+static int host_copy_start(struct trl_copier *copier, struct trl_copy *copy)
+{
+    (void)copier;
+    carry_out(copy);
+    return TRL_OK;
+}
+
+static int host_copy_test(struct trl_copier *copier, struct trl_copy *copy, bool wait)
+{
+    (void)copier, (void)copy, (void)wait;
+    return TRL_OK;
+}
+
+/* A token or a mark holds the time at which it ends. */
+static int hold_time(int64_t when, void **out)
+{
+    int64_t *time = malloc(sizeof(*time));
+    if (!time)
+        return TRL_ENOMEM;
+    *time = when;
+    *out = time;
+    return TRL_OK;
+}
+
+static int device_copy_start(struct trl_copier *copier, struct trl_copy *copy)
+{
+    (void)copier;
+    int64_t *idle_at = &world.current->copier_idle_at;
+    *idle_at = later(*idle_at, world.now) + TRL_USEC * (int64_t)any_scale(1000);
+    return hold_time(*idle_at, &copy->token);
+}
+
+static int mark_test(struct trl_copier *copier, void *mark)
+{
+    (void)copier;
+    return *(const int64_t *)mark > world.now ? TRL_EAGAIN : TRL_OK;
+}
+
+static int device_copy_test(struct trl_copier *copier, struct trl_copy *copy, bool wait)
+{
+    if (!wait && mark_test(copier, copy->token))
+        return TRL_EAGAIN;
+    free(copy->token);
+    carry_out(copy);
+    return TRL_OK;
+}
+
+static int mark(struct trl_copier *copier, void *stream, void **out)
+{
+    (void)copier;
+    return hold_time(((const struct slot *)stream)->ready_at, out);
+}
+
+static void mark_free(struct trl_copier *copier, void *held)
+{
+    (void)copier;
+    free(held);
+}
+
+int64_t memory_next(struct node *node)
+{
+    int64_t next = TRL_NEVER;
+    trl_list_each (piece, &node->core.copying, struct trl_piece, entry)
+        next = trl_sooner(next, *(const int64_t *)piece->copy.token);
+    trl_list_each (op, &node->core.gated, struct trl_op, gate_entry)
+        next = trl_sooner(next, *(const int64_t *)op->mark);
+    return next;
+}
+
+static bool needs_flush(const struct trl_mem *mem)
+{
+    (void)mem;
+    return true;
+}
+
+static const struct trl_mem_kind host = {
+    .name = "cpu",
+    .alloc = host_alloc,
+    .free = release,
+    .copy_start = host_copy_start,
+    .copy_test = host_copy_test,
+};
+
+static const struct trl_mem_kind device = {
+    .name = "emulated",
+    .alloc = device_alloc,
+    .free = release,
+    .store = store,
+    .load = load,
+    .needs_flush = needs_flush,
+    .copy_start = device_copy_start,
+    .copy_test = device_copy_test,
+    .mark = mark,
+    .mark_test = mark_test,
+    .mark_free = mark_free,
+};
+
+const struct trl_mem_kind *const __wrap_trl_mem_kinds[TRL_MEM_KINDS] = {
+    [TRL_MEM_HOST] = &host,
+    [TRL_MEM_EMULATED] = &device,
+};

@@ -1,0 +1,256 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Random ops. Each is recorded with enough to judge its end. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "node.h"
+
+#define BLOCKS_MAX 40
+#define RECENT_GRANTS 12
+
+const char *const op_names[] = {"read", "write", "notification", "send", "receive"};
+
+static struct op *op_new(struct end *end, enum trl_op_type type, struct slot *local)
+{
+    struct op *op = keep(sizeof(*op));
+    *op = (struct op){.name = ++world.serial, .type = type, .end = end, .local = local};
+    if (local) {
+        local->op = op;
+        op->source = local->fill;
+    }
+    return op;
+}
+
+static struct trl_op_opts any_options(struct op *op, bool sure)
+{
+    struct trl_op_opts opts = TRL_INIT(trl_op_opts, .user = op, .timeout_ns = TRL_FOREVER);
+    if (!sure && one_in(2))
+        opts.timeout_ns = one_in(3) ? 0 : any_duration();
+    int64_t timeout = opts.timeout_ns ? opts.timeout_ns : world.settings.timeout;
+    op->deadline = timeout == TRL_FOREVER ? TRL_NEVER : world.now + timeout;
+    op->ends_by = timeout == TRL_FOREVER ? TRL_NEVER : op->deadline + GRACE;
+    op->queued = one_in(2);
+    opts.queue = op->queued ? op->end->node->queue : NULL;
+    if (op->type != TRL_OP_RECV && one_in(8))
+        opts.flags |= TRL_OP_CHECKSUM;
+    if (op->type == TRL_OP_SEND && one_in(4))
+        opts.flags |= TRL_OP_CONFIRM;
+    if (op->local && op->local->region->device && one_in(4)) {
+        opts.flags |= TRL_OP_AFTER_STREAM;
+        opts.stream = op->local;
+        op->local->ready_at = world.now + any_duration() / 16;
+    }
+    return opts;
+}
+
+static struct trl_op **any_handle(struct op *op)
+{
+    return op->queued && one_in(4) ? NULL : &op->handle;
+}
+
+static void posted(struct op *op, int status)
+{
+    struct node *node = op->end->node;
+    trace("node %u posts %s %u to node %u: %" PRIu64 " bytes of %s memory, grant %u, channel %u, "
+          "tag %d: %s",
+          node->name, op_names[op->type], op->name, op->end->far->node->name, op->size,
+          op->local && op->local->region->device ? "device" : "host",
+          op->grant ? op->grant->name : 0, op->channel, (int)op->tag, trl_status_name(status));
+    if (status) {
+        check(may_fail(op, status) || (op->end->peer && trl_peer_check(op->end->peer)),
+              "%s %u was refused for no reason: %s", op_names[op->type], op->name,
+              trl_last_error());
+        op_return_slots(op);
+    } else {
+        trl_list_append(&world.ops, &op->entry);
+        trl_list_append(&node->running, &op->node_entry);
+    }
+    leave(node);
+}
+
+static void add_note(struct op *op, uint64_t size, struct trl_transfer *transfer)
+{
+    static char payload[TRL_NOTIFY_MAX];
+    op->note = any_bytes();
+    op->note_size = (uint32_t)trl_max(size, sizeof(op->name));
+    memcpy(payload, op->note, op->note_size);
+    memcpy(payload, &op->name, sizeof(op->name));
+    transfer->notify = payload;
+    transfer->notify_size = op->note_size;
+}
+
+void post_notify(struct end *end, uint64_t size, bool sure)
+{
+    struct op *op = op_new(end, TRL_OP_NOTIFY, NULL);
+    struct trl_transfer transfer = TRL_INIT(trl_transfer, .flags = 0);
+    struct trl_op_opts opts = any_options(op, sure);
+    add_note(op, size, &transfer);
+    enter(end->node);
+    posted(op, trl_transfer_post(end->peer, TRL_OP_NOTIFY, &transfer, &opts, any_handle(op)));
+}
+
+/* A failed write may land late, and only its own connection orders the next one after it. */
+static bool is_free_for(const struct slot *slot, const struct end *end, enum trl_op_type type)
+{
+    return !slot->visitor &&
+           (!slot->taint || (slot->taint == end->connection && type == TRL_OP_WRITE));
+}
+
+/* Mostly one that will work, and best of all one where a failed write may land. */
+static struct slot *any_target(struct end *end, enum trl_op_type type, struct grant **out)
+{
+    struct slot *chosen = NULL;
+    unsigned weight = 0, recent = 0;
+    trl_list_each (grant, &world.grants, struct grant, entry) {
+        bool good = grant->node == end->far->node && !grant->ended &&
+                    (!grant->bound || grant->bound == end->far);
+        for (struct slot *slot = grant->slots; slot != grant->slots + grant->slot_count; slot++) {
+            unsigned own = !good ? 1 : slot->taint ? 256 : 32;
+            if ((grant->ended || is_free_for(slot, end, type)) && below(weight += own) < own) {
+                chosen = slot;
+                *out = grant;
+            }
+        }
+        if (++recent == RECENT_GRANTS)
+            break;
+    }
+    return below(weight + 16) < 16 ? NULL : chosen;
+}
+
+/* No two overlap at either end. */
+static void cut_blocks(struct op *op, uint64_t local_size, uint64_t remote_size)
+{
+    uint64_t room = trl_min(local_size, remote_size);
+    uint64_t span = one_in(3) ? any_scale(room) : 1 + below(room);
+    size_t count = one_in(2) ? 1 : any_scale(trl_min(span, BLOCKS_MAX));
+    uint64_t cell = span / count, local = below(local_size - span + 1);
+    uint64_t remote = below(remote_size - span + 1);
+    op->blocks = keep(count * sizeof(*op->blocks));
+    op->block_count = count;
+    for (size_t i = 0; i < count; i++) {
+        struct trl_block *block = &op->blocks[i], *other = &op->blocks[one_in(2) ? below(i) : i];
+        *block = (struct trl_block){local + i * cell, 0, one_in(4) ? below(cell) : cell};
+        block->size = one_in(32) ? 0 : block->size;
+        block->remote = other->remote;
+        other->remote = remote + i * cell;
+        op->size += block->size;
+    }
+}
+
+static void describe(struct op *op, const struct slot *remote, struct trl_transfer *transfer)
+{
+    static struct trl_block blocks[BLOCKS_MAX];
+    const struct slot *local = op->local;
+    uint64_t whole = op->type == TRL_OP_WRITE ? local->region->size : op->grant->ticket.size;
+    if (!local->offset && remote == op->grant->slots &&
+        whole <= trl_min(local->size, remote->size)) {
+        op->blocks = keep(sizeof(*op->blocks));
+        op->block_count = 1;
+        op->size = op->blocks->size = whole;
+        return;
+    }
+    cut_blocks(op, local->size, remote->size);
+    for (size_t i = 0; i < op->block_count; i++) {
+        blocks[i] = op->blocks[i];
+        blocks[i].local += local->offset;
+        blocks[i].remote += remote->offset - op->grant->slots->offset;
+    }
+    transfer->blocks = blocks;
+    transfer->block_count = op->block_count;
+}
+
+static void visit(struct op *op, struct slot *remote)
+{
+    op->remote = remote;
+    remote->visitor = op;
+    remote->unflushed = 0;
+    for (size_t i = 0; i < op->block_count && op->type == TRL_OP_READ; i++)
+        memcpy(op->local->expected + op->blocks[i].local, remote->expected + op->blocks[i].remote,
+               op->blocks[i].size);
+}
+
+void post_transfer(struct end *end, enum trl_op_type type, bool sure)
+{
+    struct slot *local = slot_take(end->node, 0);
+    if (!local)
+        return;
+    struct op *op = op_new(end, type, local);
+    struct slot *remote = sure ? NULL : any_target(end, type, &op->grant);
+    if (!remote && is_running(end->far->node)) {
+        op->grant = grant_create(end->far->node, 0, TRL_READ | TRL_WRITE, NULL, 0);
+        remote = op->grant ? op->grant->slots : NULL;
+    }
+    if (!remote) {
+        slot_give(local);
+        return;
+    }
+    struct trl_transfer transfer =
+        TRL_INIT(trl_transfer, .region = local->region->handle, .ticket = &op->grant->ticket,
+                 .ticket_size = sizeof(op->grant->ticket));
+    struct trl_op_opts opts = any_options(op, sure);
+    describe(op, remote, &transfer);
+    if (!op->grant->ended)
+        visit(op, remote);
+    if (one_in(3))
+        add_note(op, any_scale(TRL_NOTIFY_MAX), &transfer);
+    enter(end->node);
+    if (transfer.blocks && one_in(4) &&
+        !trl_plan_make(NULL, transfer.blocks, transfer.block_count, &transfer.plan)) {
+        transfer.blocks = NULL;
+        transfer.block_count = 0;
+    }
+    int status = trl_transfer_post(end->peer, type, &transfer, &opts, any_handle(op));
+    if (transfer.plan)
+        trl_plan_unref(NULL, transfer.plan);
+    posted(op, status);
+}
+
+static void post_message(struct end *end, enum trl_op_type type, unsigned channel, uint64_t tag,
+                         uint64_t size, bool sure)
+{
+    struct trl_channel *handle = channel_of(end, channel);
+    struct slot *local = handle ? slot_take(end->node, size) : NULL;
+    if (!local)
+        return;
+    struct op *op = op_new(end, type, local);
+    op->channel = channel;
+    op->tag = tag;
+    op->size = size;
+    op->plain = !local->region->device && one_in(4);
+    struct trl_region *region = op->plain ? NULL : local->region->handle;
+    struct trl_op_opts opts = any_options(op, sure);
+    struct trl_op **out = any_handle(op);
+    enter(end->node);
+    posted(op, type == TRL_OP_SEND
+                   ? trl_send_post(handle, tag, region, local->addr, size, &opts, out)
+                   : trl_recv_post(handle, tag, region, local->addr, size, &opts, out));
+}
+
+/* A message is known by its size, which no other in its direction and channel has. */
+void post_send(struct end *end, unsigned channel, uint64_t size, bool sure)
+{
+    while (find_send(end, channel, size))
+        size = size > TRL_KIB ? size - 1 - below(64) : size + 1 + below(64);
+    post_message(end, TRL_OP_SEND, channel, below(TAGS), size, sure);
+}
+
+void post_recv(struct end *end, unsigned channel, uint64_t tag, uint64_t capacity, bool sure)
+{
+    post_message(end, TRL_OP_RECV, channel, tag, capacity, sure);
+}
+
+void expect_cancelled(struct op *op)
+{
+    op->cancelled = true;
+    op->ends_by = trl_sooner(op->ends_by, world.now + GRACE);
+}
+
+void cancel(struct op *op)
+{
+    struct node *node = op->end->node;
+    trace("node %u cancels %s %u", node->name, op_names[op->type], op->name);
+    expect_cancelled(op);
+    enter(node);
+    trl_op_fail(op->handle, trl_fail(TRL_ECANCELLED, "the op was cancelled"));
+    leave(node);
+}

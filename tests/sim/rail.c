@@ -1,0 +1,208 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The slots that set up links and keys. */
+#include <string.h>
+
+#include "net.h"
+
+struct address {
+    unsigned machine, network;
+};
+
+static struct rail *rail_of(struct trl_rail *base)
+{
+    return trl_container(base, struct rail, base);
+}
+
+static struct link *link_of(struct trl_link *base)
+{
+    struct link *link = trl_container(base, struct link, base);
+    check(!link->closed, "the core used link %u after it had closed it", link->name);
+    return link;
+}
+
+static void close_rail(struct trl_rail *base)
+{
+    struct rail *rail = rail_of(base);
+    check(trl_list_empty(&rail->links) && !rail->registrations,
+          "a rail was closed with links or registrations left");
+}
+
+static int reach(struct trl_rail *base, const struct trl_route *route)
+{
+    struct rail *rail = rail_of(base);
+    struct address theirs;
+    memcpy(&theirs, route->address->bytes, sizeof(theirs));
+    if (rail->model->type == TRL_RAIL_SHM && theirs.machine != rail->node->host->machine)
+        return trl_fail(TRL_ECONNECT, "the peer is on another host");
+    return theirs.network == rail->network ? 2 : 1;
+}
+
+static struct link *link_named(const struct trl_blob *blob)
+{
+    unsigned name;
+    memcpy(&name, blob->bytes, sizeof(name));
+    trl_list_each (link, &world.links, struct link, entry)
+        if (link->name == name)
+            return link;
+    fail("the core made up an offer or an answer");
+}
+
+static int offer(struct trl_rail *base, const struct trl_route *route, struct trl_blob *blob,
+                 struct trl_link **out)
+{
+    (void)route;
+    if (allocation_fails())
+        return TRL_ENOMEM;
+    struct link *link = link_open(rail_of(base));
+    blob->size = sizeof(link->name);
+    memcpy(blob->bytes, &link->name, sizeof(link->name));
+    *out = &link->base;
+    return TRL_OK;
+}
+
+static int answer(struct trl_rail *base, const struct trl_route *route,
+                  const struct trl_blob *theirs, struct trl_blob *ours, struct trl_link **out)
+{
+    struct link *far = link_named(theirs);
+    int status = offer(base, route, ours, out);
+    if (!status)
+        link_of(*out)->far = far;
+    return status;
+}
+
+static int join(struct trl_link *base, const struct trl_blob *theirs)
+{
+    struct link *link = link_of(base), *far = link_named(theirs);
+    check(far->far == link && !link->far, "link %u was joined to another's answer", link->name);
+    if (allocation_fails())
+        return TRL_ENOMEM;
+    link_join(link, far);
+    return TRL_OK;
+}
+
+static int reg(struct trl_rail *base, const struct trl_mem *mem, void **out)
+{
+    if (allocation_fails())
+        return TRL_ENOMEM;
+    if (!trl_mem_is_host(mem) && one_in(8))
+        return trl_fail(TRL_ENOTSUP, "the rail cannot reach this device's memory");
+    struct registration *registration = *out = keep(sizeof(*registration));
+    *registration = (struct registration){mem, true, !trl_mem_is_host(mem) && one_in(4)};
+    rail_of(base)->registrations++;
+    return TRL_OK;
+}
+
+static void dereg(struct trl_rail *base, void *handle)
+{
+    struct rail *rail = rail_of(base);
+    struct registration *registration = handle;
+    check(registration->live, "memory was deregistered twice");
+    trl_list_each (link, &rail->links, struct link, rail_entry)
+        for (struct key *key = link->keys; key; key = key->next)
+            check(key->registration != registration || key->concealed,
+                  "memory was deregistered while a key to it was exposed");
+    registration->live = false;
+    rail->registrations--;
+}
+
+static int expose(struct trl_link *base, const struct trl_span *span, unsigned access, bool lasting,
+                  struct trl_key *out, void **window)
+{
+    struct link *link = link_of(base);
+    struct rail *rail = link->rail;
+    struct registration *registration = span->reg;
+    bool pins = rail->base.caps.flags & TRL_RAIL_PINS;
+    check(span->size && rail->base.caps.kinds & 1U << span->mem->device.kind &&
+              (registration ? registration->live : !pins),
+          "the core exposed memory that the rail cannot reach");
+    if (allocation_fails())
+        return TRL_ENOMEM;
+    if (!pins && registration && registration->unmappable && one_in(2))
+        return trl_fail(TRL_ENOTSUP, "this memory cannot be shared");
+    struct key *key = *window = keep(sizeof(*key));
+    *key = (struct key){.next = link->keys,
+                        .id = ++world.serial,
+                        .addr = span->addr,
+                        .size = span->size,
+                        .access = access,
+                        .kind = span->mem->device.kind,
+                        .registration = registration,
+                        .fences = !pins || (lasting && rail->windows)};
+    link->keys = key;
+    *out = (struct trl_key){key->id, key->id << 32};
+    return TRL_OK;
+}
+
+static bool conceal(struct trl_link *base, void *window)
+{
+    struct key *key = window;
+    check(!key->concealed, "a key of link %u was concealed twice", link_of(base)->name);
+    key->concealed = true;
+    key->dead = key->fences && world.options.sabotage != SABOTAGE_CONCEAL;
+    return key->fences;
+}
+
+static void flush_range(struct rail *rail, uintptr_t start, uintptr_t end)
+{
+    trl_list_each (region, &rail->node->regions, struct region, entry)
+        for (struct slot *slot = region->slots; slot != region->slots + region->slot_count; slot++)
+            if ((uintptr_t)slot->addr < end && start < (uintptr_t)slot->addr + slot->size)
+                slot->unflushed &= ~(1U << rail->network);
+}
+
+void rail_flush_all(struct rail *rail)
+{
+    flush_range(rail, 0, UINTPTR_MAX);
+}
+
+static int flush(struct trl_rail *base, const struct trl_span *span)
+{
+    const struct registration *registration = span->reg;
+    check(registration && registration->live, "the core flushed memory that is not registered");
+    if (world.options.sabotage != SABOTAGE_FLUSH)
+        flush_range(rail_of(base), (uintptr_t)span->addr, (uintptr_t)span->addr + span->size);
+    return TRL_OK;
+}
+
+static enum trl_rail_mood arm(struct trl_rail *base)
+{
+    (void)base;
+    return TRL_RAIL_ASLEEP;
+}
+
+struct rail *rail_open(struct node *node, unsigned network)
+{
+    struct rail *rail = keep(sizeof(*rail));
+    struct trl_rail_ops *ops = keep(sizeof(*ops));
+    const struct model *model = &world.models[network];
+    bool registers = model->type != TRL_RAIL_TCP;
+    *ops = (struct trl_rail_ops){
+        .close = close_rail,
+        .reach = reach,
+        .offer = offer,
+        .answer = answer,
+        .join = join,
+        .disconnect = link_close,
+        .reg = registers ? reg : NULL,
+        .dereg = registers ? dereg : NULL,
+        .expose = expose,
+        .conceal = conceal,
+        .flush = model->type == TRL_RAIL_VERBS ? flush : NULL,
+        .send = link_send,
+        .post = work_post,
+        .poll = links_poll,
+        .arm = arm,
+    };
+    struct address address = {node->host->machine, network};
+    *rail =
+        (struct rail){.base = {.ops = ops, .caps = model->caps, .address.size = sizeof(address)},
+                      .node = node,
+                      .model = model,
+                      .network = network,
+                      .windows = one_in(2)};
+    memcpy(rail->base.address.bytes, &address, sizeof(address));
+    if (registers && !one_in(4))
+        rail->base.caps.kinds |= 1U << TRL_MEM_EMULATED;
+    trl_list_init(&rail->links);
+    return rail;
+}

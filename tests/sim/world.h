@@ -1,0 +1,129 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* One seed's world: virtual time, chance, and the hosts. docs/simulator.md describes it. */
+#pragma once
+
+#include "core/channel.h"
+
+#define HOSTS_MAX 3
+#define MODELS_MAX 5
+#define GRACE (250 * TRL_MSEC) /* that an end may come after its deadline */
+#define CONTROL MODELS_MAX     /* the number of the handshake's network */
+
+/* A safeguard that is taken away, to show that the checks notice. */
+enum sabotage {
+    SABOTAGE_NONE,
+    SABOTAGE_FENCE,      /* the core never closes a link in order to fence it */
+    SABOTAGE_DISCONNECT, /* a closed link's work goes on */
+    SABOTAGE_CONCEAL,    /* a key outlives its window */
+    SABOTAGE_FLUSH,
+    SABOTAGE_CREDIT, /* the core loses credit that it should return */
+};
+
+struct options {
+    bool verbose;
+    bool brief; /* few actions, and no allocation fails by chance */
+    uint64_t fail_allocation;
+    enum sabotage sabotage;
+};
+
+/* One network, which has a rail on most hosts. */
+struct model {
+    enum trl_rail_type type;
+    struct trl_rail_caps caps;
+    int64_t latency;
+    uint64_t bytes_per_usec;
+    unsigned depth; /* of each of a link's queues */
+};
+
+struct host {
+    struct node *node;
+    unsigned machine;
+    bool has[MODELS_MAX];
+    int64_t cut_until[CONTROL + 1], stalled_until[CONTROL + 1];
+};
+
+struct world {
+    uint64_t seed, random, digest, steps;
+    int64_t now;
+    struct options options;
+    struct trl_settings settings;
+    struct model models[CONTROL + 1];
+    struct host hosts[HOSTS_MAX];
+    unsigned model_count, host_count, channel_count;
+    bool isolated; /* a link between two networks can be set up, but carries nothing */
+    bool flooded;
+    uint64_t slot_max; /* bytes */
+    struct node *current;
+    struct trl_list links, transfers, connections, grants, ops;
+    unsigned serial;
+
+    /* One in how many; 0 for never. */
+    struct odds {
+        unsigned late, refusal, allocation, damage;
+    } odds;
+    int64_t faults_end, paused_for;
+    uint64_t allocations;
+    /* What has happened that makes a failure legitimate. */
+    struct excuses {
+        bool starved, damaged;
+        bool rail_trouble; /* may stop a connection from coming up */
+        bool cut_off;      /* may end one that is up */
+    } excuses;
+};
+
+/* Over all seeds, to show that a run was not idle. */
+struct totals {
+    uint64_t steps, succeeded, failed, bytes, links, faults, allocations_failed;
+};
+
+extern struct world world;
+extern struct totals totals;
+
+/* world.c */
+void world_begin(uint64_t seed, const struct options *options);
+void world_end(void);
+/* Zeroed memory that lasts as long as the world. */
+void *keep(size_t size);
+uint64_t below(uint64_t limit);
+bool one_in(unsigned odds);
+/* From 1 to `most`, with each power of two as likely as the next. */
+uint64_t any_scale(uint64_t most);
+/* From microseconds to a second. */
+int64_t any_duration(void);
+void schedule(struct trl_timer *timer, int64_t when);
+void unschedule(struct trl_timer *timer);
+void run_for(int64_t duration);
+void print_trace(const char *format, ...) TRL_PRINTF(1);
+void print_replay(void);
+_Noreturn void fail(const char *format, ...) TRL_PRINTF(1);
+
+#define trace(...) (world.options.verbose ? print_trace(__VA_ARGS__) : (void)0)
+#define check(condition, ...) (trl_likely(condition) ? (void)0 : fail(__VA_ARGS__))
+
+static inline int64_t later(int64_t a, int64_t b)
+{
+    return a > b ? a : b;
+}
+
+static inline void digest(uint64_t value)
+{
+    world.digest = (world.digest ^ value) * UINT64_C(0x100000001b3);
+}
+
+/* wrap.c. The simulator's own memory never runs out. */
+void *heap_get(size_t size);
+/* Counts one of the library's allocations. If it is to fail, so does trl_last_error(). */
+bool allocation_fails(void);
+extern int64_t heap_blocks;
+
+/* scenario.c */
+void scenario_run(void);
+
+/* faults.c */
+void fault_cut(void);
+void fault_stall(void);
+void fault_kill_link(void);
+void fault_jam_link(void);
+void fault_control(void);
+void fault_pause(void);
+void fault_restart(void);
