@@ -23,7 +23,7 @@ struct trl_channel {
     struct trl_list sends;       /* that have not started */
     struct trl_list gated_recvs; /* behind one that waits for a stream */
     struct trl_list recvs, messages;
-    uint64_t last_recv;
+    uint64_t last_recv, last_served; /* the newest receive, and the newest that got a message */
     uint64_t credit_used, credit_owed;
 };
 

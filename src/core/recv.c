@@ -42,6 +42,7 @@ static bool deliver(struct trl_op *op, uint64_t tag, const char *data, uint64_t 
         trl_op_fail(op, status);
         return false;
     }
+    op->channel->last_served = trl_max(op->channel->last_served, op->serial);
     op->tag = tag;
     op->size = size;
     op->rails = trl_bit(port->index);
@@ -69,6 +70,7 @@ static bool advertise(struct trl_op *op, struct trl_message *message)
         trl_op_fail(op, status);
         return false;
     }
+    op->channel->last_served = trl_max(op->channel->last_served, op->serial);
     op->match = message;
     message->counting = !message->checked && !peer->checksum;
     trl_list_remove(&message->entry);
@@ -281,7 +283,8 @@ static void end_matched(struct trl_op *op, const struct trl_wire_send_end *end)
             if (end->paths & trl_bit(path->index) && path->port)
                 count(op, path, UINT64_MAX, false);
         complete(op);
-    } else if (!(end->head.flags & TRL_WIRE_TOUCHED)) {
+    } else if (!(end->head.flags & TRL_WIRE_TOUCHED) && op->serial == op->channel->last_served) {
+        /* Had a later receive got a message, the next would reach this one out of order. */
         unmatch(op, true);
         trl_recv_start(op);
     } else if (end->status == TRL_ECHECKSUM) {
