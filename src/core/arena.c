@@ -56,6 +56,16 @@ int trl_arena_create(struct trl_core *core, const struct trl_mem *mem, bool no_p
     return TRL_OK;
 }
 
+int trl_arena_retry(struct trl_arena *arena, const struct trl_port *port)
+{
+    int status = register_with(port, arena, false);
+    if (status)
+        arena->regs[port->index] = NULL;
+    else
+        arena->direct |= trl_bit(port->index);
+    return status;
+}
+
 static int numa_node_of(const struct trl_core *core)
 {
     for (unsigned i = 0; i < core->port_count; i++)

@@ -86,6 +86,8 @@ void trl_arena_destroy(struct trl_core *core, struct trl_arena *arena);
 void trl_arena_adopt(struct trl_core *core, struct trl_arena *arena);
 void trl_arena_unref(struct trl_core *core, struct trl_arena *arena);
 void trl_arena_deregister(struct trl_core *core, struct trl_arena *arena);
+/* Registers it with a port that refused it before. */
+int trl_arena_retry(struct trl_arena *arena, const struct trl_port *port);
 /* Lets the device's copier reach a host arena. */
 int trl_arena_pin(struct trl_arena *arena, struct trl_device device);
 int trl_view_store(const struct trl_view *view, uint64_t offset, const void *from, uint64_t size);

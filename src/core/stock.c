@@ -56,9 +56,12 @@ static int assign(struct trl_piece *piece)
     trl_list_remove(&chunk->entry);
     piece->chunk = chunk;
     ++*holding_of(piece);
-    if (trl_view_is_direct(&chunk->view, piece->path->port))
+    const struct trl_port *port = piece->path->port;
+    /* The limit that made the rail refuse the slab may have passed. */
+    if (trl_view_is_direct(&chunk->view, port) || !trl_arena_retry(chunk->view.arena, port))
         return TRL_OK;
-    return trl_fail(TRL_ELIMIT, "cannot register a staging buffer: %s", chunk->view.arena->reason);
+    return trl_fail(TRL_ELIMIT, "cannot register a staging buffer: %s: %s", port->name,
+                    trl_last_error());
 }
 
 int trl_stock_take(struct trl_piece *piece)
