@@ -67,7 +67,8 @@ static bool uses_best_rails(const struct connection *connection)
 static bool is_sound(const struct trl_path *path)
 {
     const struct link *link = path->link ? trl_container(path->link, struct link, base) : NULL;
-    return link && link->far && !link->dead && !link->far->dead && !link->far->closed;
+    return link && link->far && !link->dead && !link->deaf && !link->far->dead &&
+           !link->far->closed;
 }
 
 static const char *unrest_of(const struct trl_peer *peer)

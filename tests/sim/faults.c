@@ -60,8 +60,12 @@ static struct link *any_link(void)
 void fault_kill_link(void)
 {
     struct link *link = any_link();
-    if (link)
+    if (link && one_in(4)) {
+        trace("link %u goes deaf", link->name);
+        link->deaf = true;
+    } else if (link) {
         link_kill(link, one_in(2));
+    }
 }
 
 /* A rail that reads with its own CPU has no network for its work to get stuck in. */

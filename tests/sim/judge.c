@@ -50,6 +50,8 @@ bool may_fail(const struct op *op, int status)
                find_send(far, op->channel, op->result.size);
     case TRL_ECHECKSUM:
         return world.excuses.damaged;
+    case TRL_EFAULT:
+        return world.excuses.unmapped;
     case TRL_ENOMEM:
     case TRL_ELIMIT:
         return world.excuses.starved;
@@ -118,6 +120,7 @@ static void judge_success(struct op *op)
     if (op->grant)
         judge_transfer(op);
     require(op, !op->local || !op->local->unflushed, "succeeded before the device could see it");
+    require(op, op->result.rails || !op->result.size, "does not say which rails it took");
     totals.succeeded++;
     totals.bytes += op->result.size;
 }

@@ -192,7 +192,9 @@ int link_send(struct trl_link *base, const void *head, size_t head_size, const v
 static int64_t packet_due(struct link *link)
 {
     const struct event *packet = trl_list_first(&link->packets, struct event, entry);
-    return packet && !link->dead ? later(packet->due, link_stalled_until(link)) : TRL_NEVER;
+    if (!packet || link->dead || link->deaf)
+        return TRL_NEVER;
+    return later(packet->due, link_stalled_until(link));
 }
 
 static int64_t completion_due(struct link *link)

@@ -223,16 +223,19 @@ static int device_copy_start(struct trl_copier *copier, struct trl_copy *copy)
 static int mark_test(struct trl_copier *copier, void *mark)
 {
     (void)copier;
-    return *(const int64_t *)mark > world.now ? TRL_EAGAIN : TRL_OK;
+    if (*(const int64_t *)mark > world.now)
+        return TRL_EAGAIN;
+    return allocation_fails() ? TRL_ENOMEM : TRL_OK;
 }
 
 static int device_copy_test(struct trl_copier *copier, struct trl_copy *copy, bool wait)
 {
-    if (!wait && mark_test(copier, copy->token))
-        return TRL_EAGAIN;
-    free(copy->token);
-    carry_out(copy);
-    return TRL_OK;
+    int status = wait ? TRL_OK : mark_test(copier, copy->token);
+    if (status != TRL_EAGAIN)
+        free(copy->token);
+    if (!status)
+        carry_out(copy);
+    return status;
 }
 
 static int mark(struct trl_copier *copier, void *stream, void **out)
@@ -257,6 +260,21 @@ int64_t memory_next(struct node *node)
     return next;
 }
 
+static int pin(unsigned index, const struct trl_mem *mem)
+{
+    (void)index, (void)mem;
+    if (allocation_fails())
+        return TRL_ENOMEM;
+    heap_blocks++;
+    return TRL_OK;
+}
+
+static void unpin(unsigned index, const struct trl_mem *mem)
+{
+    (void)index, (void)mem;
+    heap_blocks--;
+}
+
 static bool needs_flush(const struct trl_mem *mem)
 {
     (void)mem;
@@ -278,6 +296,8 @@ static const struct trl_mem_kind device = {
     .store = store,
     .load = load,
     .needs_flush = needs_flush,
+    .pin = pin,
+    .unpin = unpin,
     .copy_start = device_copy_start,
     .copy_test = device_copy_test,
     .mark = mark,

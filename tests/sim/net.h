@@ -40,6 +40,7 @@ struct link {
     struct link *far;
     bool closed;
     bool dead;   /* it carries nothing more */
+    bool deaf;   /* it carries packets only outwards */
     bool jammed; /* packets pass, and work does not */
     bool refused;
     int64_t connected_at, fails_at, writable_at, busy_until;
@@ -71,7 +72,7 @@ void link_kill(struct link *link, bool silently);
 void link_fail(struct link *link, int64_t when);
 int64_t link_delay(const struct link *link, uint64_t bytes);
 int64_t link_stalled_until(const struct link *link);
-void link_complete(struct link *link, struct event event);
+void link_complete(struct link *link, struct event value);
 int link_send(struct trl_link *base, const void *head, size_t head_size, const void *body,
               size_t body_size);
 /* The link turned something away, and owes `writable`. */

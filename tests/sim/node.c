@@ -132,7 +132,9 @@ void node_start(struct host *host)
     trl_core_init(core, &hooks);
     core->settings = world.settings;
     core->settings.checksum = one_in(10);
-    core->settings.stage_limit = core->settings.stage_size << below(5);
+    bool large = one_in(4); /* so that a stock has more than one slab */
+    core->settings.stage_size = large ? TRL_MIB : 64 * TRL_KIB;
+    core->settings.stage_limit = core->settings.stage_size << below(large ? 3 : 5);
     add_rails(node);
     trace("node %u starts on host %td", node->name, host - world.hosts);
 

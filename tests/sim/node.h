@@ -148,8 +148,10 @@ void close_channel(struct end *end, unsigned channel);
 void act_connect(void);
 void act_disconnect(void);
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): `it` is declared here */
 #define EACH_END(it, connection)                                                                   \
     for (struct end *it = (connection)->ends; (it) != (connection)->ends + 2; (it)++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* memory.c */
 void memory_init(void);

@@ -159,6 +159,8 @@ static int flush(struct trl_rail *base, const struct trl_span *span)
 {
     const struct registration *registration = span->reg;
     check(registration && registration->live, "the core flushed memory that is not registered");
+    if (allocation_fails())
+        return TRL_ENOMEM;
     if (world.options.sabotage != SABOTAGE_FLUSH)
         flush_range(rail_of(base), (uintptr_t)span->addr, (uintptr_t)span->addr + span->size);
     return TRL_OK;

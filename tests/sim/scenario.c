@@ -20,6 +20,7 @@ static void add_models(enum trl_rail_type type, uint32_t flags, uint64_t count)
     struct trl_rail_caps caps = {.flags = flags, .kinds = 1U << TRL_MEM_HOST, .numa_node = -1};
     bool bulk = world.slot_max > TRL_EAGER_MAX;
     caps.packet_max = (bulk ? 16384U : 1024U) << below(3);
+    caps.packet_max += one_in(2) ? (uint32_t)below(8) : 0;
     caps.eager_max = (uint32_t)(bulk ? TRL_EAGER_MAX : world.slot_max >> (1 + below(5)));
     caps.host = any_pace();
     caps.device = any_pace();
@@ -39,7 +40,6 @@ static void build_cluster(void)
     world.settings.peer_timeout = world.settings.link_timeout * (20 + (int64_t)below(100));
     world.settings.timeout = 2 * TRL_SEC;
     world.settings.linger = any_duration();
-    world.settings.stage_size = 64 * TRL_KIB;
 
     add_models(TRL_RAIL_SHM, TRL_RAIL_SOFT | TRL_RAIL_PULL_ONLY, one_in(3));
     add_models(TRL_RAIL_VERBS, TRL_RAIL_PINS, below(3));
@@ -98,6 +98,15 @@ static void act_recv(struct end *end)
     post_recv(end, channel, tag, one_in(8) ? any_message_size() : world.slot_max, false);
 }
 
+/* Enough to fill the queues and windows, and to make tables grow. */
+static void act_burst(struct end *end)
+{
+    if (!one_in(16) || world.options.brief || world.slot_max > TRL_EAGER_MAX)
+        return;
+    for (uint64_t left = any_scale(200); left; left--)
+        post_transfer(end, one_in(2) ? TRL_OP_READ : TRL_OP_WRITE, false);
+}
+
 /* Enough to run out of credit: for notifications, on one channel, or with the whole peer. */
 static void act_flood(struct end *end)
 {
@@ -110,7 +119,7 @@ static void act_flood(struct end *end)
             post_notify(end, TRL_NOTIFY_MAX, true);
         return;
     }
-    for (unsigned channel = one_in(8) ? CHANNELS_MAX : 1; channel--;)
+    for (unsigned channel = one_in(3) ? CHANNELS_MAX : 1; channel--;)
         for (uint64_t i = 0; i < 18; i++)
             post_send(end, channel, TRL_EAGER_MAX - i, true);
 }
@@ -124,6 +133,20 @@ static void act_cancel(struct end *end)
             chosen = op;
     if (chosen)
         cancel(chosen);
+}
+
+/* The user may cancel an op that has ended, and ask about rails at any time. */
+static void act_meddle(struct end *end)
+{
+    struct node *node = end->node;
+    struct op *op = trl_list_first(&node->finished, struct op, node_entry);
+    if (op && op->handle)
+        cancel(op);
+    for (unsigned i = 0; i < node->core.port_count; i++) {
+        struct trl_rail_info info = {0};
+        trl_pairing_describe(end->peer, &node->core.ports[i], &info);
+        check(info.state == TRL_RAIL_ACTIVE || info.reason[0], "a rail is unused, with no reason");
+    }
 }
 
 static void act_close_channel(struct end *end)
@@ -142,13 +165,14 @@ static const struct action {
     void (*on_end)(struct end *end);
     void (*anywhere)(void);
 } actions[] = {
-    {60, act_write, NULL},    {40, act_read, NULL},         {10, act_notify, NULL},
-    {50, act_send, NULL},     {50, act_recv, NULL},         {5, act_flood, NULL},
-    {20, act_cancel, NULL},   {4, act_close_channel, NULL}, {2, act_neglect_notes, NULL},
-    {10, NULL, act_grant},    {16, NULL, act_revoke},       {6, NULL, act_release_region},
-    {6, NULL, act_connect},   {2, NULL, act_disconnect},    {4, NULL, fault_cut},
-    {4, NULL, fault_stall},   {8, NULL, fault_kill_link},   {2, NULL, fault_jam_link},
-    {2, NULL, fault_control}, {4, NULL, fault_pause},       {2, NULL, fault_restart},
+    {60, act_write, NULL},        {40, act_read, NULL},          {10, act_notify, NULL},
+    {50, act_send, NULL},         {50, act_recv, NULL},          {5, act_flood, NULL},
+    {5, act_burst, NULL},         {20, act_cancel, NULL},        {3, act_meddle, NULL},
+    {4, act_close_channel, NULL}, {2, act_neglect_notes, NULL},  {10, NULL, act_grant},
+    {16, NULL, act_revoke},       {6, NULL, act_release_region}, {6, NULL, act_connect},
+    {2, NULL, act_disconnect},    {4, NULL, fault_cut},          {4, NULL, fault_stall},
+    {8, NULL, fault_kill_link},   {2, NULL, fault_jam_link},     {2, NULL, fault_control},
+    {4, NULL, fault_pause},       {2, NULL, fault_restart},
 };
 
 static void act(const struct action *action)
@@ -176,7 +200,7 @@ static void run_wild(void)
 
     connect_nodes(world.hosts[0].node, world.hosts[1].node, 30 * TRL_SEC);
     run_for(one_in(4) ? 0 : 2 * TRL_MSEC);
-    for (uint64_t left = world.options.brief ? 30 : 20 + below(140); left && total; left--) {
+    for (uint64_t left = world.options.brief ? 30 : 20 + below(240); left && total; left--) {
         uint64_t choice = below(total);
         size_t i = 0;
         while (choice >= limits[i])

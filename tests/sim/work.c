@@ -130,12 +130,15 @@ static void land(struct transfer *transfer, const struct key *key)
     trace("link %u lands %" PRIu64 " of %" PRIu64 " bytes", transfer->link->name, size, left);
     move(transfer, key, transfer->landed, transfer->landed + size);
     transfer->landed += size;
-    if (size < left)
+    if (size < left && one_in(4 * world.odds.damage)) {
+        world.excuses.unmapped = true;
+        complete(transfer, TRL_EFAULT);
+    } else if (size < left) {
         schedule(&transfer->timer, world.now + link_delay(transfer->link, 0));
-    else if (has_flag(transfer->link, TRL_RAIL_PULL_ONLY) && !key_of(transfer))
-        complete(transfer, TRL_EREVOKED);
-    else
-        complete(transfer, TRL_OK);
+    } else {
+        bool withdrawn = has_flag(transfer->link, TRL_RAIL_PULL_ONLY) && !key_of(transfer);
+        complete(transfer, withdrawn ? TRL_EREVOKED : TRL_OK);
+    }
 }
 
 static void advance(struct trl_timer *timer)

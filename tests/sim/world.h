@@ -65,7 +65,7 @@ struct world {
     uint64_t allocations;
     /* What has happened that makes a failure legitimate. */
     struct excuses {
-        bool starved, damaged;
+        bool starved, damaged, unmapped;
         bool rail_trouble; /* may stop a connection from coming up */
         bool cut_off;      /* may end one that is up */
     } excuses;
