@@ -79,6 +79,7 @@ struct trl_op {
     struct trl_cursor todo;
     struct trl_list pieces, redo;
     uint64_t paths, flush_paths;
+    uint64_t recalled; /* rails that closed on its pieces, which may have landed all the same */
 };
 
 /* What this side knows of a peer's grant. */

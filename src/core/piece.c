@@ -302,6 +302,7 @@ bool trl_pieces_recall(struct trl_path *path)
     for (struct trl_piece *piece;
          (piece = trl_list_first(&path->pieces, struct trl_piece, path_entry));) {
         if (piece->op) {
+            piece->op->recalled |= trl_bit(path->port->index);
             trl_piece_redo(piece);
         } else {
             trl_piece_detach(piece);

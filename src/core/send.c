@@ -108,6 +108,7 @@ void trl_send_ending(struct trl_op *op)
     /* The receiver has the whole message, whatever has happened to the news of its last piece. */
     if (op->lease && op->lease->delivered) {
         op->status = TRL_OK;
+        op->rails |= op->recalled;
         return;
     }
     unsigned flags = (op->touched ? TRL_WIRE_TOUCHED : 0) | (op->staged ? TRL_WIRE_STAGED : 0);
