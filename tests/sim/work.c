@@ -92,7 +92,7 @@ static void move(struct transfer *transfer, const struct key *key, uint64_t from
         char *addr = key ? key->addr + block->remote : transfer->work.local.addr + block->local;
         char *bytes = touch(rail->node, addr + (start - at), end - start,
                             transfer->fetched ? TRL_WRITE : TRL_READ,
-                            rail->base.ops->flush ? 1U << rail->network : 0);
+                            rail->base.ops->flush && !link->closed ? 1U << rail->network : 0);
         if (transfer->fetched)
             memcpy(bytes, transfer->bytes + start, end - start);
         else
