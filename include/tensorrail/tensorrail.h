@@ -74,6 +74,10 @@ enum trl_status {
     TRL_EFAULT = -19,    /* registered memory is no longer mapped */
     TRL_EFORKED = -20,   /* the handle belongs to the process that this one was forked from */
     TRL_ECHECKSUM = -21, /* the bytes that arrived differ from those at the source */
+    TRL_EABORTED = -22,    /* the rendezvous step was aborted, or has ended */
+    TRL_EOVERLOADED = -23, /* the other end has too much in hand; try again later */
+    TRL_ENOMETHOD = -24,   /* the server has no such method */
+    TRL_EREMOTE = -25,     /* the handler failed the call */
 };
 
 /* The version of the library that is loaded, as "0.1.0". */
