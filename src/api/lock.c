@@ -40,22 +40,9 @@ void trl_lock_contended(struct trl_node *node)
     atomic_fetch_sub_explicit(&node->contenders, 1, memory_order_relaxed);
 }
 
-void trl_cond_init(pthread_cond_t *cond)
-{
-    pthread_condattr_t attributes;
-    pthread_condattr_init(&attributes);
-    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
-    pthread_cond_init(cond, &attributes);
-    pthread_condattr_destroy(&attributes);
-}
-
 void trl_cond_wait(struct trl_node *node, pthread_cond_t *cond, int64_t until)
 {
-    struct timespec when = {until / TRL_SEC, until % TRL_SEC};
-    if (until == TRL_NEVER)
-        pthread_cond_wait(cond, &node->mutex);
-    else
-        pthread_cond_timedwait(cond, &node->mutex, &when);
+    trl_cond_wait_until(cond, &node->mutex, until);
     node->core.now = trl_now();
 }
 

@@ -172,6 +172,8 @@ static void stop(struct trl_node *node)
     trl_loop_wake(&node->loop);
     pthread_cond_signal(&node->nap);
     pthread_cond_broadcast(&node->changed);
+    while (core->due)
+        trl_services_pump(node);
 }
 
 void trl_node_stop(trl_node *node)

@@ -12,7 +12,7 @@
 #include "base/listener.h"
 #include "base/log.h"
 #include "base/os.h"
-#include "core/channel.h"
+#include "core/service.h"
 
 #define TRL_KEY_SIZE 32
 #define TRL_TOKEN_DIGITS 32
@@ -113,7 +113,6 @@ static inline void trl_leave_released(struct trl_node *node)
 void trl_step_out(struct trl_node *node);
 void trl_step_in(struct trl_node *node);
 void trl_empty_trash(struct trl_node *node);
-void trl_cond_init(pthread_cond_t *cond);
 void trl_cond_wait(struct trl_node *node, pthread_cond_t *cond, int64_t until);
 
 /* progress.c */
@@ -130,6 +129,9 @@ void trl_node_destroy(struct trl_node *node);
 
 /* rails.c */
 int trl_rails_open(struct trl_node *node, const char *list);
+
+/* service.c. Drops the lock while the services hear their news. */
+void trl_services_pump(struct trl_node *node);
 
 /* near.c */
 int trl_rails_keep_near(struct trl_node *node, const char *near);

@@ -102,6 +102,8 @@ int trl_channel_open(trl_peer *peer, uint64_t id, trl_channel **channel)
 {
     if (!peer || !channel)
         return trl_fail_null("the peer and the result");
+    if (id >= TRL_CHANNEL_RESERVED)
+        return trl_fail(TRL_EINVAL, "channel ids from 2^63 up are reserved; choose a lower one");
     struct trl_node *node = trl_node_of(peer->core);
     int status = trl_enter(node);
     return status ? status : trl_leave_with_handle(node, trl_channel_claim(peer, id, channel));

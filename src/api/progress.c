@@ -74,7 +74,7 @@ void trl_progress_publish(struct trl_node *node)
     if (core->news)
         spread_news(node);
     if (trl_unlikely(node->sleepers) && atomic_load(&node->loop.sleeping) &&
-        (deferring || trl_timers_next(&core->timers) < node->sleep_until ||
+        (deferring || core->due || trl_timers_next(&core->timers) < node->sleep_until ||
          trl_core_arm(core) == TRL_RAIL_BUSY))
         trl_loop_wake(&node->loop);
 }
@@ -122,17 +122,22 @@ static void rest(struct trl_node *node, int64_t idle, int64_t until)
     node->core.now = trl_now();
 }
 
-static void deliver_logs(struct trl_node *node)
+/* Whether there is code to run that must not hold the lock. */
+static bool has_errands(const struct trl_node *node)
 {
-    pthread_mutex_unlock(&node->mutex);
-    trl_log_deliver();
-    trl_lock(node);
-    node->core.now = trl_now();
+    return node->core.due || trl_log_due();
 }
 
-static bool logs_pending(void)
+static void run_errands(struct trl_node *node)
 {
-    return atomic_load_explicit(&trl_log_pending, memory_order_relaxed);
+    if (node->core.due)
+        trl_services_pump(node);
+    if (trl_unlikely(trl_log_due())) {
+        pthread_mutex_unlock(&node->mutex);
+        trl_log_deliver();
+        trl_lock(node);
+    }
+    node->core.now = trl_now();
 }
 
 static struct trl_waiter *first_follower(struct trl_node *node)
@@ -143,14 +148,19 @@ static struct trl_waiter *first_follower(struct trl_node *node)
     return NULL;
 }
 
+static void unpark(struct trl_node *node)
+{
+    if (node->parked)
+        pthread_cond_signal(&node->nap);
+    node->parked = false;
+}
+
 static void find_driver(struct trl_node *node)
 {
     struct trl_waiter *follower = first_follower(node);
     if (follower)
         pthread_cond_signal(follower->wakeup);
-    if (node->parked)
-        pthread_cond_signal(&node->nap);
-    node->parked = false;
+    unpark(node);
 }
 
 static void drive(struct trl_node *node, struct trl_waiter *self, int64_t until)
@@ -161,7 +171,7 @@ static void drive(struct trl_node *node, struct trl_waiter *self, int64_t until)
         node->polls++;
         if (turn(node))
             active_at = core->now;
-        if (self->condition(self->subject) || core->now >= until || logs_pending())
+        if (self->condition(self->subject) || core->now >= until || has_errands(node))
             break;
         self->asleep = true;
         rest(node, core->now - active_at, until);
@@ -201,6 +211,8 @@ int trl_wait(struct trl_node *node, trl_condition_fn *condition, const void *sub
     if (!timeout_ns) {
         node->polls++;
         turn(node);
+        if (core->due)
+            trl_services_pump(node);
         return condition(subject) ? TRL_OK : TRL_EAGAIN;
     }
 
@@ -213,9 +225,9 @@ int trl_wait(struct trl_node *node, trl_condition_fn *condition, const void *sub
             follow(node, &self, until);
         else
             drive(node, &self, until);
-        if (trl_unlikely(logs_pending())) {
-            find_driver(node);
-            deliver_logs(node);
+        if (has_errands(node)) {
+            unpark(node);
+            run_errands(node);
         }
     } while (!condition(subject) && core->now < until);
     trl_list_remove(&self.entry);
@@ -244,8 +256,8 @@ static void *serve(void *argument)
     for (int64_t active_at = core->now = trl_now(); !node->halted;) {
         if (!node->driver && turn(node))
             active_at = core->now;
-        if (logs_pending())
-            deliver_logs(node);
+        if (!node->driver && has_errands(node))
+            run_errands(node);
         else if (node->driver || node->polls - polls >= POLLS_PER_NAP)
             stand_by(node, &polls);
         else

@@ -39,6 +39,10 @@ const char *trl_status_name(int status)
         [-TRL_EFAULT] = "memory not mapped",
         [-TRL_EFORKED] = "used after fork",
         [-TRL_ECHECKSUM] = "checksum mismatch",
+        [-TRL_EABORTED] = "step aborted",
+        [-TRL_EOVERLOADED] = "overloaded",
+        [-TRL_ENOMETHOD] = "no such method",
+        [-TRL_EREMOTE] = "remote error",
     };
     return status <= 0 && status > -(int)TRL_COUNT(names) ? names[-status] : "unknown status";
 }

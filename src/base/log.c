@@ -27,6 +27,7 @@ static struct line backlog[BACKLOG];
 static unsigned taken, queued, dropped;
 
 atomic_bool trl_log_pending;
+_Thread_local unsigned trl_log_holds;
 
 static void lock(void)
 {

@@ -17,9 +17,17 @@ void trl_log_watch_forks(void);
 extern atomic_bool trl_log_pending;
 void trl_log_deliver(void);
 
-/* Call with no lock held. */
+/* Above 0 while the thread holds a service's lock, under which it calls the public API. */
+extern _Thread_local unsigned trl_log_holds;
+
+static inline bool trl_log_due(void)
+{
+    return atomic_load_explicit(&trl_log_pending, memory_order_relaxed) && !trl_log_holds;
+}
+
+/* Call with the node's lock dropped. */
 static inline void trl_log_flush(void)
 {
-    if (trl_unlikely(atomic_load_explicit(&trl_log_pending, memory_order_relaxed)))
+    if (trl_unlikely(trl_log_due()))
         trl_log_deliver();
 }

@@ -120,6 +120,24 @@ void trl_thread_keep_near(pthread_t thread, int numa_node)
         pthread_setaffinity_np(thread, sizeof(near), &near);
 }
 
+void trl_cond_init(pthread_cond_t *cond)
+{
+    pthread_condattr_t attributes;
+    pthread_condattr_init(&attributes);
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+    pthread_cond_init(cond, &attributes);
+    pthread_condattr_destroy(&attributes);
+}
+
+void trl_cond_wait_until(pthread_cond_t *cond, pthread_mutex_t *mutex, int64_t until)
+{
+    struct timespec when = {until / TRL_SEC, until % TRL_SEC};
+    if (until == TRL_NEVER)
+        pthread_cond_wait(cond, mutex);
+    else
+        pthread_cond_timedwait(cond, mutex, &when);
+}
+
 int trl_random(void *bytes, size_t size)
 {
     if (RAND_bytes(bytes, (int)size) != 1)

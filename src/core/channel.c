@@ -31,8 +31,6 @@ int trl_channel_get(struct trl_peer *peer, uint64_t id, struct trl_channel **out
 
 int trl_channel_claim(struct trl_peer *peer, uint64_t id, struct trl_channel **out)
 {
-    if (id >= TRL_CHANNEL_RESERVED)
-        return trl_fail(TRL_EINVAL, "channel ids from 2^63 up are reserved; choose a lower one");
     struct trl_channel *channel = trl_map_get(&peer->channel_ids, id);
     if (channel && channel->open)
         return trl_fail(TRL_EINVAL, "channel %" PRIu64 " is already open; share its handle", id);
@@ -46,6 +44,7 @@ int trl_channel_claim(struct trl_peer *peer, uint64_t id, struct trl_channel **o
     if (status)
         return status;
     channel->open = true;
+    trl_list_remove(&channel->stalled);
     peer->open_channels++;
     peer->refs++;
     *out = channel;

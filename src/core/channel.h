@@ -19,7 +19,8 @@ struct trl_channel {
     struct trl_peer *peer;
     uint64_t id;
     bool open;
-    struct trl_list entry, stalled, owing;
+    struct trl_list entry, owing;
+    struct trl_list stalled;     /* until it is open, among a service's callers */
     struct trl_list sends;       /* that have not started */
     struct trl_list gated_recvs; /* behind one that waits for a stream */
     struct trl_list recvs, messages;

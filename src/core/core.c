@@ -3,7 +3,7 @@
 
 #include <stdio.h>
 
-#include "core/channel.h"
+#include "core/service.h"
 
 static void on_writable(struct trl_link *link)
 {
@@ -30,6 +30,7 @@ void trl_core_init(struct trl_core *core, const struct trl_core_hooks *hooks)
     trl_list_init(&core->copying);
     trl_list_init(&core->gated);
     trl_list_init(&core->peers);
+    trl_list_init(&core->services);
     trl_list_init(&core->registry.arenas);
     trl_list_init(&core->registry.pools);
     trl_list_init(&core->registry.trash);
@@ -110,6 +111,7 @@ void trl_core_stop(struct trl_core *core)
     core->stopped = core->news = true;
     trl_list_each (peer, &core->peers, struct trl_peer, entry)
         trl_peer_doom(peer, trl_core_check(core));
+    trl_services_stop(core);
     trl_core_settle(core);
     for (struct trl_peer *peer; (peer = trl_peer_accept(core));)
         trl_peer_drop(peer);

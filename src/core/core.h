@@ -71,6 +71,7 @@ struct trl_core {
     bool news;   /* something that a thread may wait for has happened */
     bool urgent; /* a link must close before the lock is dropped */
     bool hungry; /* a stock may be able to serve a waiting piece */
+    bool due;    /* a service has something to hear */
     bool stopped;
     struct trl_list dirty;   /* peers */
     struct trl_list copying; /* pieces on a device's copier */
@@ -86,6 +87,9 @@ struct trl_core {
     int64_t callers; /* peers that dialled this node and are still on its books */
     struct trl_inbox arrivals, notes;
     uint64_t note_bytes;
+
+    struct trl_list services;
+    uint64_t last_task;
 
     struct trl_map grants;
     uint32_t last_advert;

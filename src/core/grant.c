@@ -104,8 +104,10 @@ int trl_grant_advertise(struct trl_op *recv, uint64_t size, struct trl_grant **o
         continue;
     struct trl_view view = {recv->view.arena, recv->view.addr, size};
     int status = create(core, core->last_advert, &view, TRL_WRITE, recv->peer, out);
-    if (!status)
+    if (!status) {
         (*out)->recv = recv;
+        (*out)->brief = true;
+    }
     return status;
 }
 
@@ -191,7 +193,7 @@ static int hold(struct trl_grant *grant, struct trl_path *path, struct holder **
     int status = TRL_ENOTSUP;
     if (grant->view.size && trl_view_is_direct(&grant->view, path->port)) {
         struct trl_span span = trl_view_span(&grant->view, path->port);
-        status = path->port->rail->ops->expose(path->link, &span, grant->access, !grant->recv,
+        status = path->port->rail->ops->expose(path->link, &span, grant->access, !grant->brief,
                                                &holder->key, &holder->window);
     }
     if (status && status != TRL_ENOTSUP) {

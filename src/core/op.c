@@ -2,7 +2,7 @@
 /* What every op has: a deadline, one end, and a result that goes to a handle or a queue. */
 #include <string.h>
 
-#include "core/channel.h"
+#include "core/service.h"
 
 #define OP_FLAGS (TRL_OP_AFTER_STREAM | TRL_OP_CONFIRM | TRL_OP_CHECKSUM)
 /* A failed op waits this long for its pieces, since a fence makes the link's other ops repeat
@@ -39,12 +39,14 @@ static void on_timer(struct trl_timer *timer)
     struct trl_op *op = trl_container(timer, struct trl_op, timer);
     if (op->status)
         fence(op);
+    else if (op->type == TRL_OP_TASK)
+        trl_op_fail(op, trl_fail(TRL_EDEADLINE, "the op passed its deadline"));
     else
         trl_op_fail(op, trl_fail(TRL_EDEADLINE, "a %s with %s passed its deadline: %s",
                                  type_names[op->type], op->peer->name, hold_up(op)));
 }
 
-static int check_options(const struct trl_peer *peer, enum trl_op_type type,
+static int check_options(const struct trl_core *core, enum trl_op_type type,
                          const struct trl_op_opts *opts)
 {
     if (trl_unlikely(opts->flags & ~(uint32_t)OP_FLAGS))
@@ -55,7 +57,7 @@ static int check_options(const struct trl_peer *peer, enum trl_op_type type,
                         "the flag TRL_OP_CHECKSUM belongs on the send, not the receive");
     if (trl_unlikely(opts->timeout_ns < TRL_FOREVER))
         return trl_fail(TRL_EINVAL, "the timeout is negative; use 0 or TRL_FOREVER");
-    if (trl_unlikely(opts->queue && opts->queue->core != peer->core))
+    if (trl_unlikely(opts->queue && opts->queue->core != core))
         return trl_fail(TRL_EINVAL, "the queue belongs to another node; create one on this node");
     return TRL_OK;
 }
@@ -104,6 +106,8 @@ int trl_ops_poll_gates(struct trl_core *core)
         drop_gate(op);
         if (status)
             trl_op_fail(op, status);
+        else if (op->type == TRL_OP_TASK)
+            trl_task_signal(op);
         else if (op->type == TRL_OP_SEND || op->type == TRL_OP_RECV)
             trl_peer_touch(op->peer);
         else
@@ -112,11 +116,10 @@ int trl_ops_poll_gates(struct trl_core *core)
     return events;
 }
 
-int trl_op_new(struct trl_peer *peer, enum trl_op_type type, const struct trl_op_opts *opts,
+int trl_op_alloc(struct trl_core *core, enum trl_op_type type, const struct trl_op_opts *opts,
                struct trl_region *region, const struct trl_view *view, struct trl_op **out)
 {
-    struct trl_core *core = peer->core;
-    int status = check_options(peer, type, opts);
+    int status = check_options(core, type, opts);
     if (trl_unlikely(status))
         return status;
     struct trl_op *op = trl_freelist_get(&core->freelist, sizeof(*op));
@@ -125,9 +128,8 @@ int trl_op_new(struct trl_peer *peer, enum trl_op_type type, const struct trl_op
     static const struct trl_op blank = {.held = true, .timer.fire = on_timer};
     *op = blank;
     op->core = core;
-    op->peer = peer;
     op->type = (uint8_t)type;
-    op->flags = opts->flags | (peer->checksum ? TRL_OP_CHECKSUM : 0);
+    op->flags = opts->flags;
     op->deadline = deadline_of(core, opts->timeout_ns);
     op->user = opts->user;
     op->view = *view;
@@ -135,21 +137,32 @@ int trl_op_new(struct trl_peer *peer, enum trl_op_type type, const struct trl_op
     trl_list_init(&op->region_entry);
     trl_list_init(&op->pieces);
     trl_list_init(&op->redo);
-    trl_list_append(&peer->ops, &op->peer_entry);
+    trl_list_init(&op->peer_entry);
     if (region)
         trl_list_append(&region->ops, &op->region_entry);
     op->queue = opts->queue;
     if (op->queue)
         op->queue->refs++;
-    if (trl_unlikely(opts->flags)) {
-        peer->sealed |= (opts->flags & TRL_OP_CHECKSUM) != 0;
-        status = opts->flags & TRL_OP_AFTER_STREAM ? close_gate(op, opts->stream) : TRL_OK;
-    }
+    if (trl_unlikely(opts->flags & TRL_OP_AFTER_STREAM))
+        status = close_gate(op, opts->stream);
     if (trl_unlikely(status))
         trl_op_scrap(op);
     else
         *out = op;
     return status;
+}
+
+int trl_op_new(struct trl_peer *peer, enum trl_op_type type, const struct trl_op_opts *opts,
+               struct trl_region *region, const struct trl_view *view, struct trl_op **out)
+{
+    int status = trl_op_alloc(peer->core, type, opts, region, view, out);
+    if (trl_unlikely(status))
+        return status;
+    (*out)->peer = peer;
+    (*out)->flags |= peer->checksum ? TRL_OP_CHECKSUM : 0;
+    peer->sealed |= (opts->flags & TRL_OP_CHECKSUM) != 0;
+    trl_list_append(&peer->ops, &(*out)->peer_entry);
+    return TRL_OK;
 }
 
 static void unref_queue(struct trl_queue *queue)
@@ -218,7 +231,7 @@ void trl_op_end(struct trl_op *op)
         trl_recv_ending(op);
     else if (op->phase == TRL_OP_INLINED)
         trl_inline_abandon(op);
-    if (trl_unlikely(op->peer->leaving || (op->channel && op->status)))
+    if (op->peer && trl_unlikely(op->peer->leaving || (op->channel && op->status)))
         trl_peer_touch(op->peer); /* it may have held others up */
     let_go(op);
     core->news = true;
@@ -227,6 +240,7 @@ void trl_op_end(struct trl_op *op)
         op->queue = NULL;
     } else if (op->queue) {
         trl_inbox_put(core, &op->queue->inbox, &op->entry);
+        core->due |= op->queue->pumped;
     }
     free_if_unused(op);
 }
@@ -239,7 +253,7 @@ static struct trl_piece *idle_piece(struct trl_op *op)
     return NULL;
 }
 
-/* Returns whether the op is still running. */
+/* Returns whether the op still has pieces. */
 static bool fail(struct trl_op *op, int status)
 {
     if (op->phase == TRL_OP_ENDED)
@@ -248,6 +262,12 @@ static bool fail(struct trl_op *op, int status)
         op->status = status;
         op->message = strdup(trl_last_error());
         trl_list_remove(&op->entry);
+    }
+    if (op->type == TRL_OP_TASK) {
+        if (op->mark)
+            drop_gate(op);
+        trl_task_signal(op);
+        return false; /* its service ends it */
     }
     for (struct trl_piece *piece; (piece = idle_piece(op));) {
         trl_piece_detach(piece);

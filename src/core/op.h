@@ -25,6 +25,7 @@ struct trl_queue {
     struct trl_inbox inbox;
     uint64_t refs;
     bool released;
+    bool pumped; /* it is a service's */
 };
 
 enum trl_op_type {
@@ -32,7 +33,8 @@ enum trl_op_type {
     TRL_OP_WRITE,
     TRL_OP_NOTIFY,
     TRL_OP_SEND,
-    TRL_OP_RECV
+    TRL_OP_RECV,
+    TRL_OP_TASK /* a service's own, with no peer */
 };
 
 enum trl_op_phase {
@@ -69,6 +71,7 @@ struct trl_op {
     uint64_t size, tag, rails;
     uint64_t serial; /* of the inline record, the send, the ack awaited, or among receives */
 
+    struct trl_service *service;
     struct trl_channel *channel;
     struct trl_message *match;
 
@@ -146,6 +149,8 @@ struct trl_piece {
 /* op.c. `opts` is of full size. The new op is held; follow with trl_op_launched or trl_op_scrap. */
 int trl_op_new(struct trl_peer *peer, enum trl_op_type type, const struct trl_op_opts *opts,
                struct trl_region *region, const struct trl_view *view, struct trl_op **out);
+int trl_op_alloc(struct trl_core *core, enum trl_op_type type, const struct trl_op_opts *opts,
+                 struct trl_region *region, const struct trl_view *view, struct trl_op **out);
 void trl_op_scrap(struct trl_op *op);
 void trl_op_launched(struct trl_op *op, struct trl_op **handle);
 void trl_op_end(struct trl_op *op);

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "core/channel.h"
+#include "core/service.h"
 
 static bool matches(const struct trl_op *op, uint64_t tag)
 {
@@ -221,6 +221,8 @@ static struct trl_message *keep(struct trl_channel *channel, uint64_t tag, uint6
     *message = (struct trl_message){
         .channel = channel->id, .tag = tag, .size = size, .port = peer->rx.path->port};
     trl_list_append(&channel->messages, &message->entry);
+    if (trl_unlikely(channel->id >= TRL_CHANNEL_RESERVED))
+        trl_services_call(channel);
     return message;
 }
 

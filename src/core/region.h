@@ -31,6 +31,7 @@ struct trl_region {
     struct trl_view view; /* with no arena once that was removed */
     struct trl_device device;
     bool read_only;
+    unsigned refs; /* the handle, and services that have yet to find it gone */
     struct trl_extent *extent; /* if it was allocated */
     struct trl_list guest, ops, grants;
 };
@@ -41,6 +42,7 @@ struct trl_grant {
     struct trl_view view;
     uint8_t access, kind;
     bool ended;
+    bool brief;            /* it serves one transfer, and is not worth a memory window */
     struct trl_peer *peer; /* that it is bound to */
     struct trl_op *recv;   /* if it is an advert */
     struct trl_list region_entry, peer_entry;
@@ -112,6 +114,7 @@ int trl_region_create(struct trl_core *core, struct trl_arena *arena, void *addr
 /* Lets the pools' empty slabs go, and says whether there were any. */
 bool trl_registry_shed(struct trl_core *core);
 void trl_region_free(struct trl_region *region);
+void trl_region_unref(struct trl_region *region);
 /* Whether the region may be used on this node, and written if `write`. */
 int trl_region_check(const struct trl_region *region, const struct trl_core *core, bool write);
 

@@ -164,6 +164,7 @@ int trl_region_create(struct trl_core *core, struct trl_arena *arena, void *addr
     *region = (struct trl_region){
         .core = core,
         .view = {arena, addr, size},
+        .refs = 1,
         .device = arena->mem.device,
         .read_only = flags & TRL_REGION_READ_ONLY || arena->mem.read_only,
     };
@@ -219,7 +220,13 @@ void trl_region_free(struct trl_region *region)
         }
         give_extent(region->core, region->extent);
     }
-    free(region);
+    trl_region_unref(region);
+}
+
+void trl_region_unref(struct trl_region *region)
+{
+    if (!--region->refs)
+        free(region);
 }
 
 int trl_region_check(const struct trl_region *region, const struct trl_core *core, bool write)

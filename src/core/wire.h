@@ -206,5 +206,5 @@ struct TRL_WIRE trl_wire_release {
 /* A peer's status, as one that an op may end with. */
 static inline int trl_wire_status(int64_t status)
 {
-    return status > 0 || status == TRL_EAGAIN || status < TRL_ECHECKSUM ? TRL_EPROTO : (int)status;
+    return status > 0 || status == TRL_EAGAIN || status < TRL_EREMOTE ? TRL_EPROTO : (int)status;
 }

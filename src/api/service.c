@@ -1,0 +1,317 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "api/service.h"
+
+#include "api/node.h"
+
+/* Then the rails get a turn. */
+#define EVENTS_PER_PUMP 64
+#define BOUNCE_SIZE (4 * TRL_MIB)
+
+struct event {
+    enum {
+        NOTHING,
+        ENDED,
+        CALLED,
+        SIGNAL
+    } kind;
+    uint64_t id;
+    struct trl_result result;
+};
+
+static bool has_events(const struct trl_service *service)
+{
+    return !service->detached &&
+           (!trl_list_empty(&service->queue->inbox.items) || !trl_list_empty(&service->callers) ||
+            !trl_list_empty(&service->signalled));
+}
+
+static void take_event(struct trl_service *service, struct event *event)
+{
+    struct trl_op *task = trl_list_first(&service->signalled, struct trl_op, entry);
+    struct trl_channel *channel = trl_list_first(&service->callers, struct trl_channel, stalled);
+    /* Signals take turns with results, so that neither a flood nor a long copy hides the other. */
+    if (task && (event->kind != SIGNAL || trl_list_empty(&service->queue->inbox.items))) {
+        trl_list_remove(&task->entry);
+        trl_op_result(task, &event->result);
+        event->kind = SIGNAL;
+        event->id = task->serial;
+    } else if (channel) {
+        trl_list_remove(&channel->stalled);
+        event->kind = CALLED;
+        event->id = channel->peer->id;
+    } else {
+        trl_queue_take(service->queue, &event->result);
+        event->kind = ENDED;
+    }
+}
+
+static void pump(struct trl_node *node, struct trl_service *service)
+{
+    const struct trl_service_hooks *hooks = service->hooks;
+    struct event event = {NOTHING};
+    service->pumping = true;
+    for (int i = 0; (i < EVENTS_PER_PUMP || node->halted) && has_events(service); i++) {
+        take_event(service, &event);
+        pthread_mutex_unlock(&node->mutex);
+        if (event.kind == ENDED)
+            hooks->ended(service->context, &event.result);
+        else if (event.kind == CALLED)
+            hooks->called(service->context, event.id);
+        else
+            hooks->signal(service->context, event.id, event.result.status);
+        trl_lock(node);
+    }
+    service->pumping = false;
+    node->core.due |= has_events(service);
+    if (service->detached)
+        pthread_cond_broadcast(&node->changed);
+}
+
+void trl_services_pump(struct trl_node *node)
+{
+    struct trl_list *services = &node->core.services;
+    node->core.due = false;
+    node->refs++;
+    /* A service stays on the list while it is pumped, but the next one may go. */
+    for (struct trl_list *at = services->next; at != services; at = at->next) {
+        struct trl_service *service = trl_container(at, struct trl_service, entry);
+        if (!service->pumping && has_events(service))
+            pump(node, service);
+    }
+    node->refs--;
+}
+
+int trl_service_open(trl_node *node, uint64_t channel_id, const struct trl_service_hooks *hooks,
+                     void *context, struct trl_service **out)
+{
+    int status = trl_enter(node);
+    if (status)
+        return status;
+    status = trl_progress_start(node);
+    if (!status)
+        status = trl_service_new(&node->core, channel_id, out);
+    if (!status) {
+        (*out)->hooks = hooks;
+        (*out)->context = context;
+    }
+    return trl_leave_with_handle(node, status);
+}
+
+static struct trl_node *enter(const struct trl_core *core)
+{
+    struct trl_node *node = trl_node_of(core);
+    trl_lock(node);
+    return node;
+}
+
+void trl_service_close(struct trl_service *service)
+{
+    struct trl_node *node = enter(service->core);
+    service->detached = true;
+    while (service->pumping)
+        trl_cond_wait(node, &node->changed, TRL_NEVER);
+    trl_service_free(service);
+    trl_leave_released(node);
+}
+
+trl_queue *trl_service_queue(const struct trl_service *service)
+{
+    return service->queue;
+}
+
+unsigned trl_service_generation(void)
+{
+    return trl_generation;
+}
+
+int trl_service_check_generation(unsigned generation)
+{
+    return trl_likely(generation == trl_generation) ? TRL_OK : trl_fail_forked();
+}
+
+int trl_service_channel(struct trl_service *service, uint64_t peer_id, trl_channel **channel,
+                        trl_peer **peer)
+{
+    struct trl_node *node = enter(service->core);
+    *peer = trl_map_get(&node->core.peer_ids, peer_id);
+    return trl_leave_with_handle(node, *peer ? trl_channel_claim(*peer, service->channel_id, channel)
+                                             : trl_fail(TRL_EPEERLOST, "the peer has left"));
+}
+
+int trl_service_check_peer(struct trl_service *service, trl_peer *peer)
+{
+    if (peer->core != service->core)
+        return trl_fail(TRL_EINVAL, "the peer belongs to another node than the service");
+    struct trl_node *node = enter(service->core);
+    int status = trl_peer_check(peer);
+    pthread_mutex_unlock(&node->mutex);
+    return status;
+}
+
+const char *trl_service_peer_name(const trl_peer *peer)
+{
+    return peer->name;
+}
+
+void trl_service_drop_peer(trl_peer *peer, int status)
+{
+    struct trl_node *node = enter(peer->core);
+    if (!peer->leaving)
+        trl_peer_doom(peer, status);
+    trl_leave(node, status);
+}
+
+int trl_service_peers(struct trl_service *service, uint64_t **ids)
+{
+    struct trl_node *node = enter(service->core);
+    int count = 0;
+    *ids = malloc((node->core.peer_ids.count + 1) * sizeof(**ids));
+    trl_list_each (peer, &node->core.peers, struct trl_peer, entry)
+        if (*ids)
+            (*ids)[count++] = peer->id;
+    return trl_leave(node, *ids ? count : trl_fail_memory());
+}
+
+int trl_service_hold_region(struct trl_service *service, trl_region *region, bool write)
+{
+    struct trl_node *node = enter(service->core);
+    int status = trl_region_check(region, service->core, write);
+    if (!status)
+        region->refs++;
+    return trl_leave_with_handle(node, status);
+}
+
+void trl_service_drop_region(trl_region *region)
+{
+    struct trl_node *node = enter(region->core);
+    trl_region_unref(region);
+    trl_leave_released(node);
+}
+
+bool trl_service_region_is_host(const trl_region *region)
+{
+    return region->device.kind == TRL_MEM_HOST;
+}
+
+static int bounce(const struct trl_view *to, const struct trl_view *from, struct trl_block block)
+{
+    char *buffer = malloc(trl_min(block.size, BOUNCE_SIZE));
+    int status = buffer ? TRL_OK : trl_fail_memory();
+    for (uint64_t at = 0; !status && at < block.size; at += BOUNCE_SIZE) {
+        uint64_t size = trl_min(block.size - at, BOUNCE_SIZE);
+        status = trl_view_load(from, block.remote + at, buffer, size);
+        if (!status)
+            status = trl_view_store(to, block.local + at, buffer, size);
+    }
+    free(buffer);
+    return status;
+}
+
+static int copy_views(struct trl_core *core, const struct trl_view *to, const struct trl_view *from,
+                      struct trl_block block)
+{
+    const struct trl_mem *mem = &to->arena->mem;
+    if (trl_view_is_host(from))
+        return trl_view_store(to, block.local, from->addr + block.remote, block.size);
+    if (trl_view_is_host(to))
+        return trl_view_load(from, block.remote, to->addr + block.local, block.size);
+    if (mem->device.kind != TRL_MEM_CUDA || !trl_device_equal(mem->device, from->arena->mem.device))
+        return bounce(to, from, block);
+    struct trl_copy copy = {to->addr, from->addr, &block, 1, .to_local = true};
+    struct trl_copier *copier;
+    int status = trl_copiers_get(&core->copiers, mem->device, &copier);
+    if (!status)
+        status = trl_kind_of(mem)->copy_start(copier, &copy);
+    return status ? status : trl_kind_of(mem)->copy_test(copier, &copy, true);
+}
+
+/* The lock is kept, so that neither region can be released under the copy. */
+int trl_service_copy(trl_region *to, uint64_t to_offset, trl_region *from, uint64_t from_offset,
+                     uint64_t size)
+{
+    struct trl_node *node = enter(to->core);
+    int status = trl_core_check(to->core);
+    if (!status)
+        status = trl_region_check(to, to->core, true);
+    if (!status)
+        status = trl_region_check(from, to->core, false);
+    if (!status)
+        status = copy_views(to->core, &to->view, &from->view,
+                            (struct trl_block){to_offset, from_offset, size});
+    return trl_leave(node, status);
+}
+
+int trl_service_lend(trl_peer *peer, trl_region *region, uint64_t offset, uint64_t size,
+                     trl_grant **grant)
+{
+    struct trl_node *node = enter(region->core);
+    int status = trl_grant_make(
+        region, &TRL_INIT(trl_grant_opts, .offset = offset, .size = size, .peer = peer), grant);
+    if (!status)
+        (*grant)->brief = true;
+    return trl_leave_with_handle(node, status);
+}
+
+void trl_service_take_back(trl_grant *grant, bool finished)
+{
+    struct trl_node *node = enter(grant->core);
+    trl_grant_end(grant, finished);
+    trl_grant_free(grant);
+    trl_leave_released(node);
+}
+
+int trl_task_begin(struct trl_service *service, const struct trl_op_opts *opts, trl_region *region,
+                   struct trl_task *task, trl_op **handle)
+{
+    struct trl_core *core = service->core;
+    struct trl_node *node = enter(core);
+    struct trl_view nothing = {core->registry.anywhere, NULL, 0};
+    struct trl_op *op;
+    core->now = trl_now();
+    int status = trl_core_check(core);
+    if (!status && region)
+        status = trl_region_check(region, core, false);
+    if (!status)
+        status = trl_op_alloc(core, TRL_OP_TASK, opts, region, region ? &region->view : &nothing, &op);
+    if (!status) {
+        op->service = service;
+        op->serial = ++core->last_task;
+        trl_list_append(&service->tasks, &op->peer_entry);
+        *task = (struct trl_task){op, op->serial, op->deadline, op->mark != NULL};
+        trl_op_launched(op, handle);
+        node->refs += handle != NULL;
+    }
+    return trl_leave(node, status);
+}
+
+void trl_task_poke(const struct trl_task *task)
+{
+    struct trl_node *node = enter(task->op->core);
+    trl_task_signal(task->op);
+    trl_leave(node, TRL_OK);
+}
+
+void trl_task_end(struct trl_task *task, const struct trl_result *result)
+{
+    struct trl_op *op = task->op;
+    struct trl_node *node = enter(op->core);
+    free(op->message);
+    op->message = result->status ? strdup(trl_last_error()) : NULL;
+    op->status = result->status;
+    op->size = result->size;
+    op->rails = result->rails;
+    op->staged = result->flags & TRL_RESULT_STAGED;
+    op->touched = result->flags & TRL_RESULT_REMOTE_TOUCHED;
+    trl_op_end(op);
+    task->op = NULL;
+    trl_leave(node, result->status);
+}
+
+void trl_task_scrap(struct trl_task *task, bool handle)
+{
+    struct trl_node *node = enter(task->op->core);
+    trl_op_scrap(task->op);
+    task->op = NULL;
+    node->refs -= handle;
+    trl_leave(node, TRL_ECANCELLED);
+}

@@ -1,0 +1,50 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Threads for handlers. One starts whenever a call would otherwise wait, up to the limit. */
+#include "base/os.h"
+#include "rpc/rpc.h"
+
+static void *work(void *argument)
+{
+    struct trl_rpc *rpc = argument;
+    trl_hub_lock(&rpc->hub);
+    while (!rpc->hub.closing) {
+        struct trl_call *call = trl_list_first(&rpc->queued, struct trl_call, entry);
+        if (!call) {
+            trl_hub_wait(&rpc->hub, &rpc->work, TRL_NEVER);
+            continue;
+        }
+        trl_list_remove(&call->entry);
+        rpc->queued_count--;
+        rpc->idle_count--;
+        trl_call_handle(call);
+        rpc->idle_count++;
+    }
+    trl_hub_unlock(&rpc->hub, TRL_OK);
+    return NULL;
+}
+
+int trl_workers_give(struct trl_call *call)
+{
+    struct trl_rpc *rpc = call->rpc;
+    if (rpc->queued_count >= rpc->idle_count && rpc->thread_count < rpc->opts.workers) {
+        int status = trl_thread_start(&rpc->threads[rpc->thread_count], "trl-rpc", work, rpc);
+        if (status && !rpc->thread_count)
+            return status;
+        rpc->thread_count += !status;
+        rpc->idle_count += !status;
+    }
+    call->stage = TRL_CALL_QUEUED;
+    trl_list_append(&rpc->queued, &call->entry);
+    rpc->queued_count++;
+    pthread_cond_signal(&rpc->work);
+    return TRL_OK;
+}
+
+void trl_workers_stop(struct trl_rpc *rpc)
+{
+    pthread_cond_broadcast(&rpc->work);
+    trl_hub_unlock(&rpc->hub, TRL_OK);
+    for (unsigned i = 0; i < rpc->thread_count; i++)
+        pthread_join(rpc->threads[i], NULL);
+    trl_hub_lock(&rpc->hub);
+}
