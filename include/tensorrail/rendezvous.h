@@ -28,8 +28,8 @@ TRL_API int trl_rendezvous_open(trl_node *node, const struct trl_rendezvous_opts
 /* Cancels its ops, waits until they have ended, and releases the handle. */
 TRL_API void trl_rendezvous_close(trl_rendezvous *rendezvous);
 
-/* Offers a value, and never blocks. The op succeeds once a receiver has it. At the op's deadline, or
- * if it is cancelled, the value is withdrawn. */
+/* Offers a value, and never blocks. The op succeeds once a receiver has it. At the op's deadline,
+ * or if it is cancelled, the value is withdrawn. */
 TRL_API int trl_rendezvous_send(trl_rendezvous *rendezvous, uint64_t step, const char *key,
                                 const struct trl_tensor *tensor, const struct trl_op_opts *opts,
                                 trl_op **op);
@@ -44,7 +44,8 @@ struct trl_receive {
     /*
      * One for each key. The library fills them in, so they must outlive the op. One that has `data`
      * or a `region` is the destination, and its `size` is the room (default: the rest of the
-     * region). A value that does not fit gives TRL_ETOOBIG and its dtype, shape and size, and stays.
+     * region). A value that does not fit gives TRL_ETOOBIG and stays. The tensor then has the
+     * value's dtype, shape and size, and no destination unless that is TRL_TENSOR_OWNED.
      */
     struct trl_tensor *tensors;
     const struct trl_placement *placement; /* for the others; default: the host pool */

@@ -100,7 +100,8 @@ struct trl_method {
      * does, perhaps while the call is being answered; `call` is valid until it returns. */
     void (*cancelled)(void *user, trl_call *call);
     void *user;
-    const struct trl_placement *placement; /* of the request's attachments; default: the host pool */
+    const struct trl_placement
+        *placement; /* of the request's attachments; default: the host pool */
 };
 
 /* Adds a method, before or after the start. */
@@ -117,8 +118,8 @@ TRL_API int64_t trl_call_time_left(const trl_call *call);
 /* TRL_EAGAIN while the caller wants an answer. Else why it does not: TRL_ECANCELLED,
  * TRL_EDEADLINE, TRL_EPEERLOST or TRL_ESTOPPED. */
 TRL_API int trl_call_wait(trl_call *call, int64_t timeout_ns);
-/* These two release the call, whatever they return. If the reply cannot be sent as given, the caller
- * is told why. The op ends when the attachments have been delivered. */
+/* These two release the call, whatever they return. If the reply cannot be sent as given, the
+ * caller is told why. The op ends when the attachments have been delivered. */
 TRL_API int trl_call_reply(trl_call *call, const struct trl_payload *payload,
                            const struct trl_op_opts *opts, trl_op **op);
 /* The caller gets TRL_EREMOTE, with this code and text. */

@@ -134,8 +134,9 @@ int trl_service_channel(struct trl_service *service, uint64_t peer_id, trl_chann
 {
     struct trl_node *node = enter(service->core);
     *peer = trl_map_get(&node->core.peer_ids, peer_id);
-    return trl_leave_with_handle(node, *peer ? trl_channel_claim(*peer, service->channel_id, channel)
-                                             : trl_fail(TRL_EPEERLOST, "the peer has left"));
+    return trl_leave_with_handle(node, *peer
+                                           ? trl_channel_claim(*peer, service->channel_id, channel)
+                                           : trl_fail(TRL_EPEERLOST, "the peer has left"));
 }
 
 int trl_service_check_peer(struct trl_service *service, trl_peer *peer)
@@ -272,7 +273,8 @@ int trl_task_begin(struct trl_service *service, const struct trl_op_opts *opts, 
     if (!status && region)
         status = trl_region_check(region, core, false);
     if (!status)
-        status = trl_op_alloc(core, TRL_OP_TASK, opts, region, region ? &region->view : &nothing, &op);
+        status =
+            trl_op_alloc(core, TRL_OP_TASK, opts, region, region ? &region->view : &nothing, &op);
     if (!status) {
         op->service = service;
         op->serial = ++core->last_task;

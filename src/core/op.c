@@ -117,7 +117,7 @@ int trl_ops_poll_gates(struct trl_core *core)
 }
 
 int trl_op_alloc(struct trl_core *core, enum trl_op_type type, const struct trl_op_opts *opts,
-               struct trl_region *region, const struct trl_view *view, struct trl_op **out)
+                 struct trl_region *region, const struct trl_view *view, struct trl_op **out)
 {
     int status = check_options(core, type, opts);
     if (trl_unlikely(status))

@@ -97,8 +97,9 @@ int trl_rendezvous_abort(trl_rendezvous *rendezvous, uint64_t step, const char *
     int status = rendezvous ? trl_hub_enter(&rendezvous->hub) : trl_fail_null("the rendezvous");
     if (status)
         return status;
-    return trl_hub_unlock(&rendezvous->hub,
-                          trl_step_abort(rendezvous, step, reason ? reason : "no reason was given"));
+    return trl_hub_unlock(
+        &rendezvous->hub,
+        trl_step_abort(rendezvous, step, reason ? reason : "no reason was given"));
 }
 
 int trl_rendezvous_end(trl_rendezvous *rendezvous, uint64_t step)

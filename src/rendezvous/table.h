@@ -64,8 +64,8 @@ struct trl_want {
     struct trl_exchange exchange;
     struct trl_batch *batch;
     const char *key;
-    struct trl_claim *claim;   /* at this node */
-    struct trl_list entry; /* among the batch's copies */
+    struct trl_claim *claim; /* at this node */
+    struct trl_list entry;   /* among the batch's copies */
     uint64_t room, copied;
     int status; /* that it is to end with */
     bool offered, placing, ended;
@@ -133,7 +133,7 @@ void trl_steps_free(struct trl_rendezvous *rendezvous);
 void trl_value_end(struct trl_value *value, int status);
 /* A request from a tie, or with no tie from a want of this node's. */
 int trl_claim_add(struct trl_rendezvous *rendezvous, struct trl_tie *tie, uint64_t id,
-                struct trl_want *want, struct trl_wire_request request, const char *name);
+                  struct trl_want *want, struct trl_wire_request request, const char *name);
 void trl_claim_refuse(struct trl_rendezvous *rendezvous, struct trl_claim *claim, int status);
 /* Its value, if it has one, goes back. */
 void trl_claim_withdraw(struct trl_rendezvous *rendezvous, struct trl_claim *claim);

@@ -22,8 +22,8 @@ void trl_claim_refuse(struct trl_rendezvous *rendezvous, struct trl_claim *claim
     if (want)
         trl_want_sever(want, status);
     else
-        trl_frame_tell(exchange.tie, (struct trl_frame_head){TRL_FRAME_REFUSAL, status, exchange.id},
-                       NULL, 0);
+        trl_frame_tell(exchange.tie,
+                       (struct trl_frame_head){TRL_FRAME_REFUSAL, status, exchange.id}, NULL, 0);
 }
 
 void trl_value_end(struct trl_value *value, int status)
@@ -36,10 +36,11 @@ void trl_value_end(struct trl_value *value, int status)
         outcome.result.flags = TRL_RESULT_REMOTE_TOUCHED;
     trl_outcome_fail(&outcome, status);
     if (claim && status)
-        trl_claim_refuse(rendezvous, claim,
-                         status == TRL_EABORTED ? status
-                                                : trl_fail(TRL_ECANCELLED, "the value was withdrawn: %s",
-                                                           trl_last_error()));
+        trl_claim_refuse(
+            rendezvous, claim,
+            status == TRL_EABORTED
+                ? status
+                : trl_fail(TRL_ECANCELLED, "the value was withdrawn: %s", trl_last_error()));
     else if (claim)
         free_claim(rendezvous, claim);
     trl_source_take_back(&value->source, !status);
@@ -54,8 +55,9 @@ static int send_offer(struct trl_claim *claim, struct trl_value *value, int verd
 {
     struct trl_tie *tie = claim->exchange.tie;
     struct trl_frame *frame;
-    int status = trl_frame_new((struct trl_frame_head){TRL_FRAME_OFFER, verdict, claim->exchange.id},
-                               trl_sources_room(&value->source, 1), &frame);
+    int status =
+        trl_frame_new((struct trl_frame_head){TRL_FRAME_OFFER, verdict, claim->exchange.id},
+                      trl_sources_room(&value->source, 1), &frame);
     if (status)
         return status;
     if (verdict)
@@ -69,7 +71,8 @@ static int send_offer(struct trl_claim *claim, struct trl_value *value, int verd
     return status;
 }
 
-static void pair(struct trl_rendezvous *rendezvous, struct trl_claim *claim, struct trl_value *value)
+static void pair(struct trl_rendezvous *rendezvous, struct trl_claim *claim,
+                 struct trl_value *value)
 {
     struct trl_want *want = claim->want;
     int verdict = value->source.tensor.size > claim->room ? TRL_ETOOBIG : TRL_OK;
@@ -223,7 +226,8 @@ int trl_rendezvous_send(trl_rendezvous *rendezvous, uint64_t step, const char *k
     if (status)
         return status;
     struct trl_value *value = malloc(sizeof(*value));
-    status = value ? trl_source_take(&rendezvous->hub, tensor, 0, &value->source) : trl_fail_memory();
+    status =
+        value ? trl_source_take(&rendezvous->hub, tensor, 0, &value->source) : trl_fail_memory();
     if (!status)
         status = add_value(rendezvous, value, step, key, &opts, op);
     if (status && value) {

@@ -44,6 +44,9 @@ void trl_want_end(struct trl_want *want, int status)
 
     want->tensor.flags |=
         (status ? 0 : TRL_TENSOR_RECEIVED) | (want->sink.pooled ? TRL_TENSOR_OWNED : 0);
+    /* With the value's size beside it, the small destination would be overrun on a second try. */
+    if (status == TRL_ETOOBIG && !(want->tensor.flags & TRL_TENSOR_OWNED))
+        want->tensor.data = want->tensor.region = NULL;
     if (!status || status == TRL_ETOOBIG)
         trl_export(batch->tensors + index_of(want) * batch->stride, batch->stride, &want->tensor,
                    sizeof(want->tensor));
@@ -190,7 +193,8 @@ static void advance(struct trl_batch *batch)
     batch->left++;
     if (!batch->started) {
         batch->started = true;
-        int status = batch->peer_id ? trl_tie_get(&batch->rendezvous->hub, batch->peer_id, &tie) : 0;
+        int status =
+            batch->peer_id ? trl_tie_get(&batch->rendezvous->hub, batch->peer_id, &tie) : 0;
         for (size_t i = 0; !status && i < batch->count; i++)
             status = request(&batch->wants[i], tie);
         if (status)
@@ -255,7 +259,8 @@ static int new_batch(const struct trl_receive *receive, struct trl_batch **out)
             return status;
         names_size += length + 1;
     }
-    struct trl_batch *batch = calloc(1, sizeof(*batch) + count * sizeof(batch->wants[0]) + names_size);
+    struct trl_batch *batch =
+        calloc(1, sizeof(*batch) + count * sizeof(batch->wants[0]) + names_size);
     if (!batch)
         return trl_fail_memory();
     char *names = (char *)&batch->wants[count];

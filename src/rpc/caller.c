@@ -29,8 +29,8 @@ static void end(struct caller *caller)
     trl_exchange_remove(&caller->exchange, TRL_OURS);
     if (exchange.tie && (!caller->answered || caller->owes_receipt))
         trl_frame_tell(exchange.tie,
-                       (struct trl_frame_head){failed ? TRL_FRAME_CANCEL : TRL_FRAME_RECEIPT, trl_outcome_recall(&caller->outcome),
-                                               exchange.id},
+                       (struct trl_frame_head){failed ? TRL_FRAME_CANCEL : TRL_FRAME_RECEIPT,
+                                               trl_outcome_recall(&caller->outcome), exchange.id},
                        NULL, 0);
     trl_outbound_drop(&caller->request, true, caller->answered);
     if (parcel && caller->remote_error)
@@ -80,12 +80,13 @@ bool trl_on_reply(struct trl_exchange *exchange, int status, struct trl_reader *
     caller->answered = true;
     caller->remote_error = status;
     if (bytes > caller->rpc->opts.max_bytes) {
-        fail(caller, trl_fail(TRL_ELIMIT, "the reply has %" PRIu64 " bytes, over max_bytes", bytes));
+        fail(caller,
+             trl_fail(TRL_ELIMIT, "the reply has %" PRIu64 " bytes, over max_bytes", bytes));
     } else if (!caller->out && !status) {
         end(caller);
     } else {
-        caller->reply = (struct trl_inbound){
-            .hub = tie->hub, .outcome = &caller->outcome, .done = on_arrived};
+        caller->reply =
+            (struct trl_inbound){.hub = tie->hub, .outcome = &caller->outcome, .done = on_arrived};
         trl_inbound_start(&caller->reply, exchange, *frame, &caller->placer, caller->method,
                           caller->op_flags);
     }
@@ -140,9 +141,9 @@ static int begin(struct caller *caller, const struct trl_request *request,
     if (!status)
         status = trl_tie_for(hub, request->peer, &tie);
     if (!status)
-        status = trl_outbound_take(hub, &caller->request, request->payload,
-                                   (struct trl_frame_head){0}, 0,
-                                   sizeof(struct trl_wire_call) + strlen(caller->method));
+        status =
+            trl_outbound_take(hub, &caller->request, request->payload, (struct trl_frame_head){0},
+                              0, sizeof(struct trl_wire_call) + strlen(caller->method));
     if (!status)
         status = trl_job_begin(hub, &caller->job, opts, caller->request.region, op);
     if (status) {
@@ -157,8 +158,8 @@ static int begin(struct caller *caller, const struct trl_request *request,
     return TRL_OK;
 }
 
-int trl_rpc_call(trl_rpc *rpc, const struct trl_request *given, const struct trl_op_opts *given_opts,
-                 trl_op **op)
+int trl_rpc_call(trl_rpc *rpc, const struct trl_request *given,
+                 const struct trl_op_opts *given_opts, trl_op **op)
 {
     struct trl_request request;
     struct trl_op_opts opts;

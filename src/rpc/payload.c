@@ -61,7 +61,8 @@ int trl_outbound_take(struct trl_hub *hub, struct trl_outbound *outbound,
 int trl_outbound_send(struct trl_outbound *outbound, struct trl_tie *tie, uint32_t op_flags,
                       bool *lent)
 {
-    int status = trl_sources_put(tie, outbound->sources, outbound->count, op_flags, outbound->frame);
+    int status =
+        trl_sources_put(tie, outbound->sources, outbound->count, op_flags, outbound->frame);
     if (status)
         return status;
     *lent = false;
@@ -179,8 +180,8 @@ void trl_inbound_start(struct trl_inbound *inbound, const struct trl_exchange *e
             {.event = {on_read}, .tensor = &inbound->parcel->attachments[i]}, inbound};
         int status = trl_sink_place(inbound->hub, &berthing->sink, placer, name, i);
         if (!status && !result->status)
-            status =
-                trl_sink_fill(exchange->tie, &berthing->sink, &manifest, op_flags, inbound->outcome);
+            status = trl_sink_fill(exchange->tie, &berthing->sink, &manifest, op_flags,
+                                   inbound->outcome);
         if (status == TRL_EAGAIN)
             inbound->pending++;
         else

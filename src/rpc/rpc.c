@@ -95,7 +95,8 @@ int trl_rpc_open(trl_node *node, const struct trl_rpc_opts *given, trl_rpc **out
     trl_cond_init(&rpc->work);
     trl_list_init(&rpc->early);
     trl_list_init(&rpc->queued);
-    status = rpc->threads ? trl_hub_open(&rpc->hub, node, TRL_SERVICE_RPC, &ops) : trl_fail_memory();
+    status =
+        rpc->threads ? trl_hub_open(&rpc->hub, node, TRL_SERVICE_RPC, &ops) : trl_fail_memory();
     if (status)
         free_rpc(rpc);
     else

@@ -182,8 +182,8 @@ static int admit(struct trl_tie *tie, uint64_t id, int64_t timeout, uint64_t byt
     rpc->bytes += bytes;
     status = trl_exchange_add(tie, TRL_THEIRS, &call->exchange, id);
     if (!status)
-        status = trl_job_begin(tie->hub, &call->watch, &TRL_INIT(trl_op_opts, .timeout_ns = timeout),
-                               NULL, NULL);
+        status = trl_job_begin(tie->hub, &call->watch,
+                               &TRL_INIT(trl_op_opts, .timeout_ns = timeout), NULL, NULL);
     call->deadline = call->watch.task.deadline;
     if (status)
         unref(call);
@@ -244,9 +244,9 @@ static int begin_delivery(struct trl_call *call, const struct trl_payload *paylo
         return trl_fail(TRL_ESTOPPED, "the RPC service has closed");
     int status = trl_import(trl_op_opts, &opts, given);
     if (!status)
-        status = trl_outbound_take(hub, &call->reply, payload,
-                                   (struct trl_frame_head){TRL_FRAME_REPLY, verdict, call->exchange.id},
-                                   code, 0);
+        status = trl_outbound_take(
+            hub, &call->reply, payload,
+            (struct trl_frame_head){TRL_FRAME_REPLY, verdict, call->exchange.id}, code, 0);
     if (status)
         return status;
     /* Most replies are gone at once, and need no op. */
@@ -291,8 +291,8 @@ static int answer(struct trl_call *call, const struct trl_payload *payload, int 
     return trl_rpc_unlock(rpc, status ? trl_fail(status, "%s", message) : TRL_OK);
 }
 
-int trl_call_reply(trl_call *call, const struct trl_payload *payload, const struct trl_op_opts *opts,
-                   trl_op **op)
+int trl_call_reply(trl_call *call, const struct trl_payload *payload,
+                   const struct trl_op_opts *opts, trl_op **op)
 {
     return call ? answer(call, payload, TRL_OK, 0, opts, op) : trl_fail_null("the call");
 }

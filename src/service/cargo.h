@@ -38,6 +38,7 @@ struct trl_sink {
     struct trl_tensor *tensor;
     struct trl_berth berth;
     trl_op *read;
+    struct trl_tie *tie; /* kept while it reads, so that a close waits */
     bool pooled;
     struct trl_unplacing *unplacing;
 };

@@ -33,8 +33,8 @@ int trl_hub_until(int64_t timeout_ns, int64_t *until)
     int64_t now = trl_now();
     if (timeout_ns < TRL_FOREVER)
         return trl_fail(TRL_EINVAL, "the timeout is negative; use 0, a duration or TRL_FOREVER");
-    *until = timeout_ns == TRL_FOREVER || timeout_ns >= TRL_NEVER - now ? TRL_NEVER
-                                                                        : now + timeout_ns;
+    *until =
+        timeout_ns == TRL_FOREVER || timeout_ns >= TRL_NEVER - now ? TRL_NEVER : now + timeout_ns;
     return TRL_OK;
 }
 
@@ -94,7 +94,8 @@ int trl_hub_open(struct trl_hub *hub, trl_node *node, uint64_t channel_id,
     trl_list_init(&hub->jobs);
     trl_list_init(&hub->errands);
     trl_hub_lock(hub);
-    int status = trl_hub_unlock(hub, trl_service_open(node, channel_id, &hooks, hub, &hub->service));
+    int status =
+        trl_hub_unlock(hub, trl_service_open(node, channel_id, &hooks, hub, &hub->service));
     if (status)
         trl_hub_destroy(hub);
     return status;

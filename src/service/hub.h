@@ -1,8 +1,9 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
  * What the rendezvous and RPC have in common: a lock, an ordered tie of frames with each peer, and
- * jobs that users see as ops. A service has no thread. Its events arrive one at a time on the thread
- * that drives the node, and all of it runs under the hub's lock, which is dropped for user code.
+ * jobs that users see as ops. A service has no thread. Its events arrive one at a time on the
+ * thread that drives the node, and all of it runs under the hub's lock, which is dropped for user
+ * code.
  */
 #pragma once
 
@@ -121,7 +122,8 @@ int trl_job_begin(struct trl_hub *hub, struct trl_job *job, const struct trl_op_
 /* Frees the outcome's message. */
 void trl_job_end(struct trl_hub *hub, struct trl_job *job, struct trl_outcome *outcome);
 void trl_job_scrap(struct trl_hub *hub, struct trl_job *job, bool handle);
-/* Keeps the status and trl_last_error(), unless it has failed already. Returns whether it had not. */
+/* Keeps the status and trl_last_error(), unless it has failed already. Returns whether it had not.
+ */
 bool trl_outcome_fail(struct trl_outcome *outcome, int status);
 /* The status, with its message in trl_last_error(). */
 int trl_outcome_recall(const struct trl_outcome *outcome);

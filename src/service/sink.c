@@ -50,11 +50,12 @@ static int ask_user(struct trl_hub *hub, struct trl_sink *sink, const struct trl
     if (refusal || (!choice->tensor.data && !choice->tensor.region)) {
         free(choice);
         bool known = refusal < TRL_EAGAIN && refusal > TRL_EREMOTE;
-        return refusal ? trl_fail(known ? refusal : TRL_ENOMEM,
-                                  "the placement refused tensor %zu of \"%.128s\", which has %" PRIu64
-                                  " bytes",
-                                  index, name, sink->tensor->size)
-                       : TRL_OK;
+        return refusal
+                   ? trl_fail(known ? refusal : TRL_ENOMEM,
+                              "the placement refused tensor %zu of \"%.128s\", which has %" PRIu64
+                              " bytes",
+                              index, name, sink->tensor->size)
+                   : TRL_OK;
     }
     sink->unplacing = choice;
     sink->tensor->data = choice->tensor.data;
@@ -99,7 +100,11 @@ int trl_sink_fill(struct trl_tie *tie, struct trl_sink *sink, const struct trl_m
         TRL_INIT(trl_op_opts, .flags = checksum ? TRL_OP_CHECKSUM : 0, .timeout_ns = TRL_FOREVER,
                  .queue = trl_service_queue(tie->hub->service), .user = &sink->event);
     int status = trl_read(tie->peer, &transfer, &opts, &sink->read);
-    return status ? status : TRL_EAGAIN;
+    if (status)
+        return status;
+    sink->tie = tie;
+    tie->refs++;
+    return TRL_EAGAIN;
 }
 
 int trl_sink_landed(struct trl_sink *sink, const struct trl_result *result,
@@ -107,6 +112,7 @@ int trl_sink_landed(struct trl_sink *sink, const struct trl_result *result,
 {
     trl_op_release(sink->read);
     sink->read = NULL;
+    trl_tie_unref(sink->tie);
     outcome->result.size += result->size;
     outcome->result.rails |= result->rails;
     outcome->result.flags |= result->flags & TRL_RESULT_STAGED;

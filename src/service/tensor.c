@@ -15,8 +15,10 @@ int trl_tensor_import(const struct trl_tensor *array, size_t index, struct trl_t
     const char *given = (const char *)array + index * stride;
     for (size_t i = sizeof(*tensor); i < stride; i++)
         if (given[i])
-            return trl_fail(TRL_EINVAL, "tensor %zu sets a field past the struct_size that this "
-                                        "library knows; load a newer one", index);
+            return trl_fail(TRL_EINVAL,
+                            "tensor %zu sets a field past the struct_size that this "
+                            "library knows; load a newer one",
+                            index);
     trl_export(tensor, sizeof(*tensor), given, stride);
     if (tensor->flags & ~(uint32_t)TENSOR_FLAGS)
         return trl_fail(TRL_EINVAL, "tensor %zu has unknown flags %#x", index, tensor->flags);
@@ -72,7 +74,8 @@ int trl_berth_take(struct trl_hub *hub, struct trl_tensor *tensor, bool write,
         return TRL_OK;
     if (!region) {
         uint32_t flags = TRL_REGION_NO_PIN | (write ? 0 : TRL_REGION_READ_ONLY);
-        return trl_region_register(hub->node, tensor->data, tensor->size, &TRL_INIT(trl_region_opts, .flags = flags), &berth->region);
+        return trl_region_register(hub->node, tensor->data, tensor->size,
+                                   &TRL_INIT(trl_region_opts, .flags = flags), &berth->region);
     }
     if (!tensor->data)
         tensor->data = trl_region_addr(region);

@@ -24,8 +24,9 @@ static int listen(struct trl_tie *tie, uint64_t capacity)
         tie->capacity = capacity;
     }
     struct trl_op_opts opts = op_options(tie, &tie->event, 0);
-    int status = tie->buffer ? trl_recv(tie->channel, 0, NULL, tie->buffer, tie->capacity, &opts, NULL)
-                             : trl_fail_memory();
+    int status = tie->buffer
+                     ? trl_recv(tie->channel, 0, NULL, tie->buffer, tie->capacity, &opts, NULL)
+                     : trl_fail_memory();
     tie->refs += !status;
     return status;
 }
