@@ -46,59 +46,21 @@ json_t *trl_traffic_describe(trl_region *region)
     return json_pack("{s:s, s:o}", "device", info.device, "staging", trl_json_text(info.reason));
 }
 
-static bool carried_by(const struct trl_traffic *traffic, const char *kind)
+void trl_traffic_explain(struct trl_traffic *traffic, const json_t *theirs)
 {
-    for (int i = 0; i < traffic->count; i++)
-        if (traffic->bytes[i] && trl_rail_same_kind(traffic->rails[i].name, kind))
-            return true;
-    return false;
-}
-
-static const char *why_shm_stages(int gpus)
-{
-    if (gpus == 2)
-        return "the GPU memory could not be mapped; that needs GPUs that reach each other, and "
-               "shm_device_ipc=1 on both sides";
-    if (gpus == 1)
-        return "shm moves bytes between host and GPU memory through a pinned buffer";
-    return "reading another process's plain memory needs the right to ptrace it (the same user, "
-           "kernel.yama.ptrace_scope=0 and shm_ptrace=1); `--memory pool` needs none";
-}
-
-/* An obstacle begins with its rail's name. All GPU memory has one for TCP, in use or not. */
-static void add_obstacle(FILE *text, const char *where, const json_t *side)
-{
-    char obstacle[512];
-    trl_json_field(obstacle, sizeof(obstacle), side, "staging");
-    if (*obstacle && !trl_rail_same_kind(obstacle, "tcp"))
-        fprintf(text, "%s%s, %s", ftell(text) ? "; " : "", where, obstacle);
-}
-
-static bool on_gpu(const json_t *side)
-{
-    const char *device = json_string_value(json_object_get(side, "device"));
-    return device && strcmp(device, "cpu");
-}
-
-void trl_traffic_explain(struct trl_traffic *traffic, trl_region *region, const json_t *theirs)
-{
-    FILE *text = traffic->staged ? fmemopen(traffic->staging, sizeof(traffic->staging), "w") : NULL;
-    if (!text)
-        return;
-    json_t *ours = trl_traffic_describe(region);
-    int gpus = on_gpu(ours) + on_gpu(theirs);
-    if (carried_by(traffic, "shm")) {
-        fputs(why_shm_stages(gpus), text);
-    } else if (gpus && carried_by(traffic, "tcp")) {
-        fputs("TCP reaches only host memory", text);
-    } else {
-        add_obstacle(text, "here", ours);
-        add_obstacle(text, "on the other side", theirs);
+    char obstacle[256];
+    trl_json_field(obstacle, sizeof(obstacle), theirs, "staging");
+    for (int i = 0; traffic->staged && i < traffic->count; i++) {
+        const struct trl_rail_info *rail = &traffic->rails[i];
+        if (!traffic->bytes[i] || !*rail->staging)
+            continue;
+        /* An obstacle begins with its rail's name. All GPU memory has one for TCP. */
+        bool relevant =
+            trl_rail_same_kind(obstacle, rail->name) && !trl_rail_same_kind(obstacle, "tcp");
+        snprintf(traffic->staging, sizeof(traffic->staging), "%s%s%s%s", rail->staging,
+                 strstr(rail->staging, "pool memory") ? " (`--memory pool`)" : "",
+                 relevant ? "; on the other side, " : "", relevant ? obstacle : "");
     }
-    if (!ftell(text))
-        fputs("the rail cannot reach the memory at both ends directly", text);
-    fclose(text);
-    json_decref(ours);
 }
 
 bool trl_rail_same_kind(const char *name, const char *other)

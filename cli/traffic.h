@@ -21,8 +21,8 @@ void trl_traffic_total(struct trl_traffic *traffic, trl_node *node, trl_peer *pe
 void trl_traffic_update(struct trl_traffic *traffic);
 /* What a peer needs to know of a region to explain staging: "device" and "staging". */
 json_t *trl_traffic_describe(trl_region *region);
-/* Records why bytes were staged, if any were: from our region, and the peer's word on its own. */
-void trl_traffic_explain(struct trl_traffic *traffic, trl_region *region, const json_t *theirs);
+/* Records why bytes were staged, if any were, with the peer's word on its own memory. */
+void trl_traffic_explain(struct trl_traffic *traffic, const json_t *theirs);
 /* Why some rail cannot reach the region directly, or "". Valid until the next call. */
 const char *trl_traffic_obstacle(trl_region *region);
 

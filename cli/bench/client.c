@@ -111,7 +111,7 @@ static int check(struct client *client)
     json_t *answer = trl_talk_ask(&client->talk, json_pack("{s:s}", "ask", "check"));
     if (!answer)
         return -1;
-    trl_traffic_explain(&client->traffic, trl_end_region(&client->end), answer);
+    trl_traffic_explain(&client->traffic, answer);
     json_decref(answer);
     return 0;
 }

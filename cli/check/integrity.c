@@ -113,7 +113,7 @@ int trl_check_path(struct trl_trial *trial)
     if (each_way(trial, move_span, 0))
         return -1;
     trl_traffic_update(&traffic);
-    trl_traffic_explain(&traffic, site->region, trial->far_memory);
+    trl_traffic_explain(&traffic, trial->far_memory);
     char *detail = trial->outcome.detail;
     FILE *text = fmemopen(detail, sizeof(trial->outcome.detail), "w");
     if (!text)

@@ -125,7 +125,7 @@ static int move_tensors(struct pull *pull, struct trl_progress *progress)
     if (more)
         return seek_cause(pull);
     trl_traffic_update(&pull->traffic);
-    trl_traffic_explain(&pull->traffic, pull->reader.ring, pull->manifest.json);
+    trl_traffic_explain(&pull->traffic, pull->manifest.json);
     if (trl_manifest_confirm(&pull->talk))
         return -1;
     if (!pull->writing)

@@ -150,6 +150,7 @@ struct trl_rail_info {
     uint32_t speed_mbps; /* of its link; 0 if unknown */
     int32_t numa_node;   /* -1 if unknown */
     char pci_path[256];  /* its folder in sysfs; empty if it has none */
+    char staging[256];   /* why bytes were last staged */
 };
 
 /* Rails are numbered from 0, best kind first, unusable ones included. */

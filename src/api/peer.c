@@ -12,6 +12,9 @@ static int parse_address(const struct trl_node *node, const char *address, struc
     char host[TRL_HOST_MAX];
     uint16_t port;
     size_t size = strcspn(address, "/");
+    if (address[size] && address[size + 1] == '/')
+        return trl_fail(TRL_EINVAL,
+                        "an address has no scheme such as tcp://; give HOST:PORT/TOKEN");
     int status = trl_net_split(address, size, host, &port);
     if (status)
         return status;

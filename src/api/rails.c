@@ -129,6 +129,7 @@ static int describe(struct trl_node *node, struct trl_peer *peer, int index,
     snprintf(info.name, sizeof(info.name), "%s", port->name);
     snprintf(info.detail, sizeof(info.detail), "%s", port->rail ? port->rail->detail : "");
     snprintf(info.reason, sizeof(info.reason), "%s", port->reason);
+    snprintf(info.staging, sizeof(info.staging), "%s", tally->staging);
     info.numa_node = port->rail ? port->rail->caps.numa_node : -1;
     if (port->rail) {
         info.guid = port->rail->nic.guid;

@@ -10,6 +10,7 @@
 #define TRL_PEER_CREDIT (16 * TRL_MIB)
 #define TRL_MESSAGE_COST 64
 #define TRL_EAGER_MAX (64 * TRL_KIB)
+#define TRL_STAGED_EAGER "small messages travel through host memory"
 
 #define TRL_CHANNEL_RESERVED (UINT64_C(1) << 63)
 #define TRL_CHANNEL_NOTES UINT64_MAX

@@ -37,6 +37,7 @@ struct trl_core_hooks {
 
 struct trl_tally {
     uint64_t sent, received, staged, resets;
+    char staging[TRL_REASON_MAX]; /* the latest reason */
 };
 
 /* One of the node's rails. */

@@ -110,7 +110,7 @@ static void finish(struct trl_op *op, const struct trl_wire_done *done)
     }
     if (size) {
         op->rails |= trl_bit(peer->rx.path->port->index);
-        trl_peer_count(peer, peer->rx.path->port, op->type == TRL_OP_WRITE, size, false);
+        trl_peer_count(peer, peer->rx.path->port, op->type == TRL_OP_WRITE, size, NULL);
     }
     trl_op_end(op);
 }

@@ -184,6 +184,8 @@ void trl_transfer_review(struct trl_op *op);
 
 /* schedule.c */
 void trl_schedule(struct trl_peer *peer);
+/* Why the op's bytes were staged on the path. */
+const char *trl_op_staging(const struct trl_op *op, const struct trl_path *path);
 void trl_schedule_post(struct trl_path *path);
 void trl_schedule_measure(struct trl_path *path, uint64_t bytes);
 

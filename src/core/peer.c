@@ -260,15 +260,18 @@ void trl_peer_unref(struct trl_peer *peer)
     free(peer);
 }
 
-static void add(struct trl_tally *tally, bool sent, uint64_t bytes, bool staged)
+static void add(struct trl_tally *tally, bool sent, uint64_t bytes, const char *staging)
 {
     *(sent ? &tally->sent : &tally->received) += bytes;
-    tally->staged += staged ? bytes : 0;
+    if (staging) {
+        tally->staged += bytes;
+        memccpy(tally->staging, staging, '\0', sizeof(tally->staging) - 1);
+    }
 }
 
 void trl_peer_count(struct trl_peer *peer, struct trl_port *port, bool sent, uint64_t bytes,
-                    bool staged)
+                    const char *staging)
 {
-    add(&port->tally, sent, bytes, staged);
-    add(&peer->tallies[port->index], sent, bytes, staged);
+    add(&port->tally, sent, bytes, staging);
+    add(&peer->tallies[port->index], sent, bytes, staging);
 }

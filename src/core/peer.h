@@ -183,8 +183,9 @@ struct trl_peer *trl_peer_accept(struct trl_core *core);
 void trl_peer_hold(struct trl_peer *peer);
 void trl_peer_drop(struct trl_peer *peer);
 void trl_peer_unref(struct trl_peer *peer);
+/* `staging` is why the bytes were staged, or NULL. */
 void trl_peer_count(struct trl_peer *peer, struct trl_port *port, bool sent, uint64_t bytes,
-                    bool staged);
+                    const char *staging);
 
 /* packet.c. False if the link cannot take it now. */
 bool trl_packet_send(struct trl_path *path, enum trl_packet_kind kind, uint64_t seq,

@@ -76,7 +76,8 @@ static void account(struct trl_piece *piece)
     op->staged |= staged;
     op->rails |= trl_bit(path->port->index);
     op->paths |= trl_bit(path->index);
-    trl_peer_count(op->peer, path->port, op->type != TRL_OP_READ, piece->bytes, staged);
+    trl_peer_count(op->peer, path->port, op->type != TRL_OP_READ, piece->bytes,
+                   staged ? trl_op_staging(op, path) : NULL);
     trl_schedule_measure(path, piece->bytes);
 }
 

@@ -47,7 +47,7 @@ static bool deliver(struct trl_op *op, uint64_t tag, const char *data, uint64_t 
     op->size = size;
     op->rails = trl_bit(port->index);
     op->staged = size && !trl_view_is_host(&op->view);
-    trl_peer_count(op->peer, port, false, size, op->staged);
+    trl_peer_count(op->peer, port, false, size, op->staged ? TRL_STAGED_EAGER : NULL);
     trl_op_end(op);
     return true;
 }
@@ -191,7 +191,7 @@ static void count(struct trl_op *op, struct trl_path *path, uint64_t bytes, bool
     op->staged |= staged;
     op->paths |= trl_bit(path->index);
     op->rails |= trl_bit(path->port->index);
-    trl_peer_count(op->peer, path->port, false, bytes, staged);
+    trl_peer_count(op->peer, path->port, false, bytes, staged ? trl_op_staging(op, path) : NULL);
 }
 
 void trl_recv_landed(struct trl_op *op, struct trl_path *path, uint64_t bytes, bool staged)

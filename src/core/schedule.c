@@ -88,6 +88,28 @@ static unsigned read_route(const struct trl_op *op, const struct trl_path *path)
            TRL_STEP_POST;
 }
 
+const char *trl_op_staging(const struct trl_op *op, const struct trl_path *path)
+{
+    const struct trl_arena *arena = op->view.arena;
+    bool host = trl_view_is_host(&op->view);
+    if (path->port->rail->caps.kinds == 1U << TRL_MEM_HOST)
+        return "the rail reaches only host memory, so GPU memory passes through a pinned buffer";
+    if (arena == op->core->registry.anywhere && !trl_view_is_direct(&op->view, path->port))
+        return "the memory is not registered; give the op a region";
+    if (!trl_view_is_direct(&op->view, path->port))
+        return arena->reason;
+    if (!trl_path_has(path, TRL_RAIL_PULL_ONLY))
+        return "the rail cannot reach the peer's memory; trl_region_info there says why";
+    if (op->type == TRL_OP_RECV)
+        return "the sender's memory is of another kind, or could not be mapped";
+    if (op->remote_kind != arena->mem.device.kind)
+        return "shm moves bytes between host and GPU memory through a pinned buffer";
+    return host ? "reading another process's plain memory needs the right to ptrace it (the same "
+                  "user, kernel.yama.ptrace_scope=0 and shm_ptrace=1); pool memory needs none"
+                : "the GPU memory could not be mapped; that needs GPUs that reach each other, and "
+                  "shm_device_ipc=1 on both sides";
+}
+
 /* Whether either side may pass the piece through a staging buffer, which then bounds its size. */
 static bool may_stage(const struct trl_op *op, const struct trl_path *path, unsigned route)
 {

@@ -43,7 +43,7 @@ static bool send_eagerly(struct trl_op *op)
     }
     op->staged = op->size && !trl_view_is_host(&op->view);
     op->rails = trl_bit(peer->carrier->port->index);
-    trl_peer_count(peer, peer->carrier->port, true, op->size, op->staged);
+    trl_peer_count(peer, peer->carrier->port, true, op->size, op->staged ? TRL_STAGED_EAGER : NULL);
     if (!confirm) {
         trl_op_end(op);
         return true;

@@ -97,7 +97,7 @@ def test_every_kind_of_memory(serve, model, out, source, device, rail):
     assert bool(summary["staged_bytes"]) == bool(summary["staged_reason"])
     gpus = (device == "emulated") + ("emulated" in source)
     if rail == "tcp":
-        assert summary["staged_reason"] == ("TCP reaches only host memory" if gpus else None)
+        assert ("only host memory" in (summary["staged_reason"] or "")) == bool(gpus)
     elif gpus == 1:
         assert "between host and GPU" in summary["staged_reason"]
 

@@ -198,6 +198,7 @@ static void expect_totals(struct side *s, uint64_t rails, uint64_t sent, uint64_
         sum.bytes_sent += peer.bytes_sent;
         sum.bytes_received += peer.bytes_received;
         sum.bytes_staged += peer.bytes_staged;
+        expect_eq(*peer.staging != 0, peer.bytes_staged != 0);
     }
     expect_eq(sum.bytes_sent, sent);
     expect_eq(sum.bytes_received, received);
