@@ -213,6 +213,7 @@ int trl_cluster_open(trl_cluster *cluster, const struct trl_node_opts *given, tr
     if (!atomic_compare_exchange_strong(&cluster->opener, &nobody, getpid()))
         return trl_fail(TRL_EINVAL, "the cluster's node is already open; share it");
     trl_node *node;
+    opts.struct_size = sizeof(opts);
     status = open_node(cluster, opts, &node);
     if (status) {
         cluster->opener = 0;

@@ -301,7 +301,7 @@ CASE(cluster_opening, .start = ALONE, .own_network = true)
     expect_error(try_connect(cluster, "ps", 0, 0), TRL_EINVAL, "trl_cluster_open");
     expect_error(try_open(s, cluster, NULL), TRL_EINVAL, "TENSORRAIL_SECRET");
     setenv("TENSORRAIL_SECRET", "sesame", 1);
-    expect_ok(try_open(s, cluster, NULL));
+    expect_ok(trl_cluster_open(cluster, NULL, &s->node));
     expect(!strcmp(trl_node_address(s->node), "127.0.0.2:7000"));
     expect_error(try_open(s, cluster, NULL), TRL_EINVAL, "already");
     expect_error(try_open(s, READ_SPEC(.json = JOBS, .task = "ps"), NULL), TRL_ESYSTEM,
