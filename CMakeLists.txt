@@ -58,8 +58,9 @@ add_library(tensorrail SHARED)
 add_library(tensorrail::tensorrail ALIAS tensorrail)
 target_link_libraries(tensorrail PRIVATE tensorrail_objects)
 target_include_directories(tensorrail PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+# nodelete: its state lasts as long as the process, even if a plugin that loaded it is unloaded.
 target_link_options(tensorrail PRIVATE LINKER:--version-script=${version_script}
-                    LINKER:-z,relro,-z,now,--as-needed)
+                    LINKER:-z,relro,-z,now,-z,nodelete,--as-needed)
 set_target_properties(tensorrail PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR} INSTALL_RPATH ""
                       LINK_DEPENDS ${version_script})
 
@@ -71,10 +72,10 @@ endif()
 
 include(cmake/install.cmake)
 
-set(folders cli)
+set(folders cli plugins/nccl)
 if(TRL_TESTS)
   enable_testing()
-  list(APPEND folders tests tests/sim tests/fuzz tests/verbs tests/gpu)
+  list(APPEND folders tests tests/sim tests/fuzz tests/verbs tests/gpu tests/nccl)
 endif()
 foreach(folder IN LISTS folders)
   file(GLOB present CONFIGURE_DEPENDS ${folder}/CMakeLists.txt)

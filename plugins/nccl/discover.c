@@ -1,0 +1,274 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Finds the rails to use, learns which reach GPU memory, and groups them into devices. */
+#include <dlfcn.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <tensorrail/topology.h>
+
+#include "plugin.h"
+
+#define UNKNOWN_SPEED_MBPS 10000 /* as NCCL assumes */
+#define SPOOL_MIB 256
+#define NO_PCI_GROUP UINT32_MAX
+
+struct survey {
+    struct interface interfaces[TRL_RAILS_MAX];
+    int interface_count;
+    struct device rails[TRL_RAILS_MAX]; /* each as if it were a device of its own */
+    int indices[TRL_RAILS_MAX];         /* on the surveying node */
+    int count;
+};
+
+static const char *after(const char *text, const char *prefix)
+{
+    return strncmp(text, prefix, strlen(prefix)) ? NULL : text + strlen(prefix);
+}
+
+static bool same_kind(const char *rail, const char *other)
+{
+    return !strncmp(rail, other, strcspn(rail, ":"));
+}
+
+static int port_of(const char *rail)
+{
+    return after(rail, "verbs:") ? (int)strtol(strrchr(rail, ':') + 1, NULL, 10) : 0;
+}
+
+static bool admits_adapter(const char *selector, int port)
+{
+    const char *list = variable("NCCL_IB_HCA");
+    char name[RAIL_NAME_MAX];
+    snprintf(name, sizeof(name), "%.*s", (int)strcspn(selector, ":"), selector);
+    return !variable_number("NCCL_IB_DISABLE", 0) && (!list || list_admits(list, name, port));
+}
+
+static bool admits_interface(const struct survey *survey, const char *name)
+{
+    for (int i = 0; i < survey->interface_count; i++)
+        if (!strcmp(survey->interfaces[i].name, name))
+            return true;
+    return false;
+}
+
+/* Why the plugin leaves the rail alone, or NULL. */
+static const char *objection(const struct survey *survey, const struct trl_rail_info *rail)
+{
+    const char *name = rail->name, *last = strrchr(name, ':');
+    if (rail->state == TRL_RAIL_UNUSABLE)
+        return rail->reason;
+    if (!strcmp(name, "shm"))
+        return "NCCL has its own paths within a host";
+    if ((after(name, "verbs:") && !admits_adapter(after(name, "verbs:"), port_of(name))) ||
+        (after(name, "ofi:verbs") && !admits_adapter(last + 1, -1)))
+        return "NCCL_IB_HCA or NCCL_IB_DISABLE rules it out";
+    if (after(name, "ofi:tcp") && !admits_interface(survey, last + 1))
+        return "NCCL_SOCKET_IFNAME does not choose it";
+    if (survey->count && !same_kind(survey->rails[0].rails, name))
+        return "a better kind of rail is in use";
+    return NULL;
+}
+
+/* NCCL_NET_FORCE_MERGE names devices, and takes a colon for the start of a port. */
+static void name_device(struct device *device, const char *rail)
+{
+    snprintf(device->name, sizeof(device->name), "%s", strchr(rail, ':') + 1);
+    if (device->port == 1)
+        *strrchr(device->name, ':') = '\0';
+    for (char *colon; (colon = strchr(device->name, ':'));)
+        *colon = '/';
+}
+
+static void take_rail(struct survey *survey, const struct trl_rail_info *rail, int index)
+{
+    struct device *device = &survey->rails[survey->count];
+    survey->indices[survey->count++] = index;
+    snprintf(device->rails, sizeof(device->rails), "%s", rail->name);
+    if (!strchr(rail->name, ':'))
+        return;
+    long long speed = variable_number("TENSORRAIL_NCCL_SPEED", rail->speed_mbps);
+    device->speed_mbps =
+        speed > 0 && speed <= INT_MAX / TRL_RAILS_MAX ? (int)speed : UNKNOWN_SPEED_MBPS;
+    device->guid = rail->guid ? rail->guid : (uint64_t)survey->count;
+    device->port = port_of(rail->name);
+    name_device(device, rail->name);
+    memcpy(device->pci_path, rail->pci_path, sizeof(device->pci_path));
+
+    long long spool_mib = variable_number("TENSORRAIL_NCCL_SPOOL_MIB", SPOOL_MIB);
+    device->spool_limit =
+        after(rail->name, "tcp:") && spool_mib > 0 ? (uint64_t)spool_mib << 20 : 0;
+
+    /* Over TCP, peers first dial the interface that carries the payload. */
+    struct interface own[TRL_RAILS_MAX];
+    char exactly[sizeof(device->name) + 1];
+    snprintf(exactly, sizeof(exactly), "=%s", device->name);
+    bool has_own = after(rail->name, "tcp:") && find_interfaces(exactly, own);
+    memcpy(device->endpoint, (has_own ? own : survey->interfaces)->endpoint, ENDPOINT_MAX);
+}
+
+/* The GPU that NCCL has made current. A probe of any other would cost a context there. */
+static bool name_gpu(char *name, size_t size)
+{
+    const char *chosen = variable("TENSORRAIL_NCCL_GPU");
+    if (chosen)
+        return snprintf(name, size, "%s", chosen) > 0;
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+    if (!driver)
+        return false;
+    int (*current_gpu)(int *) = (int (*)(int *))dlsym(driver, "cuCtxGetDevice");
+    int gpu;
+    bool found = current_gpu && !current_gpu(&gpu);
+    dlclose(driver);
+    return found && snprintf(name, size, "cuda:%d", gpu) > 0;
+}
+
+/* NCCL stages for the other rails itself: a copy made here could wait for NCCL's own kernels. */
+static void probe_gpudirect(struct survey *survey, trl_node *node)
+{
+    struct trl_region_info info = TRL_INIT(trl_region_info, .direct_rails = 0);
+    trl_region *region = NULL;
+    char gpu[sizeof(info.device)];
+    if (after(survey->rails[0].rails, "tcp"))
+        return;
+    if (!name_gpu(gpu, sizeof(gpu))) {
+        inform("no GPUDirect: this thread has no current GPU");
+        return;
+    }
+    if (trl_region_alloc(node, 1, &TRL_INIT(trl_region_opts, .device = gpu), &region) ||
+        trl_region_info(region, &info))
+        snprintf(info.reason, sizeof(info.reason), "%s", trl_last_error());
+    trl_region_release(region);
+
+    for (int i = 0; i < survey->count; i++) {
+        struct device *rail = &survey->rails[i];
+        if (!(info.direct_rails >> survey->indices[i] & 1))
+            inform("no GPUDirect on %s: %s", rail->rails, info.reason);
+        else if (after(rail->rails, "ofi") && may_use_ll128())
+            warn("no GPUDirect on %s, which may reorder the bytes of an LL128 line; "
+                 "set NCCL_PROTO=^LL128 to have it",
+                 rail->rails);
+        else
+            rail->gpudirect = true;
+    }
+}
+
+static nccl_result survey_rails(struct survey *survey, const char *list)
+{
+    trl_node *node;
+    int status = trl_node_open(&TRL_INIT(trl_node_opts, .rails = list), &node);
+    if (status)
+        return fail_call(status, "cannot open the rails");
+    survey->count = 0;
+    for (int i = 0; i < trl_node_rail_count(node); i++) {
+        struct trl_rail_info rail = TRL_INIT(trl_rail_info, .state = 0);
+        const char *why =
+            trl_node_rail(node, i, &rail) ? trl_last_error() : objection(survey, &rail);
+        if (why)
+            inform("not using %s: %s", rail.name, why);
+        else
+            take_rail(survey, &rail, i);
+    }
+    if (survey->count)
+        probe_gpudirect(survey, node);
+    trl_node_close(node);
+    return survey->count ? NCCL_OK
+                         : fail(NCCL_INVALID_USAGE,
+                                "none of the rails \"%s\" is a network rail that NCCL's variables "
+                                "allow; NCCL_DEBUG=INFO gives the reasons",
+                                list);
+}
+
+/* Plain "tcp" stands for the interfaces that NCCL would use. */
+static nccl_result survey_interfaces(struct survey *survey)
+{
+    char list[RAIL_LIST_MAX];
+    size_t used = 0;
+    for (int i = 0; i < survey->interface_count; i++)
+        used += (size_t)snprintf(list + used, sizeof(list) - used, "%stcp:%s", i ? "," : "",
+                                 survey->interfaces[i].name);
+    return survey_rails(survey, list);
+}
+
+/* Rails with no place in the PCI tree are as near to one GPU as to another, and go together. */
+static nccl_result place_rails(const struct survey *survey, struct trl_nic_place *places)
+{
+    const char *paths[TRL_RAILS_MAX];
+    for (int i = 0; i < survey->count; i++) {
+        paths[i] = survey->rails[i].pci_path;
+        places[i] = TRL_INIT(trl_nic_place, .group = (uint32_t)i);
+    }
+    /* With either of these, the user has NCCL do the grouping. */
+    if (survey->count == 1 || variable("NCCL_NET_MERGE_LEVEL") || variable("NCCL_NET_FORCE_MERGE"))
+        return NCCL_OK;
+    trl_topology *topology = NULL;
+    int status = trl_topology_open(NULL, &topology);
+    if (!status)
+        status = trl_topology_place(topology, paths, survey->count, places);
+    nccl_result result = status < 0 ? fail_call(status, "cannot group the rails") : NCCL_OK;
+    trl_topology_close(topology);
+    for (int i = 0; i < survey->count; i++)
+        if (!*paths[i])
+            places[i] = TRL_INIT(trl_nic_place, .group = NO_PCI_GROUP, .rank = (uint32_t)i);
+    return result;
+}
+
+static bool comes_before(const struct trl_nic_place *a, const struct trl_nic_place *b)
+{
+    return a->group != b->group ? a->group < b->group : a->rank < b->rank;
+}
+
+/* In the order of the PCI tree, so that like hosts number and pair their rails alike. */
+static nccl_result add_groups(const struct survey *survey)
+{
+    struct trl_nic_place places[TRL_RAILS_MAX];
+    const struct device *parts[TRL_RAILS_MAX];
+    int order[TRL_RAILS_MAX], count = 0, index;
+    nccl_result result = place_rails(survey, places);
+    for (int i = 0; i < survey->count; i++) {
+        int at = i;
+        for (; at && comes_before(&places[i], &places[order[at - 1]]); at--)
+            order[at] = order[at - 1];
+        order[at] = i;
+    }
+    for (int i = 0; i < survey->count && !result; i++) {
+        parts[count++] = &survey->rails[order[i]];
+        if (i + 1 < survey->count && places[order[i + 1]].group == places[order[i]].group)
+            continue;
+        result = device_add(parts, count, NULL, &index);
+        count = 0;
+    }
+    return result;
+}
+
+static bool has_plain_tcp(const struct survey *survey)
+{
+    for (int i = 0; i < survey->count; i++)
+        if (!strcmp(survey->rails[i].rails, "tcp"))
+            return true;
+    return false;
+}
+
+nccl_result discover(void)
+{
+    const char *rails = variable("TENSORRAIL_RAILS"), *names = variable("NCCL_SOCKET_IFNAME");
+    struct survey *survey = calloc(1, sizeof(*survey));
+    if (!survey)
+        return fail_memory();
+    inform("version %s", trl_version());
+    survey->interface_count = find_interfaces(names, survey->interfaces);
+    nccl_result result =
+        survey->interface_count
+            ? survey_rails(survey, rails ? rails : "auto")
+            : fail(NCCL_INVALID_USAGE,
+                   "no running interface with an address suits NCCL_SOCKET_IFNAME=%s; "
+                   "`ip address` lists them",
+                   names ? names : "");
+    if (!result && has_plain_tcp(survey))
+        result = survey_interfaces(survey);
+    if (!result)
+        result = add_groups(survey);
+    free(survey);
+    return result;
+}
