@@ -39,6 +39,8 @@ static void take_event(struct trl_service *service, struct event *event)
         trl_list_remove(&channel->stalled);
         event->kind = CALLED;
         event->id = channel->peer->id;
+        service->caller = channel->peer;
+        service->caller->refs++;
     } else {
         trl_queue_take(service->queue, &event->result);
         event->kind = ENDED;
@@ -60,6 +62,9 @@ static void pump(struct trl_node *node, struct trl_service *service)
         else
             hooks->signal(service->context, event.id, event.result.status);
         trl_lock(node);
+        if (service->caller)
+            trl_peer_unref(service->caller);
+        service->caller = NULL;
     }
     service->pumping = false;
     node->core.due |= has_events(service);
@@ -119,6 +124,11 @@ trl_queue *trl_service_queue(const struct trl_service *service)
     return service->queue;
 }
 
+int64_t trl_service_linger(const struct trl_service *service)
+{
+    return service->core->settings.linger;
+}
+
 unsigned trl_service_generation(void)
 {
     return trl_generation;
@@ -133,10 +143,18 @@ int trl_service_channel(struct trl_service *service, uint64_t peer_id, trl_chann
                         trl_peer **peer)
 {
     struct trl_node *node = enter(service->core);
-    *peer = trl_map_get(&node->core.peer_ids, peer_id);
+    bool calling = service->caller && service->caller->id == peer_id;
+    *peer = calling ? service->caller : trl_map_get(&node->core.peer_ids, peer_id);
     return trl_leave_with_handle(node, *peer
                                            ? trl_channel_claim(*peer, service->channel_id, channel)
                                            : trl_fail(TRL_EPEERLOST, "the peer has left"));
+}
+
+void trl_service_hang_up(trl_channel *channel)
+{
+    struct trl_node *node = enter(channel->peer->core);
+    trl_services_hang_up(channel);
+    trl_leave_released(node);
 }
 
 int trl_service_check_peer(struct trl_service *service, trl_peer *peer)

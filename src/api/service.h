@@ -33,6 +33,8 @@ int trl_service_open(trl_node *node, uint64_t channel_id, const struct trl_servi
 /* Its tasks have ended. When it returns, no hook runs. Not for use in a hook. */
 void trl_service_close(struct trl_service *service);
 trl_queue *trl_service_queue(const struct trl_service *service);
+/* How long a close waits for frames that have not left. */
+int64_t trl_service_linger(const struct trl_service *service);
 /* Fails in a forked child. It stays usable with a generation from a node that is gone. */
 unsigned trl_service_generation(void);
 int trl_service_check_generation(unsigned generation);
@@ -40,6 +42,7 @@ int trl_service_check_generation(unsigned generation);
 /* Opens the service's channel with a peer. `*peer` is no handle, and lasts as the channel does. */
 int trl_service_channel(struct trl_service *service, uint64_t peer_id, trl_channel **channel,
                         trl_peer **peer);
+void trl_service_hang_up(trl_channel *channel);
 /* Fails unless the peer is this node's, and takes ops. */
 int trl_service_check_peer(struct trl_service *service, trl_peer *peer);
 const char *trl_service_peer_name(const trl_peer *peer);

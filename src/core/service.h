@@ -10,6 +10,7 @@ struct trl_service {
     uint64_t channel_id;
     struct trl_queue *queue;
     struct trl_list callers; /* channels with messages, that it has not opened */
+    struct trl_peer *caller; /* while its hook runs; it may have left by then */
     struct trl_list tasks, signalled;
     const struct trl_service_hooks *hooks;
     void *context;
@@ -21,5 +22,7 @@ int trl_service_new(struct trl_core *core, uint64_t channel_id, struct trl_servi
 void trl_service_free(struct trl_service *service);
 /* A message waits on a reserved channel. */
 void trl_services_call(struct trl_channel *channel);
+/* Closes a service's channel. A peer that has left, and was kept only for this, is forgotten. */
+void trl_services_hang_up(struct trl_channel *channel);
 void trl_services_stop(struct trl_core *core);
 void trl_task_signal(struct trl_op *task);

@@ -14,7 +14,7 @@ static bool on_frame(struct trl_tie *tie, struct trl_reader *frame)
     /* An exchange begins each of these. It is gone if the other side's word crossed ours. */
     struct trl_want *want = trl_map_get(&tie->ids[TRL_OURS], head.id);
     struct trl_claim *claim = trl_map_get(&tie->ids[TRL_THEIRS], head.id);
-    switch (head.kind) {
+    switch (head.kind & ~TRL_FRAME_FLAGS) {
     case TRL_FRAME_REQUEST:
         return trl_on_request(tie, head.id, frame);
     case TRL_FRAME_OFFER:
@@ -24,10 +24,10 @@ static bool on_frame(struct trl_tie *tie, struct trl_reader *frame)
             trl_want_sever(want, trl_frame_failure(tie, head.status, frame));
         return true;
     case TRL_FRAME_TAKEN:
-        if (claim && !claim->value)
-            return false;
-        if (claim)
-            trl_value_end(claim->value, TRL_OK);
+        if (!claim || !claim->value)
+            return !claim;
+        claim->value->staged = head.kind & TRL_FRAME_STAGED;
+        trl_value_end(claim->value, TRL_OK);
         return true;
     case TRL_FRAME_WITHDRAWN:
         if (claim)

@@ -46,6 +46,7 @@ struct trl_value {
     struct trl_list entry;
     struct trl_claim *borrower;
     uint32_t op_flags;
+    bool staged;
     struct trl_source source;
 };
 

@@ -32,8 +32,8 @@ void trl_value_end(struct trl_value *value, int status)
     struct trl_outcome outcome = {0};
     struct trl_claim *claim = value->borrower;
     outcome.result.size = value->source.tensor.size;
-    if (claim && !claim->want)
-        outcome.result.flags = TRL_RESULT_REMOTE_TOUCHED;
+    outcome.result.flags = (claim && !claim->want ? TRL_RESULT_REMOTE_TOUCHED : 0) |
+                           (value->staged ? TRL_RESULT_STAGED : 0);
     trl_outcome_fail(&outcome, status);
     if (claim && status)
         trl_claim_refuse(
@@ -198,6 +198,7 @@ static int add_value(struct trl_rendezvous *rendezvous, struct trl_value *value,
     value->job.signal = on_signal;
     value->rendezvous = rendezvous;
     value->borrower = NULL;
+    value->staged = false;
     value->op_flags = opts->flags;
     status = trl_job_begin(&rendezvous->hub, &value->job, opts, value->source.berth.region, op);
     if (status) {

@@ -22,6 +22,11 @@ static size_t index_of(const struct trl_want *want)
     return (size_t)(want - want->batch->wants);
 }
 
+static void on_unplaced(struct trl_sink *sink)
+{
+    unref_batch(trl_container(sink, struct trl_want, sink)->batch);
+}
+
 void trl_want_end(struct trl_want *want, int status)
 {
     struct trl_batch *batch = want->batch;
@@ -31,16 +36,15 @@ void trl_want_end(struct trl_want *want, int status)
     trl_outcome_fail(&batch->outcome, status);
     trl_list_remove(&want->entry);
     trl_exchange_remove(&want->exchange, TRL_OURS);
+    uint32_t kind = status ? TRL_FRAME_WITHDRAWN : TRL_FRAME_TAKEN;
+    kind |= want->sink.staged ? TRL_FRAME_STAGED : 0;
     if (exchange.tie)
-        trl_frame_tell(exchange.tie,
-                       (struct trl_frame_head){status ? TRL_FRAME_WITHDRAWN : TRL_FRAME_TAKEN,
-                                               TRL_OK, exchange.id},
-                       NULL, 0);
+        trl_frame_tell(exchange.tie, (struct trl_frame_head){kind, TRL_OK, exchange.id}, NULL, 0);
     else if (want->claim && status)
         trl_claim_withdraw(rendezvous, want->claim);
     else if (want->claim)
         trl_value_end(want->claim->value, TRL_OK);
-    trl_sink_close(&rendezvous->hub, &want->sink, !status);
+    batch->left += trl_sink_close(&rendezvous->hub, &want->sink, !status, on_unplaced);
 
     want->tensor.flags |=
         (status ? 0 : TRL_TENSOR_RECEIVED) | (want->sink.pooled ? TRL_TENSOR_OWNED : 0);
@@ -211,7 +215,7 @@ static void on_signal(struct trl_job *job, int status)
 {
     struct trl_batch *batch = trl_container(job, struct trl_batch, job);
     const struct trl_want *late = batch->wants;
-    while (status == TRL_EDEADLINE && late->ended)
+    while (status == TRL_EDEADLINE && late->ended && late < &batch->wants[batch->count - 1])
         late++;
     if (status == TRL_EDEADLINE)
         trl_error_set("\"%.256s\" of step %" PRIu64 " had not %s by the receive's deadline",

@@ -12,7 +12,7 @@ struct caller {
     uint64_t peer_id;
     uint32_t op_flags;
     bool answered; /* so the server has finished with the request */
-    bool remote_error, owes_receipt;
+    bool remote_error, owes_receipt, request_staged;
     trl_parcel **out;
     struct trl_outcome outcome;
     struct trl_outbound request;
@@ -25,14 +25,17 @@ static void end(struct caller *caller)
 {
     struct trl_exchange exchange = caller->exchange;
     struct trl_parcel *parcel = caller->reply.parcel;
-    bool failed = caller->outcome.result.status;
+    uint32_t kind = caller->outcome.result.status
+                        ? TRL_FRAME_CANCEL
+                        : TRL_FRAME_RECEIPT | trl_frame_staging(&caller->outcome);
     trl_exchange_remove(&caller->exchange, TRL_OURS);
     if (exchange.tie && (!caller->answered || caller->owes_receipt))
-        trl_frame_tell(exchange.tie,
-                       (struct trl_frame_head){failed ? TRL_FRAME_CANCEL : TRL_FRAME_RECEIPT,
-                                               trl_outcome_recall(&caller->outcome), exchange.id},
-                       NULL, 0);
+        trl_frame_tell(
+            exchange.tie,
+            (struct trl_frame_head){kind, trl_outcome_recall(&caller->outcome), exchange.id}, NULL,
+            0);
     trl_outbound_drop(&caller->request, true, caller->answered);
+    caller->outcome.result.flags |= caller->request_staged ? TRL_RESULT_STAGED : 0;
     if (parcel && caller->remote_error)
         trl_outcome_fail(&caller->outcome, trl_fail(TRL_EREMOTE, "%.128s failed with code %d: %s",
                                                     caller->method, parcel->code, parcel->body));
@@ -64,13 +67,15 @@ static void on_arrived(struct trl_inbound *reply)
     end(trl_container(reply, struct caller, reply));
 }
 
-bool trl_on_reply(struct trl_exchange *exchange, int status, struct trl_reader *frame)
+bool trl_on_reply(struct trl_exchange *exchange, struct trl_frame_head head,
+                  struct trl_reader *frame)
 {
     struct caller *caller = (struct caller *)exchange;
     struct trl_tie *tie = exchange->tie;
+    int status = head.status;
     uint64_t bytes;
     if (status && status != TRL_EREMOTE) {
-        if (status == TRL_ENOMETHOD || status == TRL_EOVERLOADED)
+        if (head.kind & TRL_FRAME_UNTOUCHED)
             caller->outcome.result.flags &= ~(uint32_t)TRL_RESULT_REMOTE_TOUCHED;
         trl_caller_sever(exchange, trl_frame_failure(tie, status, frame));
         return true;
@@ -79,6 +84,7 @@ bool trl_on_reply(struct trl_exchange *exchange, int status, struct trl_reader *
         return false;
     caller->answered = true;
     caller->remote_error = status;
+    caller->request_staged = head.kind & TRL_FRAME_STAGED;
     if (bytes > caller->rpc->opts.max_bytes) {
         fail(caller,
              trl_fail(TRL_ELIMIT, "the reply has %" PRIu64 " bytes, over max_bytes", bytes));

@@ -120,15 +120,25 @@ static struct trl_parcel *new_parcel(const struct wire_payload *wire, const char
     return parcel;
 }
 
+static void step(struct trl_inbound *inbound);
+
+static void on_unplaced(struct trl_sink *sink)
+{
+    step(trl_container(sink, struct trl_berthing, sink)->inbound);
+}
+
 static void step(struct trl_inbound *inbound)
 {
     if (--inbound->pending)
         return;
     bool arrived = !inbound->outcome->result.status;
     for (size_t i = 0; inbound->berthings && i < inbound->parcel->count; i++) {
-        trl_sink_close(inbound->hub, &inbound->berthings[i].sink, arrived);
-        inbound->parcel->pooled[i] = inbound->berthings[i].sink.pooled;
+        struct trl_sink *sink = &inbound->berthings[i].sink;
+        inbound->pending += trl_sink_close(inbound->hub, sink, arrived, on_unplaced);
+        inbound->parcel->pooled[i] = sink->pooled;
     }
+    if (inbound->pending)
+        return;
     free(inbound->berthings);
     inbound->berthings = NULL;
     if (!arrived) {

@@ -17,14 +17,15 @@ static bool on_frame(struct trl_tie *tie, struct trl_reader *frame)
     struct trl_frame_head head;
     if (!trl_read_into(frame, &head, sizeof(head)))
         return false;
-    if (head.kind == TRL_FRAME_CALL)
+    uint32_t kind = head.kind & ~TRL_FRAME_FLAGS;
+    if (kind == TRL_FRAME_CALL)
         return trl_on_call(tie, head.id, frame);
     /* It is gone if the other side's word crossed ours. An exchange begins each call. */
     void *exchange =
-        trl_map_get(&tie->ids[head.kind == TRL_FRAME_REPLY ? TRL_OURS : TRL_THEIRS], head.id);
-    switch (head.kind) {
+        trl_map_get(&tie->ids[kind == TRL_FRAME_REPLY ? TRL_OURS : TRL_THEIRS], head.id);
+    switch (kind) {
     case TRL_FRAME_REPLY:
-        return !exchange || trl_on_reply(exchange, head.status, frame);
+        return !exchange || trl_on_reply(exchange, head, frame);
     case TRL_FRAME_CANCEL:
         if (exchange)
             trl_call_stop(exchange,
@@ -35,7 +36,7 @@ static bool on_frame(struct trl_tie *tie, struct trl_reader *frame)
         return true;
     case TRL_FRAME_RECEIPT:
         if (exchange)
-            trl_on_receipt(exchange);
+            trl_on_receipt(exchange, head.kind & TRL_FRAME_STAGED);
         return true;
     default:
         return false;
@@ -106,10 +107,7 @@ int trl_rpc_open(trl_node *node, const struct trl_rpc_opts *given, trl_rpc **out
 
 static bool is_drained(struct trl_rpc *rpc)
 {
-    trl_list_each (tie, &rpc->hub.ties, struct trl_tie, entry)
-        if (tie->backlog)
-            return false;
-    return !rpc->calls;
+    return !rpc->calls && !trl_hub_has_backlog(&rpc->hub);
 }
 
 int trl_rpc_drain(trl_rpc *rpc, int64_t timeout_ns)

@@ -123,12 +123,13 @@ void trl_inbound_start(struct trl_inbound *inbound, const struct trl_exchange *e
 void trl_inbound_cancel(struct trl_inbound *inbound);
 
 /* caller.c */
-bool trl_on_reply(struct trl_exchange *exchange, int status, struct trl_reader *frame);
+bool trl_on_reply(struct trl_exchange *exchange, struct trl_frame_head head,
+                  struct trl_reader *frame);
 void trl_caller_sever(struct trl_exchange *exchange, int status);
 
 /* server.c */
 bool trl_on_call(struct trl_tie *tie, uint64_t id, struct trl_reader *frame);
-void trl_on_receipt(struct trl_call *call);
+void trl_on_receipt(struct trl_call *call, bool staged);
 /* The call is no longer wanted, or cannot go on. `tell`: the caller does not know. */
 void trl_call_stop(struct trl_call *call, int status, bool tell);
 /* Runs the handler, with the lock dropped. */

@@ -26,15 +26,17 @@ static void stop_watching(struct trl_call *call)
         trl_job_end(&call->rpc->hub, &call->watch, &(struct trl_outcome){0});
 }
 
-static void refuse(struct trl_tie *tie, uint64_t id, int status)
+static void refuse(struct trl_tie *tie, uint64_t id, int status, bool handled)
 {
-    trl_frame_tell(tie, (struct trl_frame_head){TRL_FRAME_REPLY, status, id}, NULL, 0);
+    uint32_t kind = TRL_FRAME_REPLY | (handled ? 0 : TRL_FRAME_UNTOUCHED);
+    trl_frame_tell(tie, (struct trl_frame_head){kind, status, id}, NULL, 0);
 }
 
-static void end_delivery(struct trl_call *call)
+static void end_delivery(struct trl_call *call, bool staged)
 {
     struct trl_outcome *outcome = &call->outcome;
-    outcome->result = (struct trl_result){.status = outcome->result.status};
+    outcome->result = (struct trl_result){.status = outcome->result.status,
+                                          .flags = staged ? TRL_RESULT_STAGED : 0};
     for (size_t i = 0; i < call->reply.count; i++)
         outcome->result.size += call->reply.sources[i].tensor.size;
     trl_exchange_remove(&call->exchange, TRL_THEIRS);
@@ -60,11 +62,12 @@ void trl_call_stop(struct trl_call *call, int status, bool tell)
     struct trl_rpc *rpc = call->rpc;
     bool first = trl_outcome_fail(&call->outcome, status);
     if (tell && call->exchange.tie)
-        refuse(call->exchange.tie, call->exchange.id, trl_outcome_recall(&call->outcome));
+        refuse(call->exchange.tie, call->exchange.id, trl_outcome_recall(&call->outcome),
+               call->stage >= TRL_CALL_HANDLED);
     trl_exchange_remove(&call->exchange, TRL_THEIRS);
     stop_watching(call);
     if (call->stage == TRL_CALL_ANSWERED) {
-        end_delivery(call);
+        end_delivery(call, false);
     } else if (call->stage == TRL_CALL_HANDLED) {
         trl_hub_notify(&rpc->hub);
         if (first && call->served->method.cancelled) {
@@ -82,10 +85,10 @@ void trl_call_stop(struct trl_call *call, int status, bool tell)
     }
 }
 
-void trl_on_receipt(struct trl_call *call)
+void trl_on_receipt(struct trl_call *call, bool staged)
 {
     if (call->stage == TRL_CALL_ANSWERED)
-        end_delivery(call);
+        end_delivery(call, staged);
 }
 
 /* The caller keeps the deadline itself, and knows better why it passed. */
@@ -206,7 +209,7 @@ bool trl_on_call(struct trl_tie *tie, uint64_t id, struct trl_reader *frame)
         return false;
     int status = admit(tie, id, wire.timeout, bytes, &call);
     if (status) {
-        refuse(tie, id, status);
+        refuse(tie, id, status, false);
     } else if (rpc->started) {
         dispatch(call, *frame);
     } else {
@@ -232,21 +235,22 @@ static void on_delivery(struct trl_job *job, int status)
     if (status)
         trl_call_stop(call, status, true);
     else if (!lent)
-        end_delivery(call);
+        end_delivery(call, false);
 }
 
 static int begin_delivery(struct trl_call *call, const struct trl_payload *payload, int verdict,
                           int code, const struct trl_op_opts *given, trl_op **op)
 {
     struct trl_hub *hub = &call->rpc->hub;
+    uint32_t kind = TRL_FRAME_REPLY | trl_frame_staging(&call->outcome);
     struct trl_op_opts opts;
     if (hub->closing)
         return trl_fail(TRL_ESTOPPED, "the RPC service has closed");
     int status = trl_import(trl_op_opts, &opts, given);
     if (!status)
-        status = trl_outbound_take(
-            hub, &call->reply, payload,
-            (struct trl_frame_head){TRL_FRAME_REPLY, verdict, call->exchange.id}, code, 0);
+        status =
+            trl_outbound_take(hub, &call->reply, payload,
+                              (struct trl_frame_head){kind, verdict, call->exchange.id}, code, 0);
     if (status)
         return status;
     /* Most replies are gone at once, and need no op. */
@@ -281,7 +285,7 @@ static int answer(struct trl_call *call, const struct trl_payload *payload, int 
     if (status)
         memcpy(message, trl_last_error(), sizeof(message));
     if (call->exchange.tie && status)
-        refuse(call->exchange.tie, call->exchange.id, status);
+        refuse(call->exchange.tie, call->exchange.id, status, true);
     else if (call->exchange.tie)
         trl_outbound_send(&call->reply, call->exchange.tie, 0, &lent);
     trl_outbound_drop(&call->reply, false, true);

@@ -24,7 +24,7 @@ struct trl_manifest {
     struct trl_tensor tensor;
     const char *bytes, *ticket;
     size_t ticket_size;
-    bool checksum;
+    bool checksum, from_device;
 };
 
 /* A placement that has been checked, and outlives the call that it came with. */
@@ -39,7 +39,7 @@ struct trl_sink {
     struct trl_berth berth;
     trl_op *read;
     struct trl_tie *tie; /* kept while it reads, so that a close waits */
-    bool pooled;
+    bool pooled, staged;
     struct trl_unplacing *unplacing;
 };
 
@@ -81,5 +81,7 @@ int trl_sink_fill(struct trl_tie *tie, struct trl_sink *sink, const struct trl_m
                   uint32_t op_flags, struct trl_outcome *outcome);
 int trl_sink_landed(struct trl_sink *sink, const struct trl_result *result,
                     struct trl_outcome *outcome);
-/* Unless the tensor has `arrived`, gives back the room that trl_sink_place found. */
-void trl_sink_close(struct trl_hub *hub, struct trl_sink *sink, bool arrived);
+/* Unless the tensor has `arrived`, gives back the room that trl_sink_place found. True if that
+ * takes the user's function: the op must then last until `unplaced` is called, under the lock. */
+bool trl_sink_close(struct trl_hub *hub, struct trl_sink *sink, bool arrived,
+                    void (*unplaced)(struct trl_sink *sink));

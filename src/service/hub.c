@@ -42,10 +42,23 @@ bool trl_hub_wait(struct trl_hub *hub, pthread_cond_t *cond, int64_t until)
 {
     if (trl_now() >= until)
         return false;
+    if (!trl_list_empty(&hub->errands)) {
+        trl_hub_unlock(hub, TRL_OK);
+        trl_hub_lock(hub);
+        return true;
+    }
     hub->waiters += cond == &hub->changed;
     trl_cond_wait_until(cond, &hub->mutex, until);
     hub->waiters -= cond == &hub->changed;
     return true;
+}
+
+bool trl_hub_has_backlog(const struct trl_hub *hub)
+{
+    trl_list_each (tie, &hub->ties, struct trl_tie, entry)
+        if (tie->backlog)
+            return true;
+    return false;
 }
 
 void trl_hub_notify(struct trl_hub *hub)
@@ -101,6 +114,16 @@ int trl_hub_open(struct trl_hub *hub, trl_node *node, uint64_t channel_id,
     return status;
 }
 
+/* Peers wait for these last words, and closing a channel would cancel them. */
+static void take_leave(struct trl_hub *hub, int status, const char *message)
+{
+    int64_t until = trl_now() + trl_service_linger(hub->service);
+    do {
+        trl_list_each (tie, &hub->ties, struct trl_tie, entry)
+            trl_tie_sever(tie, status, message);
+    } while (trl_hub_has_backlog(hub) && trl_hub_wait(hub, &hub->changed, until));
+}
+
 void trl_hub_close(struct trl_hub *hub, int status)
 {
     char message[TRL_ERROR_MAX];
@@ -115,6 +138,7 @@ void trl_hub_close(struct trl_hub *hub, int status)
     trl_list_splice(&hub->jobs, &failed);
     while (!trl_list_empty(&hub->jobs))
         trl_hub_wait(hub, &hub->changed, TRL_NEVER);
+    take_leave(hub, status, message);
     for (struct trl_tie *tie; (tie = trl_list_first(&hub->ties, struct trl_tie, entry));)
         trl_tie_lose(tie, trl_fail(status, "%s", message));
     while (hub->tie_count)

@@ -63,6 +63,7 @@ struct trl_tie {
     trl_channel *channel;
     uint64_t peer_id;
     uint64_t backlog; /* bytes of frames that have not left */
+    uint64_t rails;   /* that carried the frame in hand */
     unsigned refs;
     bool lost;
     struct trl_list entry;
@@ -103,8 +104,9 @@ void trl_hub_destroy(struct trl_hub *hub);
 void trl_hub_lock(struct trl_hub *hub);
 /* Returns `status`, with trl_last_error() as it was. */
 int trl_hub_unlock(struct trl_hub *hub, int status);
-/* False once `until`, by trl_now(), has passed. */
+/* False once `until`, by trl_now(), has passed. It may return early. */
 bool trl_hub_wait(struct trl_hub *hub, pthread_cond_t *cond, int64_t until);
+bool trl_hub_has_backlog(const struct trl_hub *hub);
 void trl_hub_notify(struct trl_hub *hub);
 int trl_hub_until(int64_t timeout_ns, int64_t *until);
 
@@ -133,11 +135,24 @@ int trl_tie_get(struct trl_hub *hub, uint64_t peer_id, struct trl_tie **out);
 /* The same for a user's peer. It refuses while too much waits to be sent. */
 int trl_tie_for(struct trl_hub *hub, trl_peer *peer, struct trl_tie **out);
 void trl_tie_unref(struct trl_tie *tie);
+void trl_tie_sever(struct trl_tie *tie, int status, const char *message);
 /* Severs its exchanges with trl_last_error(), and closes its channel. */
 void trl_tie_lose(struct trl_tie *tie, int status);
 int trl_exchange_add(struct trl_tie *tie, enum trl_side side, struct trl_exchange *exchange,
                      uint64_t id);
 void trl_exchange_remove(struct trl_exchange *exchange, enum trl_side side);
+
+/* Added to a frame's kind. */
+enum trl_frame_flags {
+    TRL_FRAME_STAGED = 1U << 16,    /* the tensors that it answers were staged */
+    TRL_FRAME_UNTOUCHED = 1U << 17, /* what it refuses has had no effect */
+    TRL_FRAME_FLAGS = TRL_FRAME_STAGED | TRL_FRAME_UNTOUCHED,
+};
+
+static inline uint32_t trl_frame_staging(const struct trl_outcome *outcome)
+{
+    return outcome->result.flags & TRL_RESULT_STAGED ? TRL_FRAME_STAGED : 0;
+}
 
 /* Every frame begins with this. */
 struct trl_frame_head {

@@ -10,6 +10,9 @@ struct trl_unplacing {
     struct trl_errand errand;
     struct trl_placement placement;
     struct trl_tensor tensor;
+    struct trl_hub *hub;
+    struct trl_sink *sink;
+    void (*done)(struct trl_sink *sink);
 };
 
 int trl_placer_init(struct trl_placer *placer, const struct trl_placement *given)
@@ -32,8 +35,10 @@ int trl_placer_init(struct trl_placer *placer, const struct trl_placement *given
 static void unplace(struct trl_errand *errand)
 {
     struct trl_unplacing *unplacing = trl_container(errand, struct trl_unplacing, errand);
-    if (unplacing->placement.unplace)
-        unplacing->placement.unplace(unplacing->placement.user, &unplacing->tensor);
+    unplacing->placement.unplace(unplacing->placement.user, &unplacing->tensor);
+    trl_hub_lock(unplacing->hub);
+    unplacing->done(unplacing->sink);
+    trl_hub_unlock(unplacing->hub, TRL_OK);
     free(unplacing);
 }
 
@@ -43,7 +48,8 @@ static int ask_user(struct trl_hub *hub, struct trl_sink *sink, const struct trl
     struct trl_unplacing *choice = malloc(sizeof(*choice));
     if (!choice)
         return trl_fail_memory();
-    *choice = (struct trl_unplacing){{.run = unplace}, placer->placement, *sink->tensor};
+    *choice =
+        (struct trl_unplacing){{.run = unplace}, placer->placement, *sink->tensor, hub, sink, NULL};
     trl_hub_unlock(hub, TRL_OK);
     int refusal = choice->placement.place(choice->placement.user, name, index, &choice->tensor);
     trl_hub_lock(hub);
@@ -88,7 +94,9 @@ int trl_sink_fill(struct trl_tie *tie, struct trl_sink *sink, const struct trl_m
         return TRL_OK;
     if (manifest->bytes) {
         outcome->result.size += size;
-        outcome->result.flags |= trl_service_region_is_host(berth->region) ? 0 : TRL_RESULT_STAGED;
+        outcome->result.rails |= tie->rails;
+        sink->staged = manifest->from_device || !trl_service_region_is_host(berth->region);
+        outcome->result.flags |= sink->staged ? TRL_RESULT_STAGED : 0;
         return trl_region_store(berth->region, berth->offset, manifest->bytes, size);
     }
     struct trl_transfer transfer =
@@ -115,6 +123,7 @@ int trl_sink_landed(struct trl_sink *sink, const struct trl_result *result,
     trl_tie_unref(sink->tie);
     outcome->result.size += result->size;
     outcome->result.rails |= result->rails;
+    sink->staged = result->flags & TRL_RESULT_STAGED;
     outcome->result.flags |= result->flags & TRL_RESULT_STAGED;
     if (result->status == TRL_EREVOKED)
         return trl_fail(TRL_ECANCELLED, "the sender withdrew the tensor while it was being read: "
@@ -122,19 +131,24 @@ int trl_sink_landed(struct trl_sink *sink, const struct trl_result *result,
     return result->status;
 }
 
-void trl_sink_close(struct trl_hub *hub, struct trl_sink *sink, bool arrived)
+bool trl_sink_close(struct trl_hub *hub, struct trl_sink *sink, bool arrived,
+                    void (*unplaced)(struct trl_sink *sink))
 {
+    struct trl_unplacing *unplacing = sink->unplacing;
+    sink->unplacing = NULL;
     trl_berth_drop(&sink->berth);
-    if (!arrived && (sink->pooled || sink->unplacing)) {
+    if (!arrived && (sink->pooled || unplacing)) {
         if (sink->pooled)
             trl_region_release(sink->tensor->region);
-        else
-            trl_list_append(&hub->errands, &sink->unplacing->errand.entry);
         sink->tensor->region = NULL;
         sink->tensor->data = NULL;
         sink->pooled = false;
-    } else {
-        free(sink->unplacing);
     }
-    sink->unplacing = NULL;
+    if (arrived || !unplacing || !unplacing->placement.unplace) {
+        free(unplacing);
+        return false;
+    }
+    unplacing->done = unplaced;
+    trl_list_append(&hub->errands, &unplacing->errand.entry);
+    return true;
 }

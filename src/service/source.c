@@ -13,10 +13,15 @@ enum carriage {
     LENT
 };
 
+enum wire_flags {
+    CHECKSUM = 1U << 0,
+    FROM_DEVICE = 1U << 1,
+};
+
 /* The shape follows, and then the bytes or the ticket. */
 struct wire_tensor {
     struct trl_dtype dtype;
-    uint8_t ndim, carriage, checksum, ticket_size;
+    uint8_t ndim, carriage, flags, ticket_size;
     uint64_t size;
 };
 
@@ -82,7 +87,8 @@ void trl_source_describe(const struct trl_source *source, struct trl_frame *fram
 
 static int put_riding(const struct trl_source *source, struct trl_frame *frame)
 {
-    put_head(&source->tensor, (struct wire_tensor){.carriage = RIDING}, frame);
+    uint8_t flags = trl_service_region_is_host(source->berth.region) ? 0 : FROM_DEVICE;
+    put_head(&source->tensor, (struct wire_tensor){.carriage = RIDING, .flags = flags}, frame);
     char *to = frame->bytes + frame->size;
     frame->size += source->tensor.size;
     return trl_region_load(source->berth.region, source->berth.offset, to, source->tensor.size);
@@ -97,9 +103,9 @@ static int put_lent(struct trl_tie *tie, struct trl_source *source, bool checksu
     if (status)
         return status;
     uint8_t size = (uint8_t)trl_grant_ticket(source->grant, ticket, sizeof(ticket));
+    uint8_t flags = checksum ? CHECKSUM : 0;
     put_head(&source->tensor,
-             (struct wire_tensor){.carriage = LENT, .checksum = checksum, .ticket_size = size},
-             frame);
+             (struct wire_tensor){.carriage = LENT, .flags = flags, .ticket_size = size}, frame);
     trl_frame_put(frame, ticket, size);
     return TRL_OK;
 }
@@ -130,7 +136,8 @@ bool trl_manifest_read(struct trl_reader *frame, struct trl_manifest *manifest)
         .tensor = TRL_INIT(trl_tensor, .flags = head.carriage == DEAD ? TRL_TENSOR_DEAD : 0,
                            .dtype = head.dtype, .ndim = head.ndim, .size = head.size),
         .ticket_size = head.ticket_size,
-        .checksum = head.checksum,
+        .checksum = head.flags & CHECKSUM,
+        .from_device = head.flags & FROM_DEVICE,
     };
     if (!trl_read_into(frame, manifest->tensor.shape, head.ndim * sizeof(int64_t)) ||
         trl_tensor_check_shape(&manifest->tensor, false))

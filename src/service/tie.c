@@ -37,6 +37,7 @@ static void on_frame(struct trl_event *event, const struct trl_result *result)
     struct trl_reader frame = {tie->buffer, tie->buffer + (result->status ? 0 : result->size)};
     bool too_big = result->status == TRL_ETOOBIG;
     int status = too_big ? TRL_OK : result->status;
+    tie->rails = result->rails;
     if (!status && !tie->lost &&
         (too_big ? result->size > TRL_SERVICE_FRAME_MAX : !tie->hub->ops->frame(tie, &frame)))
         status = trl_fail(TRL_EPROTO, "%s sent a malformed or repeated request to a service",
@@ -88,7 +89,9 @@ int trl_tie_get(struct trl_hub *hub, uint64_t peer_id, struct trl_tie **out)
 
 int trl_tie_for(struct trl_hub *hub, trl_peer *peer, struct trl_tie **out)
 {
-    int status = trl_service_check_peer(hub->service, peer);
+    /* A handler may still be running, and calling, after the service has gone. */
+    int status = hub->closing ? trl_fail(TRL_ESTOPPED, "the service has closed")
+                              : trl_service_check_peer(hub->service, peer);
     if (!status)
         status = trl_tie_get(hub, trl_peer_id(peer), out);
     if (!status && (*out)->backlog > BACKLOG_SOFT)
@@ -110,19 +113,27 @@ void trl_tie_unref(struct trl_tie *tie)
     free(tie);
 }
 
+void trl_tie_sever(struct trl_tie *tie, int status, const char *message)
+{
+    for (enum trl_side side = TRL_OURS; side <= TRL_THEIRS; side++)
+        while (!trl_list_empty(&tie->exchanges[side]))
+            tie->hub->ops->sever(
+                trl_container(tie->exchanges[side].next, struct trl_exchange, entry), side,
+                trl_fail(status, "%s", message));
+}
+
 void trl_tie_lose(struct trl_tie *tie, int status)
 {
     struct trl_hub *hub = tie->hub;
     char message[TRL_ERROR_MAX];
     memcpy(message, trl_last_error(), sizeof(message));
-    for (enum trl_side side = TRL_OURS; side <= TRL_THEIRS; side++)
-        while (!trl_list_empty(&tie->exchanges[side]))
-            hub->ops->sever(trl_container(tie->exchanges[side].next, struct trl_exchange, entry),
-                            side, trl_fail(status, "%s", message));
+    trl_tie_sever(tie, status, message);
     tie->lost = true;
     trl_map_remove(&hub->tie_ids, tie->peer_id);
     trl_list_remove(&tie->entry);
-    trl_channel_close(tie->channel);
+    if (tie->channel)
+        trl_service_hang_up(tie->channel);
+    trl_hub_notify(hub);
     trl_tie_unref(tie);
     trl_error_set_plain(message);
 }

@@ -1,0 +1,263 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* How a rendezvous's ops fail: deadlines, cancels, aborts, the end of a step, and a close. */
+#include "services.h"
+
+CASE(rendezvous_receive_gives_up)
+{
+    trl_rendezvous *rendezvous = rendezvous_new(s->node);
+    for (uint64_t i = 0; i < 2; i++) {
+        trl_peer *peer = i ? s->peer : NULL;
+        trl_op *late = NULL, *cancelled = request(rendezvous, peer, i, "x", blanks(1));
+        struct trl_tensor got = bytes_of(buffer_new(s, LENT, POOL));
+        expect_ok(ask(rendezvous, peer, i, "x", blanks(1), WITHIN(MOMENT / 5), &late));
+        trl_op *patient = request(rendezvous, peer, i, "x", &got);
+        trl_op_cancel(cancelled);
+        expect_error(trl_op_finish(cancelled, NULL), TRL_ECANCELLED, "cancelled");
+        expect_error(trl_op_finish(late, NULL), TRL_EDEADLINE, "had not been sent");
+        meet();
+        expect_ok(trl_op_finish(offer(rendezvous, i, "x", seeded(s, LENT, i)), NULL));
+        expect_ok(trl_op_finish(patient, NULL));
+        expect_tensor(&got, LENT, i);
+    }
+}
+
+CASE(rendezvous_send_gives_up)
+{
+    trl_rendezvous *rendezvous = rendezvous_new(s->node);
+    struct trl_result result = TRL_INIT(trl_result, .status = 0);
+    struct trl_tensor value = seeded(s, LENT, MARKER_SEED);
+    struct buffer *buffer = buffer_new(s, LENT, PLAIN);
+    trl_op *late = NULL, *cancelled = offer(rendezvous, 1, "x", value);
+    trl_op *released = offer(rendezvous, 1, "x", bytes_of(buffer));
+    expect_ok(trl_rendezvous_send(rendezvous, 1, "x", &value, WITHIN(MOMENT / 5), &late));
+    trl_op *kept = offer(rendezvous, 1, "x", seeded(s, LENT, CLIENT_SEED));
+    trl_op_cancel(cancelled);
+    buffer_release(buffer);
+    expect_error(trl_op_finish(cancelled, NULL), TRL_ECANCELLED, "cancelled");
+    expect_error(trl_op_finish(released, NULL), TRL_ECANCELLED, "region");
+    expect_error(trl_op_finish(late, &result), TRL_EDEADLINE, "nobody received \"x\"");
+    expect_eq(result.flags, 0);
+    meet();
+    expect_value(rendezvous, s->peer, 1, "x", LENT, CLIENT_SEED);
+    expect_ok(trl_op_finish(kept, NULL));
+}
+
+CASE(rendezvous_destination_is_released)
+{
+    trl_rendezvous *rendezvous = rendezvous_new(s->node);
+    const char *keys[] = {"a", "b"};
+    struct buffer *first = buffer_new(s, LENT, PLAIN), *second = buffer_new(s, LENT, PLAIN);
+    struct trl_tensor got[] = {bytes_of(first), bytes_of(second)};
+    struct trl_tensor value = seeded(s, LENT, CLIENT_SEED);
+    trl_op *op = NULL;
+    fill(second, MARKER_SEED);
+    expect_ok(trl_rendezvous_recv(
+        rendezvous,
+        &TRL_INIT(trl_receive, .peer = s->peer, .keys = keys, .count = 2, .tensors = got), NULL,
+        &op));
+    buffer_release(second);
+    meet();
+    trl_op *a = offer(rendezvous, 0, "a", value), *b = offer(rendezvous, 0, "b", value);
+    expect_error(trl_op_finish(op, NULL), TRL_EINVAL, "region");
+    expect_pattern(second, MARKER_SEED);
+    expect_value(rendezvous, s->peer, 0, "b", LENT, CLIENT_SEED);
+    expect_ok(trl_op_finish(a, NULL));
+    expect_ok(trl_op_finish(b, NULL));
+}
+
+/* The placement's function is where a receive is known to be halfway. */
+static void stall(const char *name, size_t index, const struct trl_tensor *tensor)
+{
+    expect(name && !index && tensor->size == LENT);
+    meet();
+    meet();
+}
+
+static int stalled_fetch(struct side *s, trl_rendezvous *rendezvous, struct warehouse *warehouse)
+{
+    trl_op *op = NULL;
+    warehouse->inspect = stall;
+    expect_ok(trl_rendezvous_recv(rendezvous,
+                                  &TRL_INIT(trl_receive, .peer = s->peer, .step = 1, .count = 1,
+                                            .keys = (const char *[]){"x"}, .tensors = blanks(1),
+                                            .placement = &warehouse->placement),
+                                  NULL, &op));
+    return trl_op_finish(op, NULL);
+}
+
+CASE(rendezvous_send_is_cancelled_halfway)
+{
+    trl_rendezvous *rendezvous = rendezvous_new(s->node);
+    struct trl_result result = TRL_INIT(trl_result, .status = 0);
+    struct warehouse *warehouse = warehouse_new(s);
+    if (s->client) {
+        expect_error(stalled_fetch(s, rendezvous, warehouse), TRL_ECANCELLED, "withdr");
+        expect(warehouse->placed == 1 && warehouse->unplaced == 1);
+        return;
+    }
+    trl_op *op = offer(rendezvous, 1, "x", seeded(s, LENT, SERVER_SEED));
+    meet();
+    expect_status(trl_op_wait(op, 0, NULL), TRL_EAGAIN);
+    trl_op_cancel(op);
+    expect_status(trl_op_finish(op, &result), TRL_ECANCELLED);
+    expect_eq(result.flags, TRL_RESULT_REMOTE_TOUCHED);
+    meet();
+}
+
+/* The value goes back to the front, ahead of one that was sent after it. */
+CASE(rendezvous_receive_fails_halfway)
+{
+    trl_rendezvous *rendezvous = rendezvous_new(s->node);
+    struct warehouse *warehouse = warehouse_new(s);
+    if (s->client) {
+        warehouse->refusal = TRL_ELIMIT;
+        expect_error(stalled_fetch(s, rendezvous, warehouse), TRL_ELIMIT, "refused");
+        expect_value(rendezvous, s->peer, 1, "x", LENT, SERVER_SEED);
+        expect_value(rendezvous, s->peer, 1, "x", 1, MARKER_SEED);
+        return;
+    }
+    trl_op *first = offer(rendezvous, 1, "x", seeded(s, LENT, SERVER_SEED));
+    meet();
+    trl_op *second = offer(rendezvous, 1, "x", seeded(s, 1, MARKER_SEED));
+    meet();
+    expect_ok(trl_op_finish(first, NULL));
+    expect_ok(trl_op_finish(second, NULL));
+}
+
+static void expect_aborted(trl_rendezvous *rendezvous, trl_peer *peer, uint64_t step,
+                           const char *words)
+{
+    struct trl_tensor empty = TRL_INIT(trl_tensor, .size = 0);
+    expect_error(fetch(rendezvous, peer, step, "later", &empty), TRL_EABORTED, words);
+    expect_error(fetch(rendezvous, NULL, step, "later", &empty), TRL_EABORTED, words);
+    expect_error(trl_rendezvous_send(rendezvous, step, "later", &empty, NULL, NULL), TRL_EABORTED,
+                 words);
+}
+
+CASE(rendezvous_abort)
+{
+    trl_rendezvous *rendezvous = rendezvous_new(s->node);
+    struct trl_tensor value = seeded(s, LENT, CLIENT_SEED);
+    trl_op *bystander = offer(rendezvous, 2, "unwanted", value);
+    trl_op *ops[] = {offer(rendezvous, 1, "unwanted", value),
+                     request(rendezvous, s->peer, 1, "unsent", blanks(1)),
+                     request(rendezvous, NULL, 1, "unsent", blanks(1))};
+    flush_frames(s, rendezvous);
+    if (s->client)
+        expect_ok(trl_rendezvous_abort(rendezvous, 1, "loss is 100%n \033[2JNaN"));
+    for (size_t i = 0; i < COUNT(ops); i++) {
+        expect_error(trl_op_finish(ops[i], NULL), TRL_EABORTED, "aborted: loss is 100%n");
+        expect(!strchr(trl_last_error(), '\033'));
+    }
+    expect_ok(trl_rendezvous_abort(rendezvous, 1, "a second reason"));
+    expect_aborted(rendezvous, s->peer, 1, "NaN");
+    expect_value(rendezvous, s->peer, 2, "unwanted", LENT, CLIENT_SEED);
+    expect_ok(trl_op_finish(bystander, NULL));
+}
+
+/* It has only sent, and only the client is connected to it. */
+static void send_in_vain(struct side *s)
+{
+    side_connect(s);
+    trl_op *op = offer(rendezvous_new(s->node), 1, "x", seeded(s, LENT, 0));
+    meet();
+    expect_error(trl_op_finish(op, NULL), TRL_EABORTED, "out of memory on the server");
+    meet();
+}
+
+CASE(rendezvous_abort_reaches_a_third_node, .start = APART)
+{
+    if (s->client) {
+        third_start(s, send_in_vain);
+        talk_to_third(true);
+        side_connect(s);
+        meet();
+        talk_to_third(false);
+    }
+    side_connect(s);
+    trl_rendezvous *rendezvous = rendezvous_new(s->node);
+    if (!s->client) {
+        expect_ok(trl_rendezvous_abort(rendezvous, 1, "out of memory on the server"));
+        return;
+    }
+    talk_to_third(true);
+    meet();
+    third_finish();
+    expect_aborted(rendezvous, s->peer, 1, "out of memory on the server");
+}
+
+CASE(rendezvous_abort_reaches_a_later_peer, .start = APART)
+{
+    s->node = node_new(s);
+    trl_rendezvous *rendezvous = rendezvous_new(s->node);
+    if (!s->client)
+        expect_ok(trl_rendezvous_abort(rendezvous, UINT64_MAX, NULL));
+    side_connect(s);
+    expect_aborted(rendezvous, s->peer, UINT64_MAX, "no reason");
+}
+
+CASE(rendezvous_end)
+{
+    trl_rendezvous *rendezvous = rendezvous_new(s->node);
+    struct trl_tensor value = seeded(s, LENT, CLIENT_SEED);
+    trl_op *send = offer(rendezvous, 5, "x", value);
+    trl_op *receive = request(rendezvous, s->peer, 5, "unsent", blanks(1));
+    flush_frames(s, rendezvous);
+    if (s->client)
+        expect_ok(trl_rendezvous_end(rendezvous, 5));
+    expect_error(trl_op_finish(receive, NULL), TRL_EABORTED, "step 5 has ended");
+    if (s->client) {
+        expect_error(trl_op_finish(send, NULL), TRL_EABORTED, "step 5 has ended");
+        expect_ok(trl_rendezvous_end(rendezvous, 5));
+        expect_aborted(rendezvous, s->peer, 5, "has ended");
+        meet();
+        expect_aborted(rendezvous, s->peer, 5, "has ended");
+        return;
+    }
+    expect_error(fetch(rendezvous, s->peer, 5, "x", blanks(1)), TRL_EABORTED, "has ended");
+    expect_value(rendezvous, NULL, 5, "x", LENT, CLIENT_SEED);
+    expect_ok(trl_op_finish(send, NULL));
+    meet();
+}
+
+CASE(rendezvous_opens_late_and_again)
+{
+    trl_rendezvous *rendezvous = s->client ? rendezvous_new(s->node) : NULL;
+    for (uint64_t i = 0; i < 2; i++) {
+        struct trl_tensor tensor = seeded(s, LENT, s->client ? MARKER_SEED : i);
+        trl_op *op = NULL, *left = NULL;
+        if (s->client) {
+            left = request(rendezvous, s->peer, 1, "unsent", blanks(1));
+            op = request(rendezvous, s->peer, 1, "x", &tensor);
+            expect_status(trl_op_wait(op, MOMENT / 5, NULL), TRL_EAGAIN);
+        }
+        meet();
+        if (!s->client) {
+            expect_ok(trl_rendezvous_open(s->node, NULL, &rendezvous));
+            left = offer(rendezvous, 1, "unwanted", tensor);
+            op = offer(rendezvous, 1, "x", tensor);
+        }
+        expect_ok(trl_op_finish(op, NULL));
+        expect_tensor(&tensor, LENT, i);
+        if (!s->client)
+            trl_rendezvous_close(rendezvous);
+        expect_error(trl_op_wait(left, s->client ? PATIENCE : 0, NULL), TRL_ECANCELLED, "closed");
+        trl_op_release(left);
+        meet();
+    }
+}
+
+CASE(rendezvous_overloaded)
+{
+    trl_rendezvous *rendezvous = NULL;
+    expect_ok(trl_rendezvous_open(s->node, &TRL_INIT(trl_rendezvous_opts, .max_requests = 2),
+                                  &rendezvous));
+    trl_op *first = request(rendezvous, s->peer, 1, "a", blanks(1));
+    trl_op *second = request(rendezvous, s->peer, 2, "b", blanks(1));
+    expect_error(fetch(rendezvous, s->peer, 1, "c", blanks(1)), TRL_EOVERLOADED, "max_requests");
+    trl_op_cancel(first);
+    expect_status(trl_op_finish(first, NULL), TRL_ECANCELLED);
+    flush_frames(s, rendezvous);
+    trl_rendezvous_close(rendezvous);
+    expect_status(trl_op_finish(second, NULL), TRL_ECANCELLED);
+}
