@@ -11,11 +11,14 @@ static int await(struct trl_op *op, int64_t timeout_ns, struct trl_result *out, 
 {
     struct trl_node *node = trl_node_of(op->core);
     int invalid = out ? trl_export_check(out, "trl_result") : TRL_OK;
-    int status = invalid ? invalid : trl_enter_briefly(node);
+    /* Whatever a finish returns, its caller takes the op's memory back. */
+    int status = invalid && !release ? invalid : trl_enter_briefly(node);
     if (trl_unlikely(status))
         return status;
     status = trl_wait(node, has_ended, op, timeout_ns);
-    if (trl_likely(!status)) {
+    if (trl_unlikely(invalid)) {
+        status = trl_export_check(out, "trl_result"); /* the wait may have replaced the message */
+    } else if (trl_likely(!status)) {
         struct trl_result result;
         status = trl_op_result(op, &result);
         if (out)

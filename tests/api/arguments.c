@@ -196,6 +196,18 @@ static void *resized(const void *full, size_t full_size, uint32_t size)
 
 #define RESIZED(value, size) resized(&(value), sizeof(value), size)
 
+/* The caller takes the return as the op's end, whatever the status. */
+CASE(finish_with_a_wrong_result_still_finishes)
+{
+    trl_queue *queue = queue_new(s);
+    struct trl_result unsized = {0}, result = TRL_INIT(trl_result, .status = 0);
+    trl_op *op = NULL;
+    expect_ok(trl_recv(channel_new(s, 1), 0, NULL, NULL, 0,
+                       &TRL_INIT(trl_op_opts, .timeout_ns = MOMENT, .queue = queue), &op));
+    expect_error(trl_op_finish(op, &unsized), TRL_EINVAL, "struct_size");
+    expect_eq(trl_queue_poll(queue, &result, 1, 0), 1);
+}
+
 CASE(options_shorter_and_longer, .start = ALONE)
 {
     struct trl_node_opts opts = {.rails = "tcp", .settings = "unseen=1"};
