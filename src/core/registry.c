@@ -83,14 +83,25 @@ static void retire(struct trl_region *region)
     trl_arena_unref(region->core, arena);
 }
 
+static void retire_guests(struct trl_arena *host, const struct trl_mem *range)
+{
+    trl_list_each (guest, &host->guests, struct trl_region, guest) {
+        struct trl_mem own = {.addr = guest->view.addr, .size = guest->view.size};
+        if (&host->mem == range || !compare_ranges(range, &own))
+            retire(guest);
+    }
+}
+
 int trl_registry_unhook(struct trl_core *core, void *addr)
 {
     struct trl_arena *arena = find_overlap(&core->registry.hooked, addr, 1);
     if (!arena || arena->mem.addr != addr)
         return trl_fail(TRL_EINVAL, "no arena begins at %p; give the address that was added", addr);
     tdelete(arena, &core->registry.hooked, compare_ranges);
-    trl_list_each (region, &arena->guests, struct trl_region, guest)
-        retire(region);
+    /* A region that came before the arena, or reaches into the next, has an arena of its own. */
+    trl_list_each (host, &core->registry.arenas, struct trl_arena, entry)
+        if (!compare_ranges(&arena->mem, &host->mem))
+            retire_guests(host, &arena->mem);
     trl_arena_unref(core, arena);
     return TRL_OK;
 }
@@ -211,13 +222,8 @@ void trl_region_free(struct trl_region *region)
 {
     retire(region);
     if (region->extent) {
-        struct trl_arena *slab = region->extent->slab;
-        struct trl_mem own = {.addr = region->view.addr, .size = region->view.size};
-        trl_list_each (guest, &slab->guests, struct trl_region, guest) {
-            struct trl_mem inside = {.addr = guest->view.addr, .size = guest->view.size};
-            if (!compare_ranges(&own, &inside))
-                retire(guest);
-        }
+        retire_guests(region->extent->slab,
+                      &(struct trl_mem){.addr = region->view.addr, .size = region->view.size});
         give_extent(region->core, region->extent);
     }
     trl_region_unref(region);

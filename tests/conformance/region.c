@@ -91,6 +91,34 @@ CASE(arena_holds_many_regions)
     buffer_release(last);
 }
 
+CASE(arena_removal_ends_regions_that_it_did_not_register, .start = ALONE)
+{
+    enum {
+        EARLIER,
+        ACROSS,
+        BESIDE,
+        REGIONS
+    };
+    const uint64_t arena = 64 * KIB;
+    char *memory = scratch(2 * arena);
+    trl_node *node = node_new(s);
+    trl_region *regions[REGIONS];
+    expect_ok(trl_region_register(node, memory, KIB, NULL, &regions[EARLIER]));
+    expect_ok(trl_region_register(node, memory + arena, KIB, NULL, &regions[BESIDE]));
+    expect_ok(trl_arena_add(node, memory, arena, NULL));
+    expect_ok(trl_arena_add(node, memory + arena, arena, NULL));
+    expect_ok(trl_region_register(node, memory + arena - 1, 2, NULL, &regions[ACROSS]));
+    expect_ok(trl_arena_remove(node, memory));
+    for (int i = 0; i < REGIONS; i++) {
+        trl_grant *grant = NULL;
+        note("region %d", i);
+        expect_status(trl_grant_create(regions[i], NULL, &grant),
+                      i == BESIDE ? TRL_OK : TRL_EINVAL);
+        trl_grant_revoke(grant);
+        trl_region_release(regions[i]);
+    }
+}
+
 /* A registration that outlived its memory would move the old pages. */
 CASE(region_mapped_again_at_the_same_address)
 {
