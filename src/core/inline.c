@@ -86,8 +86,14 @@ void trl_inline_pump(struct trl_peer *peer)
 void trl_inline_abandon(struct trl_op *op)
 {
     struct trl_peer *peer = op->peer;
-    peer->inlined.bytes -= payload_of(op);
-    if (op->type == TRL_OP_WRITE && op->moves_inline && op->serial > peer->inlined.answered)
+    if (trl_likely(op->serial <= peer->inlined.answered)) {
+        peer->inlined.bytes -= payload_of(op);
+        return;
+    }
+    /* The peer will answer all the same, so the request keeps its place in the window. */
+    peer->inlined.orphan_bytes += payload_of(op);
+    peer->inlined.last_orphan = trl_max(peer->inlined.last_orphan, op->serial);
+    if (op->type == TRL_OP_WRITE && op->moves_inline)
         peer->inlined.abandoned = trl_max(peer->inlined.abandoned, op->serial);
 }
 
@@ -122,6 +128,10 @@ void trl_on_done(struct trl_peer *peer, const struct trl_wire_done *done)
         return;
     }
     peer->inlined.answered += done->count;
+    if (peer->inlined.answered >= peer->inlined.last_orphan) {
+        peer->inlined.bytes -= peer->inlined.orphan_bytes;
+        peer->inlined.orphan_bytes = 0;
+    }
     trl_list_each (op, &peer->inlined.sent, struct trl_op, entry) {
         if (op->serial > peer->inlined.answered)
             break;

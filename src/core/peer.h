@@ -108,6 +108,8 @@ struct trl_peer {
         uint64_t asked, answered;
         uint64_t abandoned; /* the last write whose op has ended without its answer */
         uint64_t bytes;
+        /* The part of `bytes` whose ops have ended without their answers, and the last of them. */
+        uint64_t orphan_bytes, last_orphan;
     } inlined;
 
     struct trl_map channel_ids, sends, announced;

@@ -273,6 +273,29 @@ CASE(cancel_spares_other_ops)
     }
 }
 
+/* The peer still answers each of them, and its answers must not pile up past its limit. */
+CASE(cancel_many_small_reads_of_a_paused_peer)
+{
+    struct loan *loan = loan_new(s, 32 * KIB, POOL);
+    if (s->client) {
+        struct trl_transfer what = transfer_of(loan, NULL, 0);
+        expect_ok(transfer(s->peer, READ, &what, NULL));
+        struct trl_block block = {0, 0, strcmp(s->rails, "tcp") ? 8 * KIB : 32 * KIB};
+        what = transfer_of(loan, &block, 1);
+        pause_other();
+        for (uint64_t i = 0; i < scaled(s, 60000); i++) {
+            trl_op *op = NULL;
+            expect_ok(trl_read(s->peer, &what, NULL, &op));
+            trl_op_wait(op, 0, NULL);
+            trl_op_cancel(op);
+            trl_op_release(op);
+        }
+        resume_other();
+    }
+    meet();
+    expect_healthy(s);
+}
+
 /* A large message whose receiver gives up while it may be landing. */
 CASE(cancel_a_receive_in_mid_transfer)
 {
