@@ -47,6 +47,7 @@ int trl_channel_claim(struct trl_peer *peer, uint64_t id, struct trl_channel **o
     trl_list_remove(&channel->stalled);
     peer->open_channels++;
     peer->refs++;
+    trl_peer_review_arrival(peer);
     *out = channel;
     return TRL_OK;
 }
@@ -113,14 +114,19 @@ void trl_channels_pump(struct trl_peer *peer)
         pump(channel);
 }
 
-bool trl_channels_end(struct trl_peer *peer)
+void trl_channels_end(struct trl_peer *peer)
 {
-    bool any = false;
-    trl_list_each (channel, &peer->channels, struct trl_channel, entry) {
+    trl_list_each (channel, &peer->channels, struct trl_channel, entry)
         drop_messages(channel, false);
-        any |= !trl_list_empty(&channel->messages);
-    }
-    return any;
+}
+
+bool trl_channels_unclaimed(struct trl_peer *peer)
+{
+    trl_list_each (channel, &peer->channels, struct trl_channel, entry)
+        if (!channel->open && channel->id < TRL_CHANNEL_RESERVED &&
+            !trl_list_empty(&channel->messages))
+            return true;
+    return false;
 }
 
 void trl_channels_free(struct trl_peer *peer)

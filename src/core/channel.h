@@ -49,8 +49,9 @@ void trl_channel_drop(struct trl_channel *channel);
 void trl_channel_review(struct trl_channel *channel);
 void trl_channel_stall(struct trl_channel *channel);
 void trl_channels_pump(struct trl_peer *peer);
-/* The peer has ended. Returns whether messages are left to read. */
-bool trl_channels_end(struct trl_peer *peer);
+void trl_channels_end(struct trl_peer *peer);
+/* Whether messages wait on a channel that the user has yet to open. */
+bool trl_channels_unclaimed(struct trl_peer *peer);
 void trl_channels_free(struct trl_peer *peer);
 /* Checks a message's buffer, and makes its op. */
 int trl_channel_op(struct trl_channel *channel, enum trl_op_type type, struct trl_region *region,

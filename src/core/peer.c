@@ -146,6 +146,16 @@ static void say_bye(struct trl_peer *peer)
     trl_packet_broadcast(peer, TRL_PACKET_BYE, &body, sizeof(body.bye) + strlen(body.text));
 }
 
+void trl_peer_review_arrival(struct trl_peer *peer)
+{
+    if (peer->state != TRL_PEER_ENDED || trl_list_empty(&peer->arrival) ||
+        trl_channels_unclaimed(peer))
+        return;
+    trl_inbox_take(peer->core, &peer->core->arrivals, &peer->arrival);
+    peer->core->callers--;
+    peer->refs--;
+}
+
 static void end(struct trl_peer *peer)
 {
     struct trl_core *core = peer->core;
@@ -162,7 +172,7 @@ static void end(struct trl_peer *peer)
     trl_list_each (grant, &peer->grants, struct trl_grant, peer_entry)
         trl_grant_end(grant, true);
     trl_leases_sweep(peer);
-    bool left_messages = trl_channels_end(peer);
+    trl_channels_end(peer);
     trl_stream_free(peer);
 
     trl_timer_unset(&core->timers, &peer->timer);
@@ -171,11 +181,8 @@ static void end(struct trl_peer *peer)
     trl_map_remove(&core->peer_ids, peer->id);
     core->hooks->parted(peer);
     core->news = true;
-    if (!trl_list_empty(&peer->arrival) && !left_messages) {
-        trl_inbox_take(core, &core->arrivals, &peer->arrival);
-        peer->refs--;
-    }
     core->callers -= !peer->dialled && trl_list_empty(&peer->arrival);
+    trl_peer_review_arrival(peer);
     trl_peer_unref(peer);
 }
 

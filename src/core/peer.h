@@ -182,6 +182,8 @@ void trl_peer_become_ready(struct trl_peer *peer);
 int trl_peer_check(const struct trl_peer *peer);
 /* A handle to the oldest peer that has not been accepted, or NULL. */
 struct trl_peer *trl_peer_accept(struct trl_core *core);
+/* Forgets a peer that has ended unaccepted, once accepting it would lead to no further message. */
+void trl_peer_review_arrival(struct trl_peer *peer);
 void trl_peer_hold(struct trl_peer *peer);
 void trl_peer_drop(struct trl_peer *peer);
 void trl_peer_unref(struct trl_peer *peer);

@@ -189,6 +189,39 @@ CASE(peers_up_to_the_limit, .start = ALONE)
     trl_peer_release(peers[1]);
 }
 
+/* A server that never accepts, and reads each client's message before or after it has left. */
+CASE(peers_whose_messages_were_read_are_forgotten, .start = ALONE)
+{
+    trl_node *server = started(TRL_INIT(trl_node_opts, .settings = "max_peers=1"));
+    trl_node *client = node_new(s);
+    for (int round = 0; round < 4; round++) {
+        trl_peer *dialled = NULL, *found = NULL;
+        trl_channel *out = NULL, *in = NULL;
+        uint64_t id = 0;
+        char byte = 0;
+        expect_ok(trl_connect(client, trl_node_address(server), PATIENCE, &dialled));
+        expect_ok(trl_notify(dialled, "", 0, NULL, NULL));
+        expect_ok(trl_next_notification(server, NULL, 0, &id, PATIENCE));
+        expect_ok(trl_peer_find(server, id, &found));
+        if (round % 2)
+            expect_ok(trl_channel_open(found, 1, &in));
+        expect_ok(trl_channel_open(dialled, 1, &out));
+        trl_op *op = NULL;
+        expect_ok(
+            trl_send(out, 0, NULL, "x", 1, &TRL_INIT(trl_op_opts, .flags = TRL_OP_CONFIRM), &op));
+        expect_ok(trl_op_finish(op, NULL));
+        trl_channel_close(out);
+        trl_peer_release(dialled);
+        eventually(trl_peer_wait(found, 0) == TRL_EPEERLOST);
+        if (!in)
+            expect_ok(trl_channel_open(found, 1, &in));
+        expect_ok(recv_now(in, 0, NULL, &byte, 1, NULL));
+        expect_eq(byte, 'x');
+        trl_channel_close(in);
+        trl_peer_release(found);
+    }
+}
+
 CASE(peer_handles, .start = ALONE)
 {
     trl_node *server = started(TRL_INIT(trl_node_opts, .flags = 0)), *client = node_new(s);
