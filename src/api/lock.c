@@ -1,5 +1,10 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Entering and leaving a node. */
+#include <limits.h>
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include "api/node.h"
 
 #define LOCK_SPINS 200
@@ -44,6 +49,23 @@ void trl_cond_wait(struct trl_node *node, pthread_cond_t *cond, int64_t until)
 {
     trl_cond_wait_until(cond, &node->mutex, until);
     node->core.now = trl_now();
+}
+
+void trl_bell_wait(struct trl_node *node, struct trl_bell *bell, int64_t until)
+{
+    struct timespec when = {until / TRL_SEC, until % TRL_SEC};
+    atomic_store_explicit(&bell->armed, 1, memory_order_relaxed);
+    pthread_mutex_unlock(&node->mutex);
+    syscall(SYS_futex, &bell->armed, FUTEX_WAIT_BITSET_PRIVATE, 1,
+            until == TRL_NEVER ? NULL : &when, NULL, FUTEX_BITSET_MATCH_ANY);
+    trl_lock(node);
+    node->core.now = trl_now();
+}
+
+void trl_bell_ring(struct trl_bell *bell)
+{
+    if (atomic_exchange(&bell->armed, 0))
+        syscall(SYS_futex, &bell->armed, FUTEX_WAKE_PRIVATE, INT_MAX);
 }
 
 void trl_step_out(struct trl_node *node)

@@ -171,7 +171,7 @@ static void stop(struct trl_node *node)
     trl_progress_publish(node);
     trl_loop_wake(&node->loop);
     pthread_cond_signal(&node->nap);
-    pthread_cond_broadcast(&node->changed);
+    trl_bell_ring(&node->halting);
     while (core->due)
         trl_services_pump(node);
 }
@@ -201,9 +201,11 @@ int trl_node_join(trl_node *node, int64_t timeout_ns)
     bool forever = timeout_ns == TRL_FOREVER || timeout_ns >= TRL_NEVER - node->core.now;
     int64_t until = forever ? TRL_NEVER : node->core.now + timeout_ns;
     node->refs++;
+    while (!node->halted && node->core.now < until)
+        trl_bell_wait(node, &node->halting, until);
     /* Once it has halted, the thread's end is a matter of moments. */
-    while (!is_over(node) && (node->halted || node->core.now < until))
-        trl_cond_wait(node, &node->changed, node->halted ? TRL_NEVER : until);
+    while (node->halted && !is_over(node))
+        trl_cond_wait(node, &node->changed, TRL_NEVER);
     node->refs--;
     return trl_leave(node, is_over(node) ? TRL_OK : trl_fail(TRL_EAGAIN, "the node still runs"));
 }

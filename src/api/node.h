@@ -27,6 +27,12 @@ struct trl_credential {
     uint8_t key[TRL_KEY_SIZE];
 };
 
+/* A condition variable whose sleepers ask for the lock as other threads do. Those of a
+ * pthread_cond_t ask unseen, and so never get it from a driver that is never idle. */
+struct trl_bell {
+    atomic_uint armed;
+};
+
 struct trl_node {
     pthread_mutex_t mutex;
     atomic_uint contenders; /* threads that want the lock, which a spinning holder gives way to */
@@ -44,6 +50,7 @@ struct trl_node {
     pthread_cond_t nap;
     bool started, parked, thread_running;
     bool halted; /* the stop is complete */
+    struct trl_bell halting;
     pthread_cond_t changed;
 
     struct trl_loop loop;
@@ -114,6 +121,9 @@ void trl_step_out(struct trl_node *node);
 void trl_step_in(struct trl_node *node);
 void trl_empty_trash(struct trl_node *node);
 void trl_cond_wait(struct trl_node *node, pthread_cond_t *cond, int64_t until);
+/* Drops the lock meanwhile, and may return early. */
+void trl_bell_wait(struct trl_node *node, struct trl_bell *bell, int64_t until);
+void trl_bell_ring(struct trl_bell *bell);
 
 /* progress.c */
 typedef bool trl_condition_fn(const void *subject);

@@ -24,7 +24,7 @@ struct trl_waiter {
     struct trl_list entry;
     trl_condition_fn *condition;
     const void *subject;
-    pthread_cond_t *wakeup; /* while it follows */
+    struct trl_bell *wakeup; /* while it follows */
     bool asleep;            /* as the driver, perhaps on the loop */
 };
 
@@ -35,7 +35,7 @@ static void spread_news(struct trl_node *node)
         if (!waiter->condition(waiter->subject))
             continue;
         if (waiter->wakeup)
-            pthread_cond_signal(waiter->wakeup);
+            trl_bell_ring(waiter->wakeup);
         else if (node->sleepers && waiter->asleep)
             trl_loop_wake(&node->loop);
     }
@@ -159,7 +159,7 @@ static void find_driver(struct trl_node *node)
 {
     struct trl_waiter *follower = first_follower(node);
     if (follower)
-        pthread_cond_signal(follower->wakeup);
+        trl_bell_ring(follower->wakeup);
     unpark(node);
 }
 
@@ -184,16 +184,14 @@ static void drive(struct trl_node *node, struct trl_waiter *self, int64_t until)
 
 static void follow(struct trl_node *node, struct trl_waiter *self, int64_t until)
 {
-    pthread_cond_t wakeup;
+    struct trl_bell wakeup = {0};
     node->burst = 0;
     trl_progress_publish(node);
     if (self->condition(self->subject))
         return;
-    trl_cond_init(&wakeup);
     self->wakeup = &wakeup;
-    trl_cond_wait(node, &wakeup, until);
+    trl_bell_wait(node, &wakeup, until);
     self->wakeup = NULL;
-    pthread_cond_destroy(&wakeup);
 }
 
 int trl_wait(struct trl_node *node, trl_condition_fn *condition, const void *subject,

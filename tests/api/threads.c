@@ -1,0 +1,78 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Threads that meet at one node. */
+#include "data.h"
+
+struct busy {
+    trl_node *node;
+    trl_op *last;
+    int64_t patience; /* of each wait by the thread that drives */
+};
+
+static void drive_or_visit(void *context, unsigned index)
+{
+    struct busy *busy = context;
+    trl_peer *peer = NULL;
+    int status;
+    if (index == 0) {
+        while ((status = trl_op_wait(busy->last, busy->patience, NULL)) == TRL_EAGAIN)
+            continue;
+        expect_status(status, TRL_ESTOPPED);
+        return;
+    }
+    for (int i = 0; i < 10; i++) {
+        nap(5 * TRL_MSEC);
+        expect_status(trl_accept(busy->node, TRL_MSEC, &peer), TRL_EAGAIN);
+        expect_status(trl_node_join(busy->node, TRL_MSEC), TRL_EAGAIN);
+    }
+    trl_node_stop(busy->node);
+}
+
+/* Minutes of reads that the driving thread copies itself, so that it is never idle. */
+static void visit_a_busy_node(struct side *s, int64_t patience)
+{
+    enum {
+        BLOCKS = 256 * 1024,
+        READS = 100000
+    };
+    s->rails = "shm";
+    trl_node *owner = node_new(s);
+    struct busy busy = {node_new(s), NULL, patience};
+    trl_region *from = NULL, *to = NULL;
+    trl_grant *grant = NULL;
+    trl_plan *plan = NULL;
+    trl_peer *peer = NULL;
+    struct trl_block *blocks = scratch(BLOCKS * sizeof(*blocks));
+    for (size_t i = 0; i < BLOCKS; i++)
+        blocks[i].size = 1;
+    expect_ok(trl_plan_create(blocks, BLOCKS, &plan));
+    expect_ok(trl_region_alloc(owner, 1, NULL, &from));
+    expect_ok(trl_region_alloc(busy.node, 1, NULL, &to));
+    expect_ok(trl_grant_create(from, NULL, &grant));
+    struct ticket ticket = ticket_of(grant);
+    struct trl_transfer what = TRL_INIT(trl_transfer, .region = to, .plan = plan,
+                                        .ticket = ticket.bytes, .ticket_size = ticket.size);
+    expect_ok(trl_connect_start(busy.node, trl_node_address(owner), PATIENCE, &peer));
+    for (int left = READS; left--;)
+        expect_ok(trl_read(peer, &what, &TRL_INIT(trl_op_opts, .timeout_ns = TRL_FOREVER),
+                           left ? NULL : &busy.last));
+    expect_ok(trl_node_start(owner));
+    expect_ok(trl_peer_wait(peer, PATIENCE));
+
+    in_threads(2, drive_or_visit, &busy);
+    trl_op_release(busy.last);
+    trl_peer_release(peer);
+    trl_plan_release(plan);
+    trl_grant_revoke(grant);
+    trl_region_release(from);
+    trl_region_release(to);
+}
+
+CASE(waits_end_beside_a_thread_that_waits, .start = ALONE)
+{
+    visit_a_busy_node(s, TRL_FOREVER);
+}
+
+CASE(waits_end_beside_a_thread_that_polls, .start = ALONE)
+{
+    visit_a_busy_node(s, 0);
+}
