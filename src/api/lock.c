@@ -8,6 +8,7 @@
 #include "api/node.h"
 
 #define LOCK_SPINS 200
+#define STARVING_AFTER TRL_MSEC
 
 unsigned trl_generation;
 
@@ -34,14 +35,41 @@ int trl_fail_forked(void)
                                  "a new node");
 }
 
+static bool lock_by_spinning(struct trl_node *node)
+{
+    for (int i = 0; i < LOCK_SPINS && !atomic_load_explicit(&node->starving, memory_order_relaxed);
+         i++) {
+        if (!pthread_mutex_trylock(&node->mutex))
+            return true;
+        trl_cpu_relax();
+    }
+    return false;
+}
+
+/* A mutex is not fair: a thread that polls takes it again before a sleeper has woken. So one that
+ * has slept long holds the turnstile, and all others stop there until it has had its turn. */
+static void lock_by_sleeping(struct trl_node *node)
+{
+    pthread_mutex_lock(&node->turnstile);
+    pthread_mutex_unlock(&node->turnstile);
+    struct timespec limit;
+    clock_gettime(CLOCK_REALTIME, &limit);
+    limit.tv_nsec += STARVING_AFTER;
+    limit = (struct timespec){limit.tv_sec + limit.tv_nsec / TRL_SEC, limit.tv_nsec % TRL_SEC};
+    if (!pthread_mutex_timedlock(&node->mutex, &limit))
+        return;
+    pthread_mutex_lock(&node->turnstile);
+    atomic_store(&node->starving, true);
+    pthread_mutex_lock(&node->mutex);
+    atomic_store(&node->starving, false);
+    pthread_mutex_unlock(&node->turnstile);
+}
+
 void trl_lock_contended(struct trl_node *node)
 {
     atomic_fetch_add_explicit(&node->contenders, 1, memory_order_relaxed);
-    int spins = 0;
-    while (++spins < LOCK_SPINS && pthread_mutex_trylock(&node->mutex))
-        trl_cpu_relax();
-    if (spins == LOCK_SPINS)
-        pthread_mutex_lock(&node->mutex);
+    if (!lock_by_spinning(node))
+        lock_by_sleeping(node);
     atomic_fetch_sub_explicit(&node->contenders, 1, memory_order_relaxed);
 }
 

@@ -108,6 +108,7 @@ void trl_node_destroy(struct trl_node *node)
     trl_core_free(&node->core);
     pthread_cond_destroy(&node->changed);
     pthread_cond_destroy(&node->nap);
+    pthread_mutex_destroy(&node->turnstile);
     pthread_mutex_destroy(&node->mutex);
     free(node);
 }
@@ -125,6 +126,7 @@ int trl_node_open(const struct trl_node_opts *given, trl_node **out)
         return trl_fail_memory();
     trl_watch_forks();
     pthread_mutex_init(&node->mutex, NULL);
+    pthread_mutex_init(&node->turnstile, NULL);
     trl_cond_init(&node->nap);
     trl_cond_init(&node->changed);
     trl_list_init(&node->waiters);

@@ -36,6 +36,7 @@ struct trl_bell {
 struct trl_node {
     pthread_mutex_t mutex;
     atomic_uint contenders; /* threads that want the lock, which a spinning holder gives way to */
+    atomic_bool starving;   /* one of them has waited too long, and holds the turnstile */
     unsigned generation;    /* of the process */
     uint64_t refs;          /* handles, and calls that have dropped the lock */
     unsigned unlocked;      /* calls that use the rails without the lock */
@@ -49,6 +50,7 @@ struct trl_node {
     pthread_t thread;
     pthread_cond_t nap;
     bool started, parked, thread_running;
+    pthread_mutex_t turnstile;
     bool halted; /* the stop is complete */
     struct trl_bell halting;
     pthread_cond_t changed;
@@ -80,7 +82,8 @@ int trl_fail_forked(void);
 
 static inline void trl_lock(struct trl_node *node)
 {
-    if (trl_unlikely(pthread_mutex_trylock(&node->mutex)))
+    if (trl_unlikely(atomic_load_explicit(&node->starving, memory_order_relaxed) ||
+                     pthread_mutex_trylock(&node->mutex)))
         trl_lock_contended(node);
 }
 

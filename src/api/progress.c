@@ -25,7 +25,7 @@ struct trl_waiter {
     trl_condition_fn *condition;
     const void *subject;
     struct trl_bell *wakeup; /* while it follows */
-    bool asleep;            /* as the driver, perhaps on the loop */
+    bool asleep;             /* as the driver, perhaps on the loop */
 };
 
 static void spread_news(struct trl_node *node)
