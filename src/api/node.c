@@ -217,7 +217,7 @@ void trl_node_close(trl_node *node)
     if (!node || trl_enter(node))
         return;
     stop(node);
-    while (!is_over(node) || node->unlocked || !trl_list_empty(&node->waiters))
+    while (!is_over(node) || node->unlocked || trl_others_wait(node))
         trl_cond_wait(node, &node->changed, TRL_NEVER);
     tear_down(node);
     pthread_t thread = node->thread;

@@ -133,6 +133,8 @@ typedef bool trl_condition_fn(const void *subject);
 /* Drives the rails until the condition holds. TRL_EAGAIN, with no message, if time runs out. */
 int trl_wait(struct trl_node *node, trl_condition_fn *condition, const void *subject,
              int64_t timeout_ns);
+/* This thread's own wait does not count, since a log sink may have been called from it. */
+bool trl_others_wait(struct trl_node *node);
 int trl_progress_start(struct trl_node *node);
 /* Before the lock is dropped. */
 void trl_progress_publish(struct trl_node *node);

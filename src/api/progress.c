@@ -24,6 +24,7 @@ struct trl_waiter {
     struct trl_list entry;
     trl_condition_fn *condition;
     const void *subject;
+    pthread_t thread;
     struct trl_bell *wakeup; /* while it follows */
     bool asleep;             /* as the driver, perhaps on the loop */
 };
@@ -133,9 +134,11 @@ static void run_errands(struct trl_node *node)
     if (node->core.due)
         trl_services_pump(node);
     if (trl_unlikely(trl_log_due())) {
+        node->refs++; /* the sink may close the node */
         pthread_mutex_unlock(&node->mutex);
         trl_log_deliver();
         trl_lock(node);
+        node->refs--;
     }
     node->core.now = trl_now();
 }
@@ -216,7 +219,7 @@ int trl_wait(struct trl_node *node, trl_condition_fn *condition, const void *sub
 
     bool forever = timeout_ns == TRL_FOREVER || timeout_ns >= TRL_NEVER - core->now;
     int64_t until = forever ? TRL_NEVER : core->now + timeout_ns;
-    struct trl_waiter self = {.condition = condition, .subject = subject};
+    struct trl_waiter self = {.condition = condition, .subject = subject, .thread = pthread_self()};
     trl_list_append(&node->waiters, &self.entry);
     do {
         if (node->driver)
@@ -234,6 +237,14 @@ int trl_wait(struct trl_node *node, trl_condition_fn *condition, const void *sub
     if (trl_unlikely(node->halted))
         pthread_cond_broadcast(&node->changed);
     return condition(subject) ? TRL_OK : TRL_EAGAIN;
+}
+
+bool trl_others_wait(struct trl_node *node)
+{
+    trl_list_each (waiter, &node->waiters, struct trl_waiter, entry)
+        if (!pthread_equal(waiter->thread, pthread_self()))
+            return true;
+    return false;
 }
 
 /* Returns when the user's threads may have stopped driving. */

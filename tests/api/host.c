@@ -56,6 +56,31 @@ CASE(log_to_a_function, .start = ALONE)
     }
 }
 
+static _Thread_local trl_node *node_to_close;
+
+static void close_from_the_log(void *user, int level, const char *line)
+{
+    trl_node *node = node_to_close;
+    (void)user;
+    (void)level;
+    if (!node || !strstr(line, "ended"))
+        return;
+    node_to_close = NULL;
+    trl_node_close(node);
+}
+
+/* Any thread may get the line, so this tries until the one that waits has. */
+CASE(log_function_closes_the_node_under_a_wait, .start = ALONE)
+{
+    trl_set_log(close_from_the_log, NULL, TRL_LOG_INFO);
+    trl_node *silent = node_new(s), *node = NULL;
+    trl_peer *peer = NULL;
+    expect_ok(trl_node_open(NULL, &node));
+    for (node_to_close = node; node_to_close;)
+        expect(trl_connect(node, trl_node_address(silent), MOMENT, &peer) < 0);
+    trl_set_log(NULL, NULL, 0);
+}
+
 static off_t bytes_printed(struct side *s)
 {
     int file = memfd_create("output", 0), out = dup(STDOUT_FILENO), err = dup(STDERR_FILENO);
