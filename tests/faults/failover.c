@@ -30,9 +30,9 @@ static int64_t cut_and_mend(struct side *s, struct traffic *traffic, int cable, 
                             int64_t away)
 {
     note("cable %d, cut %d", cable, cut);
+    uint64_t resets = rail_of(s->peer, cable).resets;
     for (int i = 0; i < CABLES; i++)
         await_rail_in_use(s->peer, i);
-    uint64_t resets = rail_of(s->peer, cable).resets;
     cable_cut(cable, cut);
     struct trl_rail_info info;
     eventually((info = rail_of(s->peer, cable)).state == TRL_RAIL_DOWN);

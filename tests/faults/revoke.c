@@ -7,17 +7,22 @@
 
 #define SPARE_SIZE (100 * KIB)
 
-/* Moves the blocks again and again, and meets the server after the first time, until the grant
- * has ended. Returns how many ops succeeded. */
+/* Spots of 8 bytes, unlike a whole pattern, are written and checked faster than a copy moves. */
+#define SPOT_STRIDE (64 * KIB)
+
+/* Moves the blocks, which cover the grant, until that fails with `ending`, and meets the server
+ * after the first time. Returns how many ops succeeded. */
 static uint64_t move_until(struct side *s, enum direction way, struct loan *loan,
                            struct trl_transfer what, int ending)
 {
-    const struct trl_block *last = &what.blocks[what.block_count - 1];
     uint64_t count = 0;
     for (int status; (status = transfer(s->peer, way, &what, NULL)) != ending; count++) {
         expect_ok(status);
-        if (way == READ)
-            expect_range(loan->buffer, last->local, last->size, SERVER_SEED, last->remote);
+        for (size_t i = 0; way == READ && i < what.block_count; i += 1 + what.block_count / 32) {
+            const struct trl_block *block = &what.blocks[i];
+            for (uint64_t at = 0; at < block->size; at += SPOT_STRIDE)
+                expect_range(loan->buffer, block->local + at, 8, SERVER_SEED, block->remote + at);
+        }
         if (!count)
             meet();
     }
@@ -32,43 +37,62 @@ static uint64_t take_notifications(trl_node *node)
     return count;
 }
 
-/* One round, on the low part of the buffer. Returns how long the revoke took. */
-static int64_t revoke_once(struct side *s, enum direction way, struct loan *spared, uint64_t size,
-                           size_t blocks, int64_t delay)
+struct round {
+    enum direction way;
+    uint64_t size;
+    size_t blocks;
+    bool paused, notifies;
+    int64_t delay;
+};
+
+/* Returns how long the revoke took. */
+static int64_t take_back(struct loan *loan, const struct round *round)
 {
+    nap(round->delay);
+    if (round->paused)
+        pause_other();
+    int64_t began = now();
+    loan_revoke(loan);
+    int64_t took = now() - began;
+    for (uint64_t at = 0; at < round->size; at += SPOT_STRIDE)
+        fill_range(loan->buffer, at, 8, MARKER_SEED);
+    nap(TRL_MSEC);
+    for (uint64_t at = 0; at < round->size; at += SPOT_STRIDE)
+        expect_range(loan->buffer, at, 8, MARKER_SEED, at);
+    fill(loan->buffer, MARKER_SEED);
+    return took;
+}
+
+/* The grant that is revoked has the low part of the buffer, and `spared` the end. */
+static int64_t play(struct side *s, struct loan *spared, const struct round *round)
+{
+    struct trl_grant_opts low = TRL_INIT(trl_grant_opts, .access = ALL, .size = round->size);
     struct buffer *buffer = spared->buffer;
-    fill_range(buffer, 0, size, s->client ? CLIENT_SEED : SERVER_SEED);
-    struct loan *loan =
-        lend(buffer, s->client ? NULL : &TRL_INIT(trl_grant_opts, .access = ALL, .size = size));
-    uint64_t successes = 0;
+    uint64_t successes = 0, end = buffer->size - SPARE_SIZE, block = round->size / round->blocks;
+    fill_range(buffer, 0, round->size, s->client ? CLIENT_SEED : SERVER_SEED);
+    struct loan *loan = lend(buffer, s->client ? NULL : &low);
     if (s->client) {
         struct trl_transfer what =
-            transfer_of(loan, shuffled_blocks(blocks, size / blocks, size / blocks), blocks);
-        what.notify = "!";
-        what.notify_size = 1;
-        successes = move_until(s, way, loan, what, TRL_EREVOKED);
-        expect_ok(transfer_block(s->peer, WRITE, spared,
-                                 (struct trl_block){buffer->size - SPARE_SIZE, 0, SPARE_SIZE}));
+            transfer_of(loan, shuffled_blocks(round->blocks, block, block), round->blocks);
+        what.notify = round->notifies ? "" : NULL;
+        successes = move_until(s, round->way, loan, what, TRL_EREVOKED);
+        meet();
+        expect_ok(transfer_block(s->peer, WRITE, spared, (struct trl_block){end, 0, SPARE_SIZE}));
         tell(&successes, sizeof(successes));
         return 0;
     }
     meet();
-    nap(delay);
-    pause_other();
-    int64_t began = now();
-    loan_revoke(loan);
-    int64_t took = now() - began;
-    fill(buffer, MARKER_SEED);
+    int64_t took = take_back(loan, round);
     resume_other();
+    meet();
     hear(&successes, sizeof(successes));
-    expect_range(buffer, 0, buffer->size - SPARE_SIZE, MARKER_SEED, 0);
-    expect_range(buffer, buffer->size - SPARE_SIZE, SPARE_SIZE, CLIENT_SEED,
-                 buffer->size - SPARE_SIZE);
-    expect_eq(take_notifications(s->node), successes);
+    expect_range(buffer, 0, end, MARKER_SEED, 0);
+    expect_range(buffer, end, SPARE_SIZE, CLIENT_SEED, end);
+    expect_eq(take_notifications(s->node), round->notifies ? successes : 0);
     return took;
 }
 
-/* Each size and block count takes another path, and each pause finds it at another step. */
+/* Each size and block count takes another path, and each delay finds it at another step. */
 CASE(revoke_at_any_moment)
 {
     const uint64_t bulk = bulk_size(s) / 3, sizes[] = {64, 16 * KIB, 256 * KIB, bulk, bulk, bulk};
@@ -79,13 +103,14 @@ CASE(revoke_at_any_moment)
         struct loan *spared =
             lend(buffer_new(s, bulk + SPARE_SIZE, memory), s->client ? NULL : &high);
         fill(spared->buffer, CLIENT_SEED);
-        for (uint64_t i = 0; i < 6 + scaled(s, 24); i++) {
-            uint64_t size = sizes[i % COUNT(sizes)];
-            size_t blocks = size > KIB && draw(&dice, 2) ? 256 : 1;
-            enum direction way = draw(&dice, 3) ? WRITE : READ;
-            note("way %d, memory %d: %" PRIu64 " bytes in %zu blocks", way, memory, size, blocks);
-            longest = longer(longest, revoke_once(s, way, spared, size, blocks,
-                                                  (int64_t)draw(&dice, 3 * TRL_MSEC)));
+        for (uint64_t i = 0; i < (s->scale == SCALE_TINY ? 12 : 48); i++) {
+            struct round round = {.way = i / COUNT(sizes) % 2, .size = sizes[i % COUNT(sizes)]};
+            round.blocks = round.size > KIB && draw(&dice, 2) ? 256 : 1;
+            round.paused = draw(&dice, 2);
+            round.notifies = !draw(&dice, 3);
+            round.delay = (int64_t)draw(&dice, 3 * TRL_MSEC);
+            note("round %" PRIu64 ", memory %d", i, memory);
+            longest = longer(longest, play(s, spared, &round));
         }
     }
     if (!s->client)
