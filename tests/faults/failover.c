@@ -70,12 +70,12 @@ CASE(failover_when_a_cable_is_unplugged, CABLED)
 
 CASE(failover_when_a_cable_stalls, CABLED)
 {
-    fail_over(s, SILENT, s->scale == SCALE_HUGE ? 30 : 3, 0);
+    fail_over(s, SILENT, s->scale == SCALE_HUGE ? 30 : 2, 0);
 }
 
 CASE(failover_when_a_cable_stalls_one_way, CABLED)
 {
-    fail_over(s, ONE_WAY, 2, 0);
+    fail_over(s, ONE_WAY, s->strict ? 2 : 1, 0);
 }
 
 /* For longer than a silent peer is kept. */
