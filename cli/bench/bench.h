@@ -5,6 +5,7 @@
 #include "session.h"
 
 #define TRL_BENCH_DATA_CHANNEL 1
+#define TRL_BENCH_BATCH 256
 
 extern const struct trl_service trl_bench_service;
 
@@ -41,6 +42,7 @@ struct trl_end {
     trl_plan *plan;   /* the client's */
     struct trl_ticket ticket; /* the client's */
     trl_grant *grant;         /* the listener's */
+    struct trl_services *services;
 };
 
 /* 128 buckets to each power of two, so a percentile is within 0.4%. */
@@ -48,18 +50,28 @@ struct trl_end {
 
 struct trl_tally {
     uint64_t ops;
+    uint64_t total_ns;                              /* of all round trips */
     uint64_t round_trips[64 << TRL_HISTOGRAM_BITS]; /* by nanoseconds */
 };
 
 struct trl_workload {
     const char *name;
     bool outward, inward; /* which way bytes move, as the client sees it */
+    bool timed;           /* each op is a whole round trip, and its latency is reported */
     /* Runs ops until the clock passes `until`, and waits for the last to end. */
     int (*drive)(struct trl_end *end, int64_t until, struct trl_tally *tally);
     /* The listener's part, which counts the messages that came. NULL for a one-sided op. */
     int (*follow)(struct trl_end *end, uint64_t *received);
+    /* Starts the service that it uses, if any. */
+    int (*open)(struct trl_end *end, trl_node *node, bool client);
 };
 
+extern const struct trl_workload trl_rpc_workload, trl_rendezvous_workload;
+void trl_services_close(struct trl_end *end);
+
+/* Waits for results, and returns how many there are if all are successes. */
+int trl_bench_reap(struct trl_end *end, struct trl_result results[TRL_BENCH_BATCH]);
+void trl_tally_add(struct trl_tally *tally, int64_t round_trip_ns);
 const struct trl_workload *trl_workload_find(const char *name);
 /* The round trip, in nanoseconds, that this fraction of them did not exceed. */
 double trl_tally_percentile(const struct trl_tally *tally, double fraction);

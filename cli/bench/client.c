@@ -36,6 +36,11 @@ static bool is_round_trip(const struct trl_workload *workload)
     return workload->outward && workload->inward;
 }
 
+static bool has_latency(const struct trl_workload *workload)
+{
+    return workload->timed || is_round_trip(workload);
+}
+
 static int set_up(struct client *client, uint64_t size)
 {
     const struct trl_options *options = client->options;
@@ -45,7 +50,7 @@ static int set_up(struct client *client, uint64_t size)
         client->workload,        size,
         options->blocks,         options->depth,
         (uint64_t)trl_cli_now(), options->given & OPTION(VERIFY) ? TRL_OP_CHECKSUM : 0};
-    if (is_round_trip(spec->workload))
+    if (!spec->depth && has_latency(spec->workload))
         spec->depth = 1;
     if (!spec->depth) {
         uint64_t fit = BYTES_IN_FLIGHT / trl_cli_max(trl_case_bytes(spec), 1);
@@ -83,6 +88,21 @@ static int await_count(struct client *client)
     return 0;
 }
 
+/* A service's headers count on the rails, and a tensor that rides with one counts at its sender. So
+ * the tensors' bytes are shared out as this side's traffic was. */
+static void count_tensors_only(struct trl_traffic *traffic, uint64_t bytes)
+{
+    uint64_t left = bytes, counted = traffic->total;
+    traffic->total = bytes;
+    traffic->staged = trl_cli_min(traffic->staged, bytes);
+    for (int i = 0; i < traffic->count && counted; i++) {
+        uint64_t own = traffic->bytes[i];
+        traffic->bytes[i] = (uint64_t)((double)own / (double)counted * (double)left);
+        left -= traffic->bytes[i];
+        counted -= own;
+    }
+}
+
 static int run_for(struct client *client, int64_t duration_ns)
 {
     memset(&client->tally, 0, sizeof(client->tally));
@@ -98,6 +118,8 @@ static int run_for(struct client *client, int64_t duration_ns)
     if (client->workload->drive(&client->end, start + duration_ns, &client->tally))
         return -1;
     trl_traffic_update(&client->traffic);
+    if (client->end.services)
+        count_tensors_only(&client->traffic, client->tally.ops * client->end.spec.size);
     if (client->workload->follow && await_count(client))
         return -1;
     client->seconds = (double)(trl_cli_now() - start) / 1e9;
@@ -118,7 +140,7 @@ static int check(struct client *client)
 
 struct figures {
     double ops_per_s, gbytes_per_s;
-    double mean_us, p50_us, p99_us; /* of half a round trip */
+    double mean_us, p50_us, p99_us; /* of a round trip; for pingpong, of half of one */
 };
 
 static int report_json(const struct client *client, const struct figures *figures)
@@ -132,7 +154,7 @@ static int report_json(const struct client *client, const struct figures *figure
                              "seconds", client->seconds, "device", client->options->device,
                              "memory", client->end.memory, "peer_device", client->peer_device,
                              "peer_memory", client->peer_memory, "verified", spec->op_flags != 0);
-    if (is_round_trip(spec->workload)) {
+    if (has_latency(spec->workload)) {
         json_object_set_new(line, "latency_us_mean", json_real(figures->mean_us));
         json_object_set_new(line, "latency_us_p50", json_real(figures->p50_us));
         json_object_set_new(line, "latency_us_p99", json_real(figures->p99_us));
@@ -144,7 +166,7 @@ static int report_json(const struct client *client, const struct figures *figure
 static int report_text(const struct client *client, const struct figures *figures, bool last)
 {
     const struct trl_case *spec = &client->end.spec;
-    bool latency = is_round_trip(spec->workload);
+    bool latency = has_latency(spec->workload);
     if (!client->reported) {
         printf("%s", spec->workload->name);
         if (spec->blocks)
@@ -173,12 +195,14 @@ static int report_text(const struct client *client, const struct figures *figure
 static int report(const struct client *client, bool last)
 {
     double rate = (double)client->tally.ops / client->seconds;
+    const struct trl_tally *tally = &client->tally;
+    bool whole = client->workload->timed;
     struct figures figures = {
         .ops_per_s = rate,
         .gbytes_per_s = rate * (double)trl_case_bytes(&client->end.spec) / 1e9,
-        .mean_us = 1e6 / rate,
-        .p50_us = trl_tally_percentile(&client->tally, 0.5) / 2e3,
-        .p99_us = trl_tally_percentile(&client->tally, 0.99) / 2e3,
+        .mean_us = whole ? (double)tally->total_ns / (double)tally->ops / 1e3 : 1e6 / rate,
+        .p50_us = trl_tally_percentile(tally, 0.5) / (whole ? 1e3 : 2e3),
+        .p99_us = trl_tally_percentile(tally, 0.99) / (whole ? 1e3 : 2e3),
     };
     return client->options->given & OPTION(JSON) ? report_json(client, &figures)
                                                  : report_text(client, &figures, last);
@@ -220,7 +244,8 @@ static int check_options(const struct trl_options *options, const struct trl_wor
     if (options->listen && options->operand)
         return trl_cli_misuse("give an address or --listen, not both");
     if (!workload)
-        return trl_cli_misuse("--op is \"%s\"; give write, read, send or pingpong", options->op);
+        return trl_cli_misuse("--op is \"%s\"; give write, read, send, pingpong, rpc or rendezvous",
+                              options->op);
     if (options->blocks && workload->follow)
         return trl_cli_misuse("--blocks goes with --op write or read");
     if (options->depth > 1 && is_round_trip(workload))
@@ -266,10 +291,10 @@ const struct trl_command trl_bench_command = {
             "Measures transfers, and checks their bytes. With no address, it starts its own\n"
             "second process.\n\n"
             "  --listen HOST:PORT  print an address, and be the other end until interrupted\n"
-            "  --op OP             write (the default), read, send or pingpong\n"
+            "  --op OP             write (the default), read, send, pingpong, rpc or rendezvous\n"
             "  --size N            bytes, with K, M or G; default: a sweep from 8 to 64M\n"
             "  --blocks N          make each op N blocks of --size at shuffled offsets\n"
-            "  --depth N           ops in flight; default: 32M of them, from 2 to 512\n"
+            "  --depth N           ops in flight; default: 32M of them, from 2 to 512; 1 for rpc\n"
             "  --device D          cpu (the default), cuda:N or emulated\n"
             "  --peer-device D     the other end's; default: its own --device\n"
             "  --memory KIND       host memory from the library's pool (the default), or plain\n"

@@ -138,6 +138,8 @@ int trl_end_open(struct trl_end *end, trl_node *node, bool client, const char *d
         if (!end->origin || (client && make_plan(end)))
             return -1;
     }
+    if (workload->open)
+        return workload->open(end, node, client);
     if (client || workload->follow)
         return 0;
     struct trl_grant_opts opts =
@@ -148,6 +150,7 @@ int trl_end_open(struct trl_end *end, trl_node *node, bool client, const char *d
 
 void trl_end_close(struct trl_end *end)
 {
+    trl_services_close(end);
     trl_grant_revoke(end->grant);
     trl_region_release(end->source.region);
     trl_region_release(end->sink.region);

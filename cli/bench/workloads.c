@@ -4,7 +4,6 @@
 
 #include "bench/bench.h"
 
-#define BATCH 256
 #define SUB_BUCKETS (1U << TRL_HISTOGRAM_BITS)
 
 enum {
@@ -17,11 +16,10 @@ enum verb {
     SEND
 };
 
-/* Waits for results, and returns how many there are if all are successes. */
-static int reap(struct trl_end *end, struct trl_result results[BATCH])
+int trl_bench_reap(struct trl_end *end, struct trl_result results[TRL_BENCH_BATCH])
 {
     results[0].struct_size = sizeof(results[0]);
-    int count = trl_queue_poll(end->queue, results, BATCH, TRL_FOREVER);
+    int count = trl_queue_poll(end->queue, results, TRL_BENCH_BATCH, TRL_FOREVER);
     int status = count > 0 ? results[count - 1].status : count; /* a failure ends its batch */
     return trl_cli_try(status, end->spec.workload->name) ? -1 : count;
 }
@@ -36,7 +34,7 @@ static int stream(struct trl_end *end, enum verb verb, int64_t until, struct trl
         TRL_INIT(trl_transfer, .region = trl_end_region(end), .ticket = end->ticket.bytes,
                  .ticket_size = end->ticket.size, .plan = end->plan,
                  .blocks = end->plan ? NULL : &whole, .block_count = end->plan ? 0 : 1);
-    struct trl_result results[BATCH];
+    struct trl_result results[TRL_BENCH_BATCH];
     uint64_t flying = 0;
     for (bool more = true; more || flying; more = more && trl_cli_now() < until) {
         for (; more && flying < spec->depth; flying++) {
@@ -51,7 +49,7 @@ static int stream(struct trl_end *end, enum verb verb, int64_t until, struct trl
             if (status)
                 return trl_cli_try(status, spec->workload->name);
         }
-        int count = reap(end, results);
+        int count = trl_bench_reap(end, results);
         if (count < 0)
             return -1;
         flying -= (uint64_t)count;
@@ -87,13 +85,13 @@ static int drive_send(struct trl_end *end, int64_t until, struct trl_tally *tall
 static int follow_send(struct trl_end *end, uint64_t *received)
 {
     const struct trl_op_opts opts = TRL_INIT(trl_op_opts, .queue = end->queue);
-    struct trl_result results[BATCH];
+    struct trl_result results[TRL_BENCH_BATCH];
     for (uint64_t wanted = end->spec.depth, posted = 0; wanted;) {
         for (; posted < wanted; posted++)
             if (trl_recv(end->channel, TRL_ANY_TAG, end->sink.region, end->sink.addr,
                          end->spec.size, &opts, NULL))
                 return trl_cli_fail("receive: %s", trl_last_error());
-        int count = reap(end, results);
+        int count = trl_bench_reap(end, results);
         if (count < 0)
             return -1;
         posted -= (uint64_t)count;
@@ -137,6 +135,12 @@ static size_t bucket_of(uint64_t ns)
     return (size_t)shift * SUB_BUCKETS + (ns >> shift);
 }
 
+void trl_tally_add(struct trl_tally *tally, int64_t round_trip_ns)
+{
+    tally->round_trips[bucket_of((uint64_t)round_trip_ns)]++;
+    tally->total_ns += (uint64_t)round_trip_ns;
+}
+
 double trl_tally_percentile(const struct trl_tally *tally, double fraction)
 {
     uint64_t total = 0, seen = 0;
@@ -158,7 +162,7 @@ static int drive_pingpong(struct trl_end *end, int64_t until, struct trl_tally *
         if (volley(end, true, NULL))
             return -1;
         int64_t now = trl_cli_now();
-        tally->round_trips[bucket_of((uint64_t)(now - before))]++;
+        trl_tally_add(tally, now - before);
         tally->ops += 2;
         before = now;
     } while (before < until);
@@ -179,13 +183,16 @@ static int follow_pingpong(struct trl_end *end, uint64_t *received)
 const struct trl_workload *trl_workload_find(const char *name)
 {
     static const struct trl_workload workloads[] = {
-        {"write", true, false, drive_write, NULL},
-        {"read", false, true, drive_read, NULL},
-        {"send", true, false, drive_send, follow_send},
-        {"pingpong", true, true, drive_pingpong, follow_pingpong},
+        {"write", .outward = true, .drive = drive_write},
+        {"read", .inward = true, .drive = drive_read},
+        {"send", .outward = true, .drive = drive_send, .follow = follow_send},
+        {"pingpong", .outward = true, .inward = true, .drive = drive_pingpong,
+         .follow = follow_pingpong},
     };
     for (size_t i = 0; i < COUNT(workloads); i++)
         if (!strcmp(name, workloads[i].name))
             return &workloads[i];
-    return NULL;
+    if (!strcmp(name, trl_rpc_workload.name))
+        return &trl_rpc_workload;
+    return strcmp(name, trl_rendezvous_workload.name) ? NULL : &trl_rendezvous_workload;
 }

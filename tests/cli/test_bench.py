@@ -8,7 +8,7 @@ import pytest
 from harness import PATIENCE, pull, refused, run
 from relay import flip_every, relay
 
-OPS = ["write", "read", "send", "pingpong"]
+OPS = ["write", "read", "send", "pingpong", "rpc", "rendezvous"]
 
 
 def bench(*args):
@@ -36,6 +36,22 @@ def test_every_op(op, size, rail):
         assert line["latency_us_mean"] == pytest.approx(1e6 / line["ops_per_s"])
 
 
+@pytest.mark.parametrize("depth", [1, 5000])
+def test_a_call_is_a_whole_round_trip(depth):
+    (line,) = bench("--op", "rpc", "--size", "0", *(["--depth", str(depth)] * (depth > 1)))
+    assert line["depth"] == depth
+    assert 0 < line["latency_us_p50"] <= line["latency_us_p99"]
+    assert 0 < line["latency_us_mean"] <= depth * 1e6 / line["ops_per_s"]
+
+
+@pytest.mark.parametrize("op", ["rpc", "rendezvous"])
+def test_a_service_sweeps_into_device_memory(op):
+    lines = bench("--op", op, "--device", "emulated", "--seconds", "0.001")
+    assert len(lines) == 9
+    for line in lines:
+        check(line, op, line["size"])
+
+
 @pytest.mark.parametrize("op", OPS)
 def test_empty_ops(op):
     check(*bench("--op", op, "--size", "0"), op, 0)
@@ -59,7 +75,7 @@ def test_with_checksums(op):
     assert line["verified"]
 
 
-@pytest.mark.parametrize("op", ["read", "pingpong"])
+@pytest.mark.parametrize("op", ["read", "pingpong", "rpc", "rendezvous"])
 def test_damaged_bytes_give_no_figure(listen, op):
     listener = listen("bench", "--listen", "127.0.0.1:0", "--rails", "tcp")
     with relay(listener.address, flip_every(200_003)) as address:
@@ -82,14 +98,15 @@ def test_sweep_as_a_table():
     assert lines[-1].split()[:2] == ["64", "MiB"]
 
 
-def test_a_listener_outlives_its_clients(listen, spawn):
+@pytest.mark.parametrize("op", ["send", "rpc", "rendezvous"])
+def test_a_listener_outlives_its_clients(listen, spawn, op):
     address = listen("bench", "--listen", "127.0.0.1:0").address
-    victim = spawn("bench", address, "--op", "send", "--seconds", "0.05", "--json")
+    victim = spawn("bench", address, "--op", op, "--seconds", "0.05", "--json")
     assert victim.stdout.readline()
     victim.kill()
     assert "cuda:99" in refused("bench", address, "--size", "8", "--peer-device", "cuda:99")
     assert "tensorrail bench" in refused("pull", address)
-    check(*bench(address, "--size", "4K"), "write", 4096)
+    check(*bench(address, "--op", op, "--size", "4K"), op, 4096)
 
 
 def test_a_model_server_is_not_a_listener(serve, model):
