@@ -39,3 +39,9 @@ target_sources(fuzz-safetensors PRIVATE ../../cli/base.c ../../cli/model/cursor.
                ../../cli/model/safetensors.c ../../cli/model/sniff.c)
 target_include_directories(fuzz-safetensors PRIVATE ../../cli)
 target_link_libraries(fuzz-safetensors PRIVATE PkgConfig::jansson)
+
+fuzzer(cluster 50000 -max_len=1024
+       -seed_inputs=${seeds}/cluster.json,${seeds}/slurm.env,${seeds}/torchrun.env)
+target_sources(fuzz-cluster PRIVATE ../../src/cluster/json.c ../../src/cluster/launcher.c
+               ../../src/cluster/spec.c)
+target_link_libraries(fuzz-cluster PRIVATE fuzz_library ${CMAKE_DL_LIBS})
