@@ -114,10 +114,11 @@ void trl_channels_pump(struct trl_peer *peer)
         pump(channel);
 }
 
-void trl_channels_end(struct trl_peer *peer)
+bool trl_channels_end(struct trl_peer *peer)
 {
     trl_list_each (channel, &peer->channels, struct trl_channel, entry)
         drop_messages(channel, false);
+    return trl_channels_unclaimed(peer);
 }
 
 bool trl_channels_unclaimed(struct trl_peer *peer)

@@ -49,7 +49,8 @@ void trl_channel_drop(struct trl_channel *channel);
 void trl_channel_review(struct trl_channel *channel);
 void trl_channel_stall(struct trl_channel *channel);
 void trl_channels_pump(struct trl_peer *peer);
-void trl_channels_end(struct trl_peer *peer);
+/* The peer has ended. Returns trl_channels_unclaimed. */
+bool trl_channels_end(struct trl_peer *peer);
 /* Whether messages wait on a channel that the user has yet to open. */
 bool trl_channels_unclaimed(struct trl_peer *peer);
 void trl_channels_free(struct trl_peer *peer);
