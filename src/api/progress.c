@@ -8,7 +8,6 @@
 
 #include "api/node.h"
 
-#define NAP TRL_MSEC
 /* Fewer than this, and the user's threads are not keeping up the service. */
 #define POLLS_PER_NAP 8
 #define DISPATCH_EVERY (50 * TRL_USEC)
@@ -16,6 +15,7 @@
 /* A device announces nothing, so it is polled: flat out at first, and then ever more rarely. */
 #define DEVICE_SPIN (2 * TRL_MSEC)
 #define DEVICE_PAUSE_SHARE 32
+#define DEVICE_PAUSE_MAX TRL_MSEC
 /* The first posts in a row go out at once. The rest wait for a poll, and share packets. */
 #define BURST_EAGER 4
 #define BURST_MAX 256
@@ -102,7 +102,8 @@ static void sleep_on_loop(struct trl_node *node, int64_t idle, int64_t until)
         return;
     }
     if (busy)
-        until = trl_sooner(until, core->now + trl_sooner(idle / DEVICE_PAUSE_SHARE, NAP));
+        until =
+            trl_sooner(until, core->now + trl_sooner(idle / DEVICE_PAUSE_SHARE, DEVICE_PAUSE_MAX));
     int64_t timeout = until > core->now ? until - core->now : 0;
     node->sleep_until = node->sleepers++ && node->sleep_until > until ? node->sleep_until : until;
     pthread_mutex_unlock(&node->mutex);
@@ -252,7 +253,8 @@ static void stand_by(struct trl_node *node, uint64_t *polls)
 {
     node->parked = node->driver && node->polls == *polls;
     *polls = node->polls;
-    trl_cond_wait(node, &node->nap, node->parked ? TRL_NEVER : node->core.now + NAP);
+    int64_t until = node->core.now + node->core.settings.nap;
+    trl_cond_wait(node, &node->nap, node->parked ? TRL_NEVER : until);
     node->parked = false;
 }
 

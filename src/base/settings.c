@@ -48,6 +48,8 @@ static const struct setting table[] = {
      "silence on one rail, while another path answers, after which it is reset"},
     {FIELD(linger), &duration, "1s", "0", "3600s", "how long a close waits for sent messages"},
     {FIELD(spin), &duration, "50us", "0", "10s", "how long a thread polls before it sleeps"},
+    {FIELD(nap), &duration, "1ms", "20us", "10ms",
+     "how often the progress thread checks that other threads still poll"},
     {FIELD(max_peers), &count, "4096", "1", "1000000", "connections that a node accepts"},
     {FIELD(checksum), &flag, "0", "0", "1", "check every op from end to end"},
     {FIELD(workers), &count, "0", "0", "64", "bulk threads of a rail; 0 is one a core, up to 8"},
@@ -58,6 +60,7 @@ static const struct setting table[] = {
     {FIELD(force_flush), &flag, "0", "0", "1", "flush after RDMA into any GPU memory"},
 
     {FIELD(tcp_streams), &count, "0", "0", "64", "bulk sockets of a TCP link; 0 is one a worker"},
+    {FIELD(tcp_near), &bytes, "256K", "0", "1M", "largest piece that is not given to a worker"},
 
     {FIELD(shm_ptrace), &flag, "1", "0", "1", "read a peer's memory with process_vm_readv"},
     {FIELD(shm_device_ipc), &flag, "1", "0", "1", "map a peer's GPU memory"},

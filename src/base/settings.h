@@ -11,6 +11,7 @@ struct trl_settings {
     int64_t link_timeout;
     int64_t linger;
     int64_t spin;
+    int64_t nap;
     int64_t max_peers;
     int64_t checksum;
     int64_t workers; /* never 0 once loaded */
@@ -20,6 +21,7 @@ struct trl_settings {
     int64_t force_flush;
 
     int64_t tcp_streams;
+    int64_t tcp_near;
 
     int64_t shm_ptrace;
     int64_t shm_device_ipc;

@@ -5,8 +5,6 @@
 
 #include "base/error.h"
 
-/* Work up to this size costs less to copy than to hand to a worker and back. */
-#define NEAR_WORK_MAX (256 * TRL_KIB)
 /* A backlog past this is worth more threads than one. */
 #define NEAR_LOAD_MAX TRL_MIB
 #define NEWS_PER_POLL 64
@@ -130,7 +128,9 @@ static unsigned choose_bulk(struct trl_tcp_link *link)
 static unsigned choose_socket(struct trl_tcp_link *link, const struct trl_work *work)
 {
     const struct trl_tcp_lane *near = link->lanes[TRL_TCP_NEAR];
-    if (work->bytes <= NEAR_WORK_MAX && near->load < NEAR_LOAD_MAX)
+    /* Small work costs less to copy than to hand to a worker and back. */
+    if (work->bytes <= (uint64_t)link->base.rail->env->settings->tcp_near &&
+        near->load < NEAR_LOAD_MAX)
         return near->works < TRL_TCP_DEPTH ? TRL_TCP_NEAR : TRL_TCP_PACKETS;
     unsigned socket = choose_bulk(link);
     /* With nothing in flight, a refusal would wait for a stream that may never come. */
