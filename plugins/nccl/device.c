@@ -144,10 +144,26 @@ void device_unlock(struct device *device)
     pthread_mutex_unlock(&device->mutex);
 }
 
+/* Where NCCL's needs differ from the library's defaults. The user's variables still win. */
+static void choose_settings(char *text, size_t size)
+{
+    static const char *const settings[][2] = {
+        /* In an all-to-all, every rank of the job dials this node. */
+        {"TENSORRAIL_MAX_PEERS", "max_peers=1000000"},
+        /* NCCL stops polling whenever it waits for the GPU. */
+        {"TENSORRAIL_NAP", "nap=200us"},
+        /* One thread serves all of NCCL's comms, and must not copy its 128 KiB steps as well. */
+        {"TENSORRAIL_TCP_NEAR", "tcp_near=64K"},
+    };
+    for (size_t i = 0; i < sizeof(settings) / sizeof(*settings); i++)
+        if (!variable(settings[i][0]))
+            append(text, size, " ", settings[i][1]);
+}
+
 static nccl_result open_node(struct device *device)
 {
-    /* In an all-to-all, every rank of the job dials this node. */
-    const char *settings = variable("TENSORRAIL_MAX_PEERS") ? NULL : "max_peers=1000000";
+    char settings[128] = "";
+    choose_settings(settings, sizeof(settings));
     trl_node *node = NULL;
     int status = trl_node_open(&TRL_INIT(trl_node_opts, .listen = device->endpoint,
                                          .rails = device->rails, .settings = settings),

@@ -45,10 +45,10 @@ static bool admits_adapter(const char *selector, int port)
     return !variable_number("NCCL_IB_DISABLE", 0) && (!list || list_admits(list, name, port));
 }
 
-static bool admits_interface(const struct survey *survey, const char *name)
+static bool has_rail(const struct survey *survey, const char *name)
 {
-    for (int i = 0; i < survey->interface_count; i++)
-        if (!strcmp(survey->interfaces[i].name, name))
+    for (int i = 0; i < survey->count; i++)
+        if (!strcmp(survey->rails[i].rails, name))
             return true;
     return false;
 }
@@ -64,8 +64,8 @@ static const char *objection(const struct survey *survey, const struct trl_rail_
     if ((after(name, "verbs:") && !admits_adapter(after(name, "verbs:"), port_of(name))) ||
         (after(name, "ofi:verbs") && !admits_adapter(last + 1, -1)))
         return "NCCL_IB_HCA or NCCL_IB_DISABLE rules it out";
-    if (after(name, "ofi:tcp") && !admits_interface(survey, last + 1))
-        return "NCCL_SOCKET_IFNAME does not choose it";
+    if (has_rail(survey, name))
+        return "it is named twice";
     if (survey->count && !same_kind(survey->rails[0].rails, name))
         return "a better kind of rail is in use";
     return NULL;
@@ -102,9 +102,10 @@ static void take_rail(struct survey *survey, const struct trl_rail_info *rail, i
 
     /* Over TCP, peers first dial the interface that carries the payload. */
     struct interface own[TRL_RAILS_MAX];
-    char exactly[sizeof(device->name) + 1];
-    snprintf(exactly, sizeof(exactly), "=%s", device->name);
-    bool has_own = after(rail->name, "tcp:") && find_interfaces(exactly, own);
+    char exactly[RAIL_NAME_MAX + 1];
+    snprintf(exactly, sizeof(exactly), "=%s", strrchr(rail->name, ':') + 1);
+    bool over_tcp = after(rail->name, "tcp:") || after(rail->name, "ofi:tcp:");
+    bool has_own = over_tcp && find_interfaces(exactly, own);
     memcpy(device->endpoint, (has_own ? own : survey->interfaces)->endpoint, ENDPOINT_MAX);
 }
 
@@ -157,7 +158,8 @@ static void probe_gpudirect(struct survey *survey, trl_node *node)
 static nccl_result survey_rails(struct survey *survey, const char *list)
 {
     trl_node *node;
-    int status = trl_node_open(&TRL_INIT(trl_node_opts, .rails = list), &node);
+    const char *endpoint = survey->interfaces[0].endpoint;
+    int status = trl_node_open(&TRL_INIT(trl_node_opts, .listen = endpoint, .rails = list), &node);
     if (status)
         return fail_call(status, "cannot open the rails");
     survey->count = 0;
@@ -180,14 +182,17 @@ static nccl_result survey_rails(struct survey *survey, const char *list)
                                 list);
 }
 
-/* Plain "tcp" stands for the interfaces that NCCL would use. */
-static nccl_result survey_interfaces(struct survey *survey)
+/* A TCP rail that names no interface stands for all that NCCL would use. */
+static nccl_result survey_interfaces(struct survey *survey, const char *given)
 {
+    bool loose_ofi = after(survey->rails[0].rails, "ofi:tcp:") && !strstr(given, "ofi:tcp:");
     char list[RAIL_LIST_MAX];
     size_t used = 0;
+    if (!loose_ofi && !has_rail(survey, "tcp"))
+        return NCCL_OK;
     for (int i = 0; i < survey->interface_count; i++)
-        used += (size_t)snprintf(list + used, sizeof(list) - used, "%stcp:%s", i ? "," : "",
-                                 survey->interfaces[i].name);
+        used += (size_t)snprintf(list + used, sizeof(list) - used, "%s%stcp:%s", i ? "," : "",
+                                 loose_ofi ? "ofi:" : "", survey->interfaces[i].name);
     return survey_rails(survey, list);
 }
 
@@ -242,31 +247,24 @@ static nccl_result add_groups(const struct survey *survey)
     return result;
 }
 
-static bool has_plain_tcp(const struct survey *survey)
-{
-    for (int i = 0; i < survey->count; i++)
-        if (!strcmp(survey->rails[i].rails, "tcp"))
-            return true;
-    return false;
-}
-
 nccl_result discover(void)
 {
     const char *rails = variable("TENSORRAIL_RAILS"), *names = variable("NCCL_SOCKET_IFNAME");
     struct survey *survey = calloc(1, sizeof(*survey));
     if (!survey)
         return fail_memory();
+    rails = rails ? rails : "auto";
     inform("version %s", trl_version());
     survey->interface_count = find_interfaces(names, survey->interfaces);
     nccl_result result =
         survey->interface_count
-            ? survey_rails(survey, rails ? rails : "auto")
+            ? survey_rails(survey, rails)
             : fail(NCCL_INVALID_USAGE,
                    "no running interface with an address suits NCCL_SOCKET_IFNAME=%s; "
                    "`ip address` lists them",
                    names ? names : "");
-    if (!result && has_plain_tcp(survey))
-        result = survey_interfaces(survey);
+    if (!result)
+        result = survey_interfaces(survey, rails);
     if (!result)
         result = add_groups(survey);
     free(survey);
