@@ -63,7 +63,10 @@ static void watch(struct trl_path *path, bool witness, int64_t tick)
 {
     struct trl_peer *peer = path->peer;
     int64_t limit = peer->core->settings.link_timeout;
-    if (path->answered || path->progressed)
+    /* A NIC goes on serving a dead process whose forked child still holds the device. */
+    bool lives =
+        path->progressed && (peer->control.link || witness || trl_path_has(path, TRL_RAIL_SOFT));
+    if (path->answered || lives)
         path->doubt = 0;
     else if (witness && path->pinged)
         path->doubt += tick;
