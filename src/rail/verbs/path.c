@@ -134,6 +134,16 @@ static int read_gids(struct verbs_port *port, int table_size)
                     port->name);
 }
 
+/* The width and the speed of a lane are each one bit. */
+static uint32_t speed_of(const struct ibv_port_attr *attr)
+{
+    static const uint32_t lanes[8] = {1, 4, 8, 12, 2};
+    static const uint32_t mbps[8] = {2500, 5000, 10000, 10000, 14000, 25000, 50000, 100000};
+    if (!attr->active_width || !attr->active_speed)
+        return 0;
+    return lanes[__builtin_ctz(attr->active_width)] * mbps[__builtin_ctz(attr->active_speed)];
+}
+
 int trl_verbs_refresh(struct verbs_port *port)
 {
     struct verbs_address *address = &port->address;
@@ -154,6 +164,7 @@ int trl_verbs_refresh(struct verbs_port *port)
                                  : " and its switch port (see `ibstat`)");
 
     port->message_max = attr.max_msg_sz;
+    port->rail.nic.speed_mbps = speed_of(&attr);
     address->link_layer = ethernet ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND;
     address->lid = attr.lid;
     address->sm_lid = attr.sm_lid;

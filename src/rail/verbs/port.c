@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* A port's life: what its links share, and the device's events. */
 #include <arpa/inet.h>
+#include <endian.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -166,18 +167,6 @@ static void close_port(struct trl_rail *rail)
     free(port);
 }
 
-static int numa_node_of(const struct ibv_device *device)
-{
-    char path[IBV_SYSFS_PATH_MAX + 32], text[16];
-    snprintf(path, sizeof(path), "%s/device/numa_node", device->ibdev_path);
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return -1;
-    int node = fgets(text, sizeof(text), file) ? (int)strtol(text, NULL, 10) : -1;
-    fclose(file);
-    return node;
-}
-
 static int open_device(struct verbs_port *port, struct ibv_device *device)
 {
     const struct ibv_device_attr *attr = &port->device;
@@ -201,7 +190,9 @@ static int open_device(struct verbs_port *port, struct ibv_device *device)
     port->software = attr->vendor_id == SOFT_ROCE_VENDOR;
     port->windows = port->rail.env->settings->verbs_windows && attr->max_mw &&
                     (attr->device_cap_flags & IBV_DEVICE_MEM_WINDOW);
-    port->rail.caps.numa_node = numa_node_of(device);
+    port->rail.caps.numa_node = trl_nic_locate(&port->rail.nic, "infiniband", device->name);
+    /* The ports of one device share its GUID, and a neighbouring device often has the next. */
+    port->rail.nic.guid = be64toh(attr->node_guid) ^ (uint64_t)(port->address.number - 1) << 56;
     return TRL_OK;
 }
 
