@@ -124,8 +124,8 @@ bool trl_channels_end(struct trl_peer *peer)
 bool trl_channels_unclaimed(struct trl_peer *peer)
 {
     trl_list_each (channel, &peer->channels, struct trl_channel, entry)
-        if (!channel->open && channel->id < TRL_CHANNEL_RESERVED &&
-            !trl_list_empty(&channel->messages))
+        if (!channel->open && !trl_list_empty(&channel->messages) &&
+            (channel->id < TRL_CHANNEL_RESERVED || !trl_list_empty(&channel->stalled)))
             return true;
     return false;
 }

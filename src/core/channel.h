@@ -51,7 +51,8 @@ void trl_channel_stall(struct trl_channel *channel);
 void trl_channels_pump(struct trl_peer *peer);
 /* The peer has ended. Returns trl_channels_unclaimed. */
 bool trl_channels_end(struct trl_peer *peer);
-/* Whether messages wait on a channel that the user has yet to open. */
+/* Whether messages wait on a channel that the user, or a service that is due to, has yet to open.
+ */
 bool trl_channels_unclaimed(struct trl_peer *peer);
 void trl_channels_free(struct trl_peer *peer);
 /* Checks a message's buffer, and makes its op. */
