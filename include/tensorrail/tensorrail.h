@@ -7,8 +7,9 @@
  *    leaves the cause and the cure in trl_last_error().
  *  - Any thread may call any function at any time, until the handle is released.
  *  - Each handle is released once, before or after its node is closed. Releasing NULL is a no-op.
- *  - A struct that begins with struct_size only grows at its end, and zero means the default.
- *    Build one with TRL_INIT. An options pointer may be NULL.
+ *  - A struct that begins with struct_size only grows at its end. Build one with TRL_INIT, also
+ *    one that is to be filled. Its other fields default to zero. An options pointer may be NULL.
+ *  - No function may be interrupted by pthread_cancel.
  *  - Times are in nanoseconds. A wait takes 0 (only poll), a duration, or TRL_FOREVER.
  */
 #ifndef TENSORRAIL_TENSORRAIL_H
@@ -97,7 +98,8 @@ enum trl_log_level {
 typedef void trl_log_fn(void *user, int level, const char *line);
 
 /* Sends the process's log lines up to `level` to `fn`, on any thread, with no lock held.
- * NULL restores the default: silence, or stderr when TENSORRAIL_LOG names a level. */
+ * NULL restores the default: silence, or stderr when TENSORRAIL_LOG names a level. Unless a sink
+ * calls it, it returns once no thread is in an earlier sink. */
 TRL_API void trl_set_log(trl_log_fn *fn, void *user, int level);
 
 /* ---- Nodes ---------------------------------------------------------------------------------- */

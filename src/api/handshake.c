@@ -16,6 +16,8 @@
 
 #define CALLERS_MAX 512
 #define CALLER_TIMEOUT (10 * TRL_SEC)
+/* Then a host name's next address gets a try. */
+#define ADDRESS_TIMEOUT (2 * TRL_SEC)
 #define REDIAL_EVERY (250 * TRL_MSEC)
 #define REDIAL_TIMEOUT (2 * TRL_SEC)
 
@@ -359,6 +361,16 @@ static void dial_ready(struct trl_watch *watch, uint32_t events)
         give_up(peer, status);
 }
 
+static void address_timed_out(struct trl_timer *timer)
+{
+    struct trl_handshake *shake = trl_container(timer, struct trl_handshake, timer);
+    struct trl_peer *peer = shake->peer;
+    if (shake->stage != DIALLING)
+        return;
+    discard(shake, true);
+    give_up(peer, trl_fail(TRL_ECONNECT, "it does not answer"));
+}
+
 void trl_handshake_dial(struct trl_peer *peer)
 {
     struct trl_line *line = peer->shell;
@@ -366,10 +378,15 @@ void trl_handshake_dial(struct trl_peer *peer)
     int fd = trl_net_dial(&line->endpoints[line->endpoint_at], NULL);
     int status =
         fd < 0 ? fd : create(trl_node_of(peer->core), fd, EPOLLOUT, dial_ready, &line->attempt);
-    if (status)
+    if (status) {
         give_up(peer, status);
-    else
-        line->attempt->peer = peer;
+        return;
+    }
+    line->attempt->peer = peer;
+    line->attempt->timer.fire = address_timed_out;
+    if (!peer->control.proven && line->endpoint_at + 1 < line->endpoint_count)
+        trl_timer_set(&peer->core->timers, &line->attempt->timer,
+                      peer->core->now + ADDRESS_TIMEOUT);
 }
 
 void trl_handshake_redial(struct trl_peer *peer)

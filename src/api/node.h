@@ -52,7 +52,7 @@ struct trl_node {
     bool started, parked, thread_running;
     pthread_mutex_t turnstile;
     bool halted; /* the stop is complete */
-    struct trl_bell halting;
+    struct trl_bell halting, pumped;
     pthread_cond_t changed;
 
     struct trl_loop loop;

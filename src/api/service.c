@@ -69,7 +69,7 @@ static void pump(struct trl_node *node, struct trl_service *service)
     service->pumping = false;
     node->core.due |= has_events(service);
     if (service->detached)
-        pthread_cond_broadcast(&node->changed);
+        trl_bell_ring(&node->pumped);
 }
 
 void trl_services_pump(struct trl_node *node)
@@ -114,7 +114,7 @@ void trl_service_close(struct trl_service *service)
     struct trl_node *node = enter(service->core);
     service->detached = true;
     while (service->pumping)
-        trl_cond_wait(node, &node->changed, TRL_NEVER);
+        trl_bell_wait(node, &node->pumped, TRL_NEVER);
     trl_service_free(service);
     trl_leave_released(node);
 }
@@ -153,7 +153,7 @@ int trl_service_channel(struct trl_service *service, uint64_t peer_id, trl_chann
 void trl_service_hang_up(trl_channel *channel)
 {
     struct trl_node *node = enter(channel->peer->core);
-    trl_services_hang_up(channel);
+    trl_channel_drop(channel);
     trl_leave_released(node);
 }
 

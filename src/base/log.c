@@ -25,6 +25,10 @@ static trl_log_fn *sink;
 static void *sink_user;
 static struct line backlog[BACKLOG];
 static unsigned taken, queued, dropped;
+/* Calls of a sink that are running: of the present one, and of those that it has replaced. */
+static unsigned calls, stale_calls, era;
+static pthread_cond_t returned = PTHREAD_COND_INITIALIZER;
+static _Thread_local unsigned own_calls;
 
 atomic_bool trl_log_pending;
 _Thread_local unsigned trl_log_holds;
@@ -43,6 +47,8 @@ static void unlock(void)
 static void unlock_in_child(void)
 {
     taken = queued;
+    calls = stale_calls = own_calls = 0;
+    returned = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
     unlock();
 }
 
@@ -75,6 +81,11 @@ void trl_set_log(trl_log_fn *fn, void *user, int level)
     sink_user = user;
     threshold = fn ? (int)trl_min(level < 0 ? 0 : (unsigned)level, TRL_LOG_DEBUG) : -1;
     taken = queued;
+    era++;
+    stale_calls += calls;
+    calls = 0;
+    while (stale_calls && !own_calls)
+        pthread_cond_wait(&returned, &mutex);
     pthread_mutex_unlock(&mutex);
 }
 
@@ -130,9 +141,19 @@ void trl_log_deliver(void)
     while (take(&line)) {
         trl_log_fn *fn = sink ? sink : print;
         void *user = sink_user;
+        unsigned began = era;
+        calls++;
+        own_calls++;
         pthread_mutex_unlock(&mutex);
         fn(user, line.level, line.text);
         pthread_mutex_lock(&mutex);
+        if (!own_calls)
+            continue; /* the sink forked, and this is the child */
+        own_calls--;
+        if (began == era)
+            calls--;
+        else if (!--stale_calls)
+            pthread_cond_broadcast(&returned);
     }
     pthread_mutex_unlock(&mutex);
     trl_error_set("%s", error);

@@ -62,6 +62,8 @@ static void drop_messages(struct trl_channel *channel, bool eager_too)
 static void destroy(struct trl_channel *channel)
 {
     drop_messages(channel, true);
+    trl_tag_index_drop(&channel->recv_index);
+    trl_tag_index_drop(&channel->message_index);
     trl_credit_flush(channel);
     trl_map_remove(&channel->peer->channel_ids, channel->id);
     trl_list_remove(&channel->entry);
@@ -114,11 +116,10 @@ void trl_channels_pump(struct trl_peer *peer)
         pump(channel);
 }
 
-bool trl_channels_end(struct trl_peer *peer)
+void trl_channels_end(struct trl_peer *peer)
 {
     trl_list_each (channel, &peer->channels, struct trl_channel, entry)
         drop_messages(channel, false);
-    return trl_channels_unclaimed(peer);
 }
 
 bool trl_channels_unclaimed(struct trl_peer *peer)

@@ -15,6 +15,11 @@
 #define TRL_CHANNEL_RESERVED (UINT64_C(1) << 63)
 #define TRL_CHANNEL_NOTES UINT64_MAX
 
+struct trl_tag_index {
+    struct trl_list *buckets; /* and one more, for TRL_ANY_TAG; NULL while there is no index */
+    size_t size, added;
+};
+
 /* It exists while it is open, or holds messages. */
 struct trl_channel {
     struct trl_peer *peer;
@@ -25,12 +30,13 @@ struct trl_channel {
     struct trl_list sends;       /* that have not started */
     struct trl_list gated_recvs; /* behind one that waits for a stream */
     struct trl_list recvs, messages;
+    struct trl_tag_index recv_index, message_index;
     uint64_t last_recv, last_served; /* the newest receive, and the newest that got a message */
     uint64_t credit_used, credit_owed;
 };
 
 struct trl_message {
-    struct trl_list entry;
+    struct trl_list entry, tag_entry;
     uint64_t channel, tag, size;
     struct trl_port *port; /* that an eager message came through */
     uint64_t send;         /* 0 for an eager message */
@@ -49,8 +55,8 @@ void trl_channel_drop(struct trl_channel *channel);
 void trl_channel_review(struct trl_channel *channel);
 void trl_channel_stall(struct trl_channel *channel);
 void trl_channels_pump(struct trl_peer *peer);
-/* The peer has ended. Returns trl_channels_unclaimed. */
-bool trl_channels_end(struct trl_peer *peer);
+/* The peer has ended. */
+void trl_channels_end(struct trl_peer *peer);
 /* Whether messages wait on a channel that the user, or a service that is due to, has yet to open.
  */
 bool trl_channels_unclaimed(struct trl_peer *peer);
@@ -78,6 +84,13 @@ bool trl_send_start(struct trl_op *op);
 void trl_send_ending(struct trl_op *op);
 void trl_sends_confirm(struct trl_peer *peer);
 void trl_on_advert(struct trl_peer *peer, const struct trl_wire_advert *advert);
+
+/* match.c */
+struct trl_op *trl_match_recv(struct trl_channel *channel, uint64_t tag);
+struct trl_message *trl_match_message(struct trl_channel *channel, uint64_t tag);
+/* For an item that has joined the end of its list, if the index has buckets. */
+void trl_tag_index_add(struct trl_tag_index *index, struct trl_list *entry, uint64_t tag);
+void trl_tag_index_drop(struct trl_tag_index *index);
 
 /* recv.c */
 int trl_recv_post(struct trl_channel *channel, uint64_t tag, struct trl_region *region, void *data,

@@ -45,10 +45,12 @@ void trl_health_arm(struct trl_peer *peer)
 }
 
 /* A link whose pings are answered can still have a bulk stream that has died. Each time that the
- * link was merely slow, it gets twice as long. */
+ * link was merely slow, it gets twice as long, until it proves fast again. */
 static void watch_work(struct trl_path *path, int64_t tick)
 {
     int64_t limit = PATIENCE * path->peer->core->settings.link_timeout;
+    if (path->progressed && path->stuck < limit)
+        path->stuck_count = 0;
     if (path->progressed || !path->posted_count || trl_path_has(path, TRL_RAIL_PULL_ONLY))
         path->stuck = 0;
     else if (path->answered)

@@ -60,7 +60,7 @@ struct trl_op {
     uint32_t notify_size;
     uint64_t touched;      /* writes that may have reached the peer */
     struct trl_list entry; /* in whichever queue it waits */
-    struct trl_list peer_entry, region_entry, gate_entry;
+    struct trl_list peer_entry, region_entry, gate_entry, tag_entry;
     struct trl_timer timer;
     int64_t deadline;
     struct trl_queue *queue;

@@ -5,11 +5,6 @@
 
 #include "core/service.h"
 
-static bool matches(const struct trl_op *op, uint64_t tag)
-{
-    return op->tag == tag || op->tag == TRL_ANY_TAG;
-}
-
 static void refuse_as_too_big(struct trl_op *op, uint64_t tag, uint64_t size)
 {
     op->tag = tag;
@@ -23,9 +18,7 @@ static void refuse_as_too_big(struct trl_op *op, uint64_t tag, uint64_t size)
 /* The oldest receive that takes the message. */
 static struct trl_op *find_recv(struct trl_channel *channel, uint64_t tag, uint64_t size)
 {
-    trl_list_each (op, &channel->recvs, struct trl_op, entry) {
-        if (!matches(op, tag))
-            continue;
+    for (struct trl_op *op; (op = trl_match_recv(channel, tag));) {
         if (trl_likely(size <= op->view.size))
             return op;
         refuse_as_too_big(op, tag, size);
@@ -74,7 +67,9 @@ static bool advertise(struct trl_op *op, struct trl_message *message)
     op->match = message;
     message->counting = !message->checked && !peer->checksum;
     trl_list_remove(&message->entry);
+    trl_list_remove(&message->tag_entry);
     trl_list_remove(&op->entry);
+    trl_list_remove(&op->tag_entry);
     send_advert(peer, message->send, message->advert);
     for (uint64_t left = peer->active; left; left &= left - 1)
         if (!trl_path_has(trl_first_path(peer, left), TRL_RAIL_PULL_ONLY))
@@ -86,6 +81,7 @@ static void free_message(struct trl_channel *channel, struct trl_message *messag
 {
     struct trl_peer *peer = channel->peer;
     trl_list_remove(&message->entry);
+    trl_list_remove(&message->tag_entry);
     if (message->send)
         trl_map_remove(&peer->announced, message->send);
     trl_credit_return(channel, message->send ? 0 : message->size);
@@ -109,18 +105,10 @@ static void unmatch(struct trl_op *op, bool idle)
     free_message(op->channel, message);
 }
 
-static struct trl_message *find_message(const struct trl_op *op)
-{
-    trl_list_each (message, &op->channel->messages, struct trl_message, entry)
-        if (matches(op, message->tag))
-            return message;
-    return NULL;
-}
-
 void trl_recv_start(struct trl_op *op)
 {
     struct trl_channel *channel = op->channel;
-    struct trl_message *message = find_message(op);
+    struct trl_message *message = trl_match_message(channel, op->tag);
     trl_list_remove(&op->entry);
     if (!message) {
         /* A receive whose message was withdrawn goes back to its old place. */
@@ -129,6 +117,10 @@ void trl_recv_start(struct trl_op *op)
                trl_container(before, struct trl_op, entry)->serial > op->serial)
             before = before->prev;
         trl_list_prepend(before, &op->entry);
+        if (trl_unlikely(op->entry.next != &channel->recvs))
+            trl_tag_index_drop(&channel->recv_index);
+        else if (trl_unlikely(channel->recv_index.buckets))
+            trl_tag_index_add(&channel->recv_index, &op->tag_entry, op->tag);
     } else if (message->size > op->view.size) {
         refuse_as_too_big(op, message->tag, message->size);
     } else if (message->send) {
@@ -148,7 +140,9 @@ int trl_recv_post(struct trl_channel *channel, uint64_t tag, struct trl_region *
         return status;
     op->tag = tag;
     op->serial = ++channel->last_recv;
-    if (trl_unlikely(peer->status || peer->leaving) && (op->mark || !find_message(op))) {
+    trl_list_init(&op->tag_entry);
+    if (trl_unlikely(peer->status || peer->leaving) &&
+        (op->mark || !trl_match_message(channel, tag))) {
         trl_op_scrap(op);
         return trl_peer_check(peer);
     }
@@ -164,6 +158,7 @@ int trl_recv_post(struct trl_channel *channel, uint64_t tag, struct trl_region *
 
 void trl_recv_ending(struct trl_op *op)
 {
+    trl_list_remove(&op->tag_entry);
     if (!op->match)
         return;
     op->tag = op->match->tag;
@@ -221,6 +216,9 @@ static struct trl_message *keep(struct trl_channel *channel, uint64_t tag, uint6
     *message = (struct trl_message){
         .channel = channel->id, .tag = tag, .size = size, .port = peer->rx.path->port};
     trl_list_append(&channel->messages, &message->entry);
+    trl_list_init(&message->tag_entry);
+    if (trl_unlikely(channel->message_index.buckets))
+        trl_tag_index_add(&channel->message_index, &message->tag_entry, tag);
     if (trl_unlikely(channel->id >= TRL_CHANNEL_RESERVED))
         trl_services_call(channel);
     return message;

@@ -55,19 +55,6 @@ void trl_services_call(struct trl_channel *channel)
     }
 }
 
-void trl_services_hang_up(struct trl_channel *channel)
-{
-    struct trl_peer *peer = channel->peer;
-    peer->refs++;
-    trl_channel_drop(channel);
-    if (peer->state == TRL_PEER_ENDED && !trl_list_empty(&peer->arrival) &&
-        !trl_channels_end(peer)) {
-        trl_inbox_take(peer->core, &peer->core->arrivals, &peer->arrival);
-        peer->refs--;
-    }
-    trl_peer_unref(peer);
-}
-
 void trl_services_stop(struct trl_core *core)
 {
     trl_list_each (service, &core->services, struct trl_service, entry)

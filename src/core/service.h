@@ -22,7 +22,5 @@ int trl_service_new(struct trl_core *core, uint64_t channel_id, struct trl_servi
 void trl_service_free(struct trl_service *service);
 /* A message waits on a reserved channel. */
 void trl_services_call(struct trl_channel *channel);
-/* Closes a service's channel. A peer that has left, and was kept only for this, is forgotten. */
-void trl_services_hang_up(struct trl_channel *channel);
 void trl_services_stop(struct trl_core *core);
 void trl_task_signal(struct trl_op *task);

@@ -19,6 +19,7 @@
     X(hwloc_topology_set_xml)                                                                      \
     X(hwloc_topology_set_flags)                                                                    \
     X(hwloc_topology_set_io_types_filter)                                                          \
+    X(hwloc_topology_set_type_filter)                                                              \
     X(hwloc_topology_load)                                                                         \
     X(hwloc_topology_destroy)                                                                      \
     X(hwloc_get_obj_by_depth)                                                                      \
@@ -125,6 +126,8 @@ static int read_machine(struct trl_topology *topology, const char *xml_file)
     /* A container's cpuset hides packages, but their NICs and GPUs are still there. */
     lib.hwloc_topology_set_flags(machine, HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED);
     lib.hwloc_topology_set_io_types_filter(machine, HWLOC_TYPE_FILTER_KEEP_ALL);
+    /* Looking for these would start the CUDA, OpenCL and GL drivers. */
+    lib.hwloc_topology_set_type_filter(machine, HWLOC_OBJ_OS_DEVICE, HWLOC_TYPE_FILTER_KEEP_NONE);
     int status = TRL_OK;
     if (xml_file &&
         (lib.hwloc_topology_set_xml(machine, xml_file) || lib.hwloc_topology_load(machine)))

@@ -137,6 +137,43 @@ CASE(message_tags)
         match_tags(s, channel, i / 2 ? LARGE : SMALL, i % 2);
 }
 
+/* Lists this long are searched through an index, which must keep their order. */
+CASE(message_tags_in_reverse_order)
+{
+    enum {
+        TAGS = 300,
+        TOTAL = 2 * TAGS
+    };
+    trl_channel *channel = channel_new(s, 1);
+    uint64_t *numbers = scratch(TOTAL * sizeof(*numbers));
+    trl_op **ops = (trl_op **)scratch(TOTAL * sizeof(trl_op *));
+    for (int receiver_first = 0; receiver_first < 2; receiver_first++) {
+        if (s->client == receiver_first)
+            meet();
+        for (uint64_t i = 0; i < TOTAL; i++) {
+            struct trl_op_opts confirm = TRL_INIT(trl_op_opts, .flags = TRL_OP_CONFIRM);
+            /* The wildcard is older than the second receive of each tag. */
+            uint64_t tag = i == TAGS ? TRL_ANY_TAG : TAGS - 1 - i % TAGS;
+            numbers[i] = i;
+            if (s->client)
+                expect_ok(trl_send(channel, i % TAGS, NULL, &numbers[i], 8, &confirm, &ops[i]));
+            else
+                expect_ok(trl_recv(channel, tag == 0 && i > TAGS ? TAGS - 1 : tag, NULL,
+                                   &numbers[i], 8, NULL, &ops[i]));
+        }
+        if (!s->client && receiver_first)
+            meet();
+        for (uint64_t i = 0; i < TOTAL; i++)
+            expect_ok(trl_op_finish(ops[i], NULL));
+        if (s->client && !receiver_first)
+            meet();
+        for (uint64_t i = 0; !s->client && i < TOTAL; i++) {
+            uint64_t reversed = i / TAGS * TAGS + TAGS - 1 - i % TAGS;
+            expect_eq(numbers[i], i == TAGS || i == TOTAL - 1 ? i : reversed);
+        }
+    }
+}
+
 CASE(message_too_big_stays)
 {
     trl_channel *channel = channel_new(s, 1);
