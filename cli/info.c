@@ -65,7 +65,7 @@ static void take_survey(trl_node *node, struct survey *survey)
 static struct trl_device_info describe_gpu(int index)
 {
     struct trl_device_info gpu = {.struct_size = sizeof(gpu)};
-    if (trl_device_info(index, &gpu)) {
+    if (trl_device_describe(index, &gpu)) {
         snprintf(gpu.device, sizeof(gpu.device), "cuda:%d", index);
         snprintf(gpu.detail, sizeof(gpu.detail), "%s", trl_last_error());
     }

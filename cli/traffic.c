@@ -36,13 +36,13 @@ const char *trl_traffic_obstacle(trl_region *region)
 {
     static struct trl_region_info info;
     info = (struct trl_region_info){.struct_size = sizeof(info)};
-    return region && !trl_region_info(region, &info) ? info.reason : "";
+    return region && !trl_region_describe(region, &info) ? info.reason : "";
 }
 
 json_t *trl_traffic_describe(trl_region *region)
 {
     struct trl_region_info info = {.struct_size = sizeof(info)};
-    trl_region_info(region, &info);
+    trl_region_describe(region, &info);
     return json_pack("{s:s, s:o}", "device", info.device, "staging", trl_json_text(info.reason));
 }
 

@@ -79,9 +79,9 @@ static int write_tensor(int pipe_fd)
     check(trl_connect(node, invitation.address, 10 * TRL_SEC, &peer));
     check(trl_region_register(node, tensor, BYTES, NULL, &region));
 
-    struct trl_transfer transfer =
-        TRL_INIT(trl_transfer, .region = region, .ticket = invitation.ticket,
-                 .ticket_size = invitation.ticket_size, .notify = "layer0", .notify_size = 6);
+    struct trl_transfer transfer = TRL_INIT(
+        trl_transfer, .flags = TRL_TRANSFER_WHOLE, .region = region, .ticket = invitation.ticket,
+        .ticket_size = invitation.ticket_size, .notify = "layer0", .notify_size = 6);
     check(trl_write(peer, &transfer, NULL, &op));
     check(trl_op_finish(op, NULL));
 

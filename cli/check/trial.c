@@ -130,11 +130,11 @@ int trl_trial_post(struct trl_trial *trial, const struct trl_move *move, trl_op 
 {
     const struct trl_site *site = trial->site;
     const struct trl_ticket *ticket = move->loan ? &move->loan->ticket : &trial->loan.ticket;
-    struct trl_transfer transfer =
-        TRL_INIT(trl_transfer, .region = site->region, .ticket = ticket->bytes,
-                 .ticket_size = ticket->size, .blocks = move->plan ? NULL : move->blocks,
-                 .block_count = move->plan ? 0 : move->count, .plan = move->plan,
-                 .notify = move->notify, .notify_size = move->notify ? sizeof(*move->notify) : 0);
+    struct trl_transfer transfer = TRL_INIT(
+        trl_transfer, .flags = TRL_TRANSFER_WHOLE, .region = site->region, .ticket = ticket->bytes,
+        .ticket_size = ticket->size, .blocks = move->plan ? NULL : move->blocks,
+        .block_count = move->plan ? 0 : move->count, .plan = move->plan, .notify = move->notify,
+        .notify_size = move->notify ? sizeof(*move->notify) : 0);
     struct trl_op_opts opts =
         TRL_INIT(trl_op_opts, .flags = move->flags,
                  .timeout_ns = move->timeout_ns ? move->timeout_ns : site->patience_ns);

@@ -225,7 +225,7 @@ struct trl_region_info {
     char device[32];
     char reason[256]; /* why another usable rail does not */
 };
-TRL_API int trl_region_info(trl_region *region, struct trl_region_info *info);
+TRL_API int trl_region_describe(trl_region *region, struct trl_region_info *info);
 
 /* Hooks for an allocator: call the first for each arena that it gets from the system, and the
  * second before it gives one back. That ends every grant and op on regions inside the arena;
@@ -245,7 +245,7 @@ struct trl_device_info {
 };
 /* The number of GPUs, or an error that says why there is none. Loads the driver. */
 TRL_API int trl_device_count(void);
-TRL_API int trl_device_info(int index, struct trl_device_info *info);
+TRL_API int trl_device_describe(int index, struct trl_device_info *info);
 
 /* ---- Grants --------------------------------------------------------------------------------- */
 
@@ -276,7 +276,8 @@ struct trl_ticket_info {
     uint32_t access;
     uint64_t size;
 };
-TRL_API int trl_ticket_info(const void *ticket, size_t ticket_size, struct trl_ticket_info *info);
+TRL_API int trl_ticket_describe(const void *ticket, size_t ticket_size,
+                                struct trl_ticket_info *info);
 
 /* ---- Ops ------------------------------------------------------------------------------------ */
 
@@ -354,10 +355,15 @@ struct trl_block {
 TRL_API int trl_plan_create(const struct trl_block *blocks, size_t count, trl_plan **plan);
 TRL_API void trl_plan_release(trl_plan *plan);
 
-/* With neither `blocks` nor `plan`, the whole source moves to the start of the destination. */
+enum trl_transfer_flags {
+    /* With neither `blocks` nor `plan`, move the whole source to the start of the destination.
+     * Without this flag that is an error, so an empty list never moves everything. */
+    TRL_TRANSFER_WHOLE = 1U << 0,
+};
+
 struct trl_transfer {
     uint32_t struct_size;
-    uint32_t flags; /* none yet */
+    uint32_t flags;
     trl_region *region;
     const void *ticket;
     size_t ticket_size;

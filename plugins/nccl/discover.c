@@ -138,7 +138,7 @@ static void probe_gpudirect(struct survey *survey, trl_node *node)
         return;
     }
     if (trl_region_alloc(node, 1, &TRL_INIT(trl_region_opts, .device = gpu), &region) ||
-        trl_region_info(region, &info))
+        trl_region_describe(region, &info))
         snprintf(info.reason, sizeof(info.reason), "%s", trl_last_error());
     trl_region_release(region);
 

@@ -40,7 +40,7 @@ void trl_grant_revoke(trl_grant *grant)
     trl_leave_released(node);
 }
 
-int trl_ticket_info(const void *bytes, size_t size, struct trl_ticket_info *out)
+int trl_ticket_describe(const void *bytes, size_t size, struct trl_ticket_info *out)
 {
     struct trl_ticket ticket;
     int status = trl_export_check(out, "trl_ticket_info");

@@ -218,7 +218,7 @@ int trl_region_load(trl_region *region, uint64_t offset, void *to, uint64_t size
     return copy(region, offset, to, size, false);
 }
 
-int trl_region_info(trl_region *region, struct trl_region_info *out)
+int trl_region_describe(trl_region *region, struct trl_region_info *out)
 {
     int status = region ? trl_export_check(out, "trl_region_info") : trl_fail_null("the region");
     if (status)
@@ -271,7 +271,7 @@ int trl_device_count(void)
     return count;
 }
 
-int trl_device_info(int index, struct trl_device_info *out)
+int trl_device_describe(int index, struct trl_device_info *out)
 {
     struct trl_device_info info = {.struct_size = sizeof(info)};
     int status = trl_export_check(out, "trl_device_info");

@@ -99,7 +99,7 @@ const char *trl_op_staging(const struct trl_op *op, const struct trl_path *path)
     if (!trl_view_is_direct(&op->view, path->port))
         return arena->reason;
     if (!trl_path_has(path, TRL_RAIL_PULL_ONLY))
-        return "the rail cannot reach the peer's memory; trl_region_info there says why";
+        return "the rail cannot reach the peer's memory; trl_region_describe there says why";
     if (op->type == TRL_OP_RECV)
         return "the sender's memory is of another kind, or could not be mapped";
     if (op->remote_kind != arena->mem.device.kind)

@@ -39,6 +39,9 @@ static int take_blocks(struct trl_op *op, const struct trl_transfer *transfer, u
             trl_plan_make(&op->core->freelist, transfer->blocks, transfer->block_count, &op->plan);
         if (status)
             return status;
+    } else if (!(transfer->flags & TRL_TRANSFER_WHOLE)) {
+        return trl_fail(TRL_EINVAL, "the transfer has no blocks; give a list or a plan, or set "
+                                    "TRL_TRANSFER_WHOLE to move all of the source");
     }
     if (op->plan) {
         op->size = op->plan->bytes;
@@ -110,8 +113,10 @@ int trl_transfer_post(struct trl_peer *peer, enum trl_op_type type,
 {
     struct trl_region *region = transfer->region;
     bool moves = type != TRL_OP_NOTIFY;
-    if (trl_unlikely(transfer->flags))
-        return trl_fail(TRL_EINVAL, "unknown transfer flags %#x; leave them 0", transfer->flags);
+    if (trl_unlikely(transfer->flags & ~(uint32_t)TRL_TRANSFER_WHOLE))
+        return trl_fail(TRL_EINVAL,
+                        "unknown transfer flags %#x; the only one is TRL_TRANSFER_WHOLE",
+                        transfer->flags);
     int status = trl_peer_check(peer);
     if (!status && moves)
         status = trl_region_check(region, peer->core, type == TRL_OP_READ);

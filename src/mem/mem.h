@@ -118,7 +118,7 @@ struct trl_mem_kind {
     int (*mark_test)(struct trl_copier *copier, void *mark);
     void (*mark_free)(struct trl_copier *copier, void *mark);
 
-    /* Optional: trl_device_count and trl_device_info, the latter on a full-size struct. */
+    /* Optional: trl_device_count and trl_device_describe, the latter on a full-size struct. */
     int (*count)(void);
     int (*describe)(unsigned index, struct trl_device_info *info);
 };

@@ -99,10 +99,11 @@ CASE(devices_counted_or_explained, .start = ALONE)
     if (count <= 0)
         expect_error(trl_device_count(), TRL_ENOTSUP, "cuda");
     for (int i = 0; i < count; i++) {
-        expect_ok(trl_device_info(i, &info));
+        expect_ok(trl_device_describe(i, &info));
         expect(info.memory && *info.model && !strncmp(info.device, "cuda:", 5));
     }
-    expect(trl_device_info(count > 0 ? count : 0, &info) < 0 && trl_device_info(-1, &info) < 0);
+    expect(trl_device_describe(count > 0 ? count : 0, &info) < 0 &&
+           trl_device_describe(-1, &info) < 0);
 }
 
 CASE(memory_wrong, .start = ALONE)

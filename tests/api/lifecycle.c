@@ -237,8 +237,9 @@ CASE(handles_used_after_close, .start = ALONE)
 {
     struct handles all = one_of_each(s);
     struct ticket ticket = ticket_of(all.grant);
-    struct trl_transfer what = TRL_INIT(trl_transfer, .region = all.region, .ticket = ticket.bytes,
-                                        .ticket_size = ticket.size);
+    struct trl_transfer what =
+        TRL_INIT(trl_transfer, .flags = TRL_TRANSFER_WHOLE, .region = all.region,
+                 .ticket = ticket.bytes, .ticket_size = ticket.size);
     struct trl_result result = TRL_INIT(trl_result, .status = 0);
     trl_grant *grant = NULL;
     char text[5];

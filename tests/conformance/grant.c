@@ -34,9 +34,9 @@ CASE(grant_of_a_part)
     struct loan *rest = regrant(s, whole, TRL_INIT(trl_grant_opts, .offset = SIZE - 50));
     if (s->client) {
         struct trl_ticket_info info = TRL_INIT(trl_ticket_info, .size = 0);
-        expect_ok(trl_ticket_info(part->ticket.bytes, part->ticket.size, &info));
+        expect_ok(trl_ticket_describe(part->ticket.bytes, part->ticket.size, &info));
         expect(info.access == ALL && info.size == size);
-        expect_ok(trl_ticket_info(rest->ticket.bytes, rest->ticket.size, &info));
+        expect_ok(trl_ticket_describe(rest->ticket.bytes, rest->ticket.size, &info));
         expect(info.access == TRL_READ && info.size == 50);
 
         struct trl_transfer all_of_it = transfer_of(rest, NULL, 0);
@@ -118,7 +118,7 @@ CASE(ticket_damaged)
             continue;
         note("a ticket of %zu bytes", size);
         expect_error(transfer_block(s->peer, size % 2, &cut, block), TRL_EINVAL, "ticket");
-        expect_error(trl_ticket_info(cut.ticket.bytes, size, &info), TRL_EINVAL, "ticket");
+        expect_error(trl_ticket_describe(cut.ticket.bytes, size, &info), TRL_EINVAL, "ticket");
     }
     expect_untouched(s, loan);
 }

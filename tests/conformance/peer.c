@@ -224,7 +224,7 @@ CASE(results_name_their_rails)
 static uint64_t direct_rails(struct buffer *buffer, struct trl_region_info *info)
 {
     *info = TRL_INIT(trl_region_info, .direct_rails = 0);
-    expect_ok(trl_region_info(buffer->region, info));
+    expect_ok(trl_region_describe(buffer->region, info));
     return info->direct_rails;
 }
 

@@ -31,7 +31,7 @@ CASE(region_store_and_load_keep_inside, .start = ALONE)
     struct trl_region_info info = TRL_INIT(trl_region_info, .direct_rails = 0);
     char bytes[101] = "";
     expect(trl_region_addr(buffer->region) == buffer->addr);
-    expect_ok(trl_region_info(buffer->region, &info));
+    expect_ok(trl_region_describe(buffer->region, &info));
     expect_text(info.device, s->device);
 
     fill(buffer, MARKER_SEED);

@@ -336,3 +336,14 @@ CASE(over_4_gib, .least = SCALE_HUGE, .settings = "timeout=600")
     if (!s->client)
         expect_range(buffer, far.remote, far.size, MARKER_SEED, far.local);
 }
+
+CASE(empty_list_never_moves_everything)
+{
+    struct loan *loan = loan_new(s, 4 * KIB, POOL);
+    struct trl_transfer what = transfer_of(loan, NULL, 0);
+    what.flags = 0;
+    if (s->client)
+        expect_error(post(s->peer, WRITE, &what, NULL, NULL), TRL_EINVAL, "TRL_TRANSFER_WHOLE");
+    meet();
+    expect_pattern(loan->buffer, s->client ? CLIENT_SEED : SERVER_SEED);
+}

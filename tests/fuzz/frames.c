@@ -257,9 +257,10 @@ static int post_transfer(enum trl_op_type type, struct trl_region *region, uint6
     theirs.kind = (uint8_t)((shape >> 4) % TRL_MEM_KINDS);
     theirs.view.size = 2 * PART;
     trl_ticket_write(&theirs, &ticket);
-    struct trl_transfer transfer = TRL_INIT(
-        trl_transfer, .region = region, .ticket = &ticket, .ticket_size = sizeof(ticket),
-        .blocks = blocks, .block_count = shape & 2 ? 2 : 1, .notify = shape & 4 ? "" : NULL);
+    struct trl_transfer transfer =
+        TRL_INIT(trl_transfer, .flags = TRL_TRANSFER_WHOLE, .region = region, .ticket = &ticket,
+                 .ticket_size = sizeof(ticket), .blocks = blocks, .block_count = shape & 2 ? 2 : 1,
+                 .notify = shape & 4 ? "" : NULL);
     return trl_transfer_post(peer, type, &transfer, opts, op);
 }
 

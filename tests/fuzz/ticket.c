@@ -7,7 +7,7 @@ static bool is_accepted(const void *bytes, size_t size)
 {
     struct trl_ticket_info info = TRL_INIT(trl_ticket_info, .access = UINT32_MAX);
     trl_error_set("%s", "");
-    int status = trl_ticket_info(bytes, size, &info);
+    int status = trl_ticket_describe(bytes, size, &info);
     require(!status || (status == TRL_EINVAL && *trl_last_error() && info.access == UINT32_MAX),
             "a refusal gives its reason, and leaves the output alone");
     return !status;

@@ -10,7 +10,7 @@
 static void expect_device(const struct buffer *buffer, const char *device)
 {
     struct trl_region_info info = TRL_INIT(trl_region_info, .reserved = 0);
-    expect_ok(trl_region_info(buffer->region, &info));
+    expect_ok(trl_region_describe(buffer->region, &info));
     expect_text(info.device, device);
 }
 

@@ -53,8 +53,9 @@ struct loan *loan_new(struct side *s, uint64_t size, enum memory memory)
 struct trl_transfer transfer_of(const struct loan *loan, const struct trl_block *blocks,
                                 size_t count)
 {
-    return TRL_INIT(trl_transfer, .region = loan->buffer->region, .ticket = loan->ticket.bytes,
-                    .ticket_size = loan->ticket.size, .blocks = blocks, .block_count = count);
+    return TRL_INIT(trl_transfer, .flags = TRL_TRANSFER_WHOLE, .region = loan->buffer->region,
+                    .ticket = loan->ticket.bytes, .ticket_size = loan->ticket.size,
+                    .blocks = blocks, .block_count = count);
 }
 
 int post(trl_peer *peer, enum direction way, const struct trl_transfer *transfer,

@@ -185,8 +185,8 @@ void post_transfer(struct end *end, enum trl_op_type type, bool sure)
         return;
     }
     struct trl_transfer transfer =
-        TRL_INIT(trl_transfer, .region = local->region->handle, .ticket = &op->grant->ticket,
-                 .ticket_size = sizeof(op->grant->ticket));
+        TRL_INIT(trl_transfer, .flags = TRL_TRANSFER_WHOLE, .region = local->region->handle,
+                 .ticket = &op->grant->ticket, .ticket_size = sizeof(op->grant->ticket));
     struct trl_op_opts opts = any_options(op, sure);
     describe(op, remote, &transfer);
     if (!op->grant->ended)
