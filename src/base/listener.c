@@ -28,6 +28,7 @@ struct caller {
 
 struct trl_listener {
     struct trl_loop *loop;
+    struct trl_endpoint address;
     struct trl_watch port, timer;
     struct trl_list callers; /* oldest first */
     unsigned caller_count;
@@ -173,6 +174,7 @@ int trl_listener_open(struct trl_loop *loop, struct trl_endpoint *endpoint,
                                         : trl_loop_add(loop, &listener->timer, EPOLLIN);
     if (!status) {
         int fd = listener->port.fd = trl_net_listen(endpoint);
+        listener->address = *endpoint;
         status = fd < 0 ? fd : trl_loop_add(loop, &listener->port, EPOLLIN);
     }
     if (status)
@@ -180,6 +182,11 @@ int trl_listener_open(struct trl_loop *loop, struct trl_endpoint *endpoint,
     else
         *out = listener;
     return status;
+}
+
+void trl_listener_address(const struct trl_listener *listener, struct trl_endpoint *endpoint)
+{
+    *endpoint = listener->address;
 }
 
 void trl_listener_serve(struct trl_listener *listener, enum trl_purpose purpose, trl_caller_fn *fn,

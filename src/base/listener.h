@@ -34,6 +34,8 @@ typedef void trl_caller_fn(void *context, int fd, const struct trl_greeting *gre
 
 int trl_listener_open(struct trl_loop *loop, struct trl_endpoint *endpoint,
                       struct trl_listener **out);
+/* Where it is bound, which may be a wildcard. */
+void trl_listener_address(const struct trl_listener *listener, struct trl_endpoint *endpoint);
 /* NULL turns such callers away. */
 void trl_listener_serve(struct trl_listener *listener, enum trl_purpose purpose, trl_caller_fn *fn,
                         void *context);

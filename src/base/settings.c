@@ -67,6 +67,10 @@ static const struct setting table[] = {
 
     {FIELD(verbs_gid_index), &count, "-1", "-1", "255", "GID table entry; -1 finds it"},
     {FIELD(verbs_windows), &flag, "1", "0", "1", "give each grant a memory window"},
+
+    {FIELD(ofi_rdma), &count, "-1", "-1", "1", "1 is RDMA, 0 send/receive, -1 the best there is"},
+    {FIELD(ofi_endpoints), &count, "2", "1", "2", "endpoints of a link; 2 gives packets their own"},
+    {FIELD(ofi_eager), &bytes, "8K", "0", "64K", "largest message that is sent without an advert"},
 };
 
 static bool parse(const struct form *form, const char *text, int64_t *value)

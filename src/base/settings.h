@@ -28,6 +28,10 @@ struct trl_settings {
 
     int64_t verbs_gid_index;
     int64_t verbs_windows;
+
+    int64_t ofi_rdma;
+    int64_t ofi_endpoints;
+    int64_t ofi_eager;
 };
 
 int trl_settings_load(struct trl_settings *settings, const char *overrides);

@@ -1,0 +1,235 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* One domain as a rail: what it can do, where it sits, and whom it reaches. */
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/hash.h"
+#include "rail/ofi/ofi.h"
+
+_Static_assert(sizeof(struct ofi_address) <= sizeof(((struct trl_blob *)0)->bytes), "must fit");
+
+bool trl_ofi_ip_of(const struct fi_info *info, struct trl_endpoint *ip)
+{
+    uint32_t format = info->addr_format;
+    *ip = (struct trl_endpoint){0};
+    return (format == FI_SOCKADDR || format == FI_SOCKADDR_IN || format == FI_SOCKADDR_IN6) &&
+           info->src_addr && trl_endpoint_from(ip, info->src_addr);
+}
+
+static void close_rail(struct trl_rail *base)
+{
+    struct ofi_rail *rail = ofi_rail_of(base);
+    trl_ofi_loopback_close(rail);
+    if (rail->domain)
+        fi_close(&rail->domain->fid);
+    if (rail->fabric)
+        fi_close(&rail->fabric->fid);
+    if (rail->info)
+        trl_fi.freeinfo(rail->info);
+    free(rail);
+}
+
+static int shared_prefix_bits(const struct trl_endpoint *a, const struct trl_endpoint *b)
+{
+    unsigned bits = a->version == 4 ? 32 : 128;
+    while (a->version && bits && !trl_endpoint_same_subnet(a, b, bits))
+        bits--;
+    return a->version ? (int)bits : 0;
+}
+
+static int reach(struct trl_rail *base, const struct trl_route *route)
+{
+    const struct ofi_address *ours = &ofi_rail_of(base)->address;
+    struct ofi_address theirs;
+    char provider[sizeof(theirs.provider)];
+    if (route->address->size != sizeof(theirs))
+        return trl_fail(TRL_EPROTO, "the peer's ofi rail has a malformed address");
+    memcpy(&theirs, route->address->bytes, sizeof(theirs));
+    trl_text_copy(provider, sizeof(provider), theirs.provider, sizeof(theirs.provider));
+    if (strcmp(provider, ours->provider) != 0 || theirs.wire_protocol != ours->wire_protocol)
+        return trl_fail(TRL_ENOTSUP,
+                        "the peer's provider, %s, does not speak the protocol of %s here; use one "
+                        "provider and one release of libfabric",
+                        provider, ours->provider);
+    if (theirs.address_format != ours->address_format || theirs.ip.version != ours->ip.version)
+        return trl_fail(TRL_ENOTSUP, "the peer's domain has another kind of address");
+    if (theirs.rdma != ours->rdma || theirs.endpoints != ours->endpoints)
+        return trl_fail(TRL_ENOTSUP,
+                        "the peer has ofi_rdma=%u ofi_endpoints=%u, and this node ofi_rdma=%u "
+                        "ofi_endpoints=%u; make them equal",
+                        theirs.rdma, theirs.endpoints, ours->rdma, ours->endpoints);
+    if (theirs.host != ours->host)
+        return trl_fail(TRL_ENOTSUP, "one of the two domains reaches only its own host");
+    return 1 + 4 * shared_prefix_bits(&ours->ip, &theirs.ip) +
+           2 * (theirs.domain_hash == ours->domain_hash) + (theirs.ordinal == ours->ordinal);
+}
+
+/* Shared memory is one boot's. Loopback is one network namespace's too. */
+static uint64_t host_id(bool by_network)
+{
+    char boot[40] = "";
+    struct stat network = {0};
+    int fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
+    ssize_t size = fd < 0 ? 0 : read(fd, boot, sizeof(boot));
+    if (fd >= 0)
+        close(fd);
+    if (by_network)
+        stat("/proc/thread-self/ns/net", &network);
+    return trl_hash(boot, size > 0 ? (size_t)size : 0, network.st_ino) | 1;
+}
+
+static void set_address(struct ofi_rail *rail, bool rdma, unsigned ordinal)
+{
+    const struct fi_info *info = rail->info;
+    const char *domain = info->domain_attr->name;
+    struct ofi_address *address = &rail->address;
+    snprintf(address->provider, sizeof(address->provider), "%s", info->fabric_attr->prov_name);
+    address->wire_protocol = info->ep_attr->protocol;
+    address->address_format = info->addr_format;
+    address->domain_hash = (uint32_t)trl_hash(domain, strlen(domain), 0);
+    address->ordinal = (uint8_t)ordinal;
+    address->rdma = rdma;
+    address->endpoints = (uint8_t)rail->base.env->settings->ofi_endpoints;
+    bool loopback = trl_ofi_ip_of(info, &address->ip) && trl_endpoint_is_loopback(&address->ip);
+    address->host = loopback || rail->gated ? host_id(loopback) : 0;
+    rail->base.address.size = sizeof(*address);
+    memcpy(rail->base.address.bytes, address, sizeof(*address));
+}
+
+static void locate(struct ofi_rail *rail)
+{
+    static const char *const kinds[] = {"infiniband", "cxi", "net"};
+    const struct fid_nic *nic = rail->info->nic;
+    const char *name = nic && nic->device_attr && nic->device_attr->name
+                           ? nic->device_attr->name
+                           : rail->info->domain_attr->name;
+    for (size_t i = 0; i < TRL_COUNT(kinds) && !rail->base.nic.pci_path[0]; i++)
+        rail->base.caps.numa_node = trl_nic_locate(&rail->base.nic, kinds[i], name);
+    if (nic && nic->link_attr && nic->link_attr->speed)
+        rail->base.nic.speed_mbps = (uint32_t)(nic->link_attr->speed / 1000000);
+}
+
+static void set_caps(struct ofi_rail *rail)
+{
+    struct trl_rail_caps *caps = &rail->base.caps;
+    bool rdma = rail->address.rdma;
+    uint64_t piece_max = trl_min(TRL_MIB, rdma ? rail->info->ep_attr->max_msg_size : TRL_MIB);
+    caps->flags = rdma && rail->pins ? TRL_RAIL_PINS : TRL_RAIL_SOFT;
+    caps->kinds = rdma ? (1U << TRL_MEM_KINDS) - 1 : 1U << TRL_MEM_HOST;
+    caps->packet_max = OFI_PACKET_SLOT - sizeof(struct ofi_header);
+    caps->eager_max = (uint32_t)rail->base.env->settings->ofi_eager;
+    caps->host = caps->device = (struct trl_rail_pace){
+        .piece_min = trl_min(64 * TRL_KIB, piece_max),
+        .piece_max = piece_max,
+        .window = 4 * TRL_MIB,
+        .blocks = 1024,
+        .lanes = 1,
+    };
+}
+
+static void describe(struct ofi_rail *rail)
+{
+    uint32_t version = trl_fi.version();
+    snprintf(rail->base.detail, sizeof(rail->base.detail), "libfabric %u.%u, %s; %s%s%s",
+             FI_MAJOR(version), FI_MINOR(version), rail->address.provider,
+             rail->address.rdma ? "RDMA" : "send/receive",
+             rail->pins && rail->info->caps & FI_HMEM ? ", GPU memory" : "",
+             rail->wait_fds ? "" : ", polled");
+}
+
+static const struct trl_rail_ops ops = {
+    .close = close_rail,
+    .reach = reach,
+    .offer = trl_ofi_offer,
+    .answer = trl_ofi_answer,
+    .join = trl_ofi_join,
+    .disconnect = trl_ofi_disconnect,
+    .expose = trl_ofi_expose,
+    .conceal = trl_ofi_conceal,
+    .send = trl_ofi_send,
+    .post = trl_ofi_post,
+    .poll = trl_ofi_poll,
+    .arm = trl_ofi_arm,
+};
+
+static void learn_abilities(struct ofi_rail *rail, bool rdma)
+{
+    struct fi_info *info = rail->info;
+    info->tx_attr->op_flags = 0; /* each operation gives its own */
+    rail->pins = ofi_provider_pins(info);
+    rail->gated = ofi_provider_is(info, "shm");
+    rail->iov_max = (unsigned)trl_max(
+        1, trl_min(OFI_IOV_MAX, trl_min(info->tx_attr->iov_limit, info->tx_attr->rma_iov_limit)));
+    /* cxi reports the size that its sends carry, and by default refuses it on writes. */
+    rail->completion_data =
+        info->domain_attr->cq_data_size >= sizeof(uint32_t) && !ofi_provider_is(info, "cxi");
+    rail->ops = ops;
+    if (rdma) {
+        rail->ops.reg = trl_ofi_reg;
+        rail->ops.dereg = trl_ofi_dereg;
+        rail->ops.flush = rail->pins ? trl_ofi_flush : NULL;
+    }
+}
+
+/* Much that a provider cannot do shows only when an endpoint opens. */
+static int probe(struct ofi_rail *rail)
+{
+    struct ofi_site site;
+    int status = TRL_ENOTSUP;
+    for (int attempt = rail->gated; status && status != TRL_ELIMIT && attempt < 2; attempt++) {
+        rail->wait_fds = !attempt;
+        status = trl_ofi_site_open(rail, 1, &site);
+        trl_ofi_site_close(&site);
+    }
+    if (status && status != TRL_ELIMIT && !strncmp(rail->address.provider, "verbs", 5))
+        return trl_fail(status, "%s; if the device's queues are small, set FI_UNIVERSE_SIZE=16",
+                        trl_last_error());
+    return status;
+}
+
+static int start(struct ofi_rail *rail, bool rdma, unsigned ordinal)
+{
+    struct fi_info *info = rail->info;
+    if (info->ep_attr->max_msg_size < OFI_WORK_SLOT)
+        return trl_fail(TRL_ENOTSUP, "the provider's messages hold %zu bytes, and %d are needed",
+                        info->ep_attr->max_msg_size, OFI_WORK_SLOT);
+    learn_abilities(rail, rdma);
+    set_address(rail, rdma, ordinal);
+    locate(rail);
+    set_caps(rail);
+    int code = trl_fi.fabric(info->fabric_attr, &rail->fabric, NULL);
+    if (code) {
+        rail->fabric = NULL;
+        return trl_fi_fail(code, "cannot open the fabric %s", info->fabric_attr->name);
+    }
+    code = fi_domain(rail->fabric, info, &rail->domain, NULL);
+    if (code) {
+        rail->domain = NULL;
+        return trl_fi_fail(code, "cannot open the domain %s", info->domain_attr->name);
+    }
+    return probe(rail);
+}
+
+int trl_ofi_domain_open(const struct trl_rail_env *env, const struct fi_info *info, bool rdma,
+                        unsigned ordinal, struct trl_rail **out)
+{
+    struct ofi_rail *rail = calloc(1, sizeof(*rail));
+    if (!rail)
+        return trl_fail_memory();
+    rail->base.ops = &rail->ops;
+    rail->base.env = env;
+    trl_list_init(&rail->active);
+    rail->info = trl_fi.dupinfo(info);
+    int status = rail->info ? start(rail, rdma, ordinal) : trl_fail_memory();
+    if (status) {
+        close_rail(&rail->base);
+        return status;
+    }
+    describe(rail);
+    *out = &rail->base;
+    return TRL_OK;
+}

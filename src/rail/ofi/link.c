@@ -1,0 +1,208 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Opening a link, and closing it, which is the fence. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/os.h"
+#include "rail/ofi/ofi.h"
+
+/* An offer or an answer. */
+struct card {
+    uint64_t secret;
+    struct ofi_name names[OFI_ROLES];
+};
+_Static_assert(sizeof(struct card) <= sizeof(((struct trl_blob *)0)->bytes), "must fit");
+
+void trl_ofi_break(struct ofi_link *link, const char *reason)
+{
+    if (!link->failure[0])
+        trl_text_copy(link->failure, sizeof(link->failure), reason, TRL_ERROR_MAX);
+    ofi_activate(link);
+}
+
+bool trl_ofi_accepted(struct ofi_link *link, ssize_t code, const char *what)
+{
+    if (code == -FI_EAGAIN) {
+        link->refused = true;
+    } else if (trl_unlikely(code)) {
+        trl_fi_fail(code, "cannot post %s", what);
+        trl_ofi_break(link, trl_last_error());
+    }
+    return !code;
+}
+
+static void wake(struct trl_watch *watch, uint32_t events)
+{
+    struct ofi_link *link = trl_container(watch, struct ofi_link, watch);
+    (void)events;
+    link->armed = false;
+    ofi_activate(link);
+}
+
+static int open_lanes(struct ofi_link *link)
+{
+    struct ofi_rail *rail = link->rail;
+    uint32_t work_slot = rail->address.rdma ? OFI_ANNOUNCEMENT_SLOT : OFI_WORK_SLOT;
+    unsigned count = rail->address.rdma ? OFI_REPLIES : OFI_LANES;
+    uint64_t size = 2 * OFI_SLOTS * (OFI_PACKET_SLOT + (count - 1) * work_slot);
+    struct trl_mem buffers;
+    int status = trl_mem_kinds[TRL_MEM_HOST]->alloc(0, trl_round_up(size, 2 * TRL_MIB),
+                                                    rail->base.caps.numa_node, &buffers);
+    if (status)
+        return status;
+    link->buffers = buffers;
+    for (char *at = buffers.addr; !status && link->lane_count < count; at += size) {
+        unsigned id = link->lane_count++;
+        struct ofi_lane *lane = &link->lanes[id];
+        lane->link = link;
+        lane->role = id == OFI_PACKETS ? link->site.count - 1 : OFI_DATA;
+        lane->tag = (uint32_t)link->secret << 10 | id << 8;
+        lane->slot_size = id == OFI_PACKETS ? OFI_PACKET_SLOT : work_slot;
+        lane->buffers = at;
+        for (size_t i = 0; i < OFI_SLOTS; i++)
+            lane->in[i].kind = OFI_OP_RECV;
+        size = 2 * OFI_SLOTS * lane->slot_size;
+        if (ofi_needs(rail, FI_MR_LOCAL))
+            status = trl_ofi_register(rail, NULL, at, size, FI_SEND | FI_RECV,
+                                      link->site.endpoints[lane->role], &lane->mr);
+    }
+    return status;
+}
+
+static int open_link(struct ofi_rail *rail, uint64_t secret, bool dialled, struct trl_blob *blob,
+                     struct ofi_link **out)
+{
+    struct ofi_link *link = calloc(1, sizeof(*link));
+    if (!link)
+        return trl_fail_memory();
+    link->base.rail = &rail->base;
+    link->rail = rail;
+    link->secret = secret;
+    link->dialled = dialled;
+    trl_list_init(&link->active_entry);
+    trl_list_init(&link->queued);
+    trl_list_init(&link->flying);
+    trl_list_init(&link->finished);
+    trl_list_init(&link->windows);
+    for (size_t i = 0; i < OFI_RMA_DEPTH; i++) {
+        link->rma[i] = (struct ofi_op){.kind = OFI_OP_RMA, .next_free = link->free_rma};
+        link->free_rma = &link->rma[i];
+    }
+    int status = trl_ofi_gate_open(link);
+    if (!status)
+        status = trl_ofi_site_open(rail, rail->address.endpoints, &link->site);
+    if (!status)
+        status = open_lanes(link);
+    if (!status && rail->wait_fds) {
+        /* One shot, since the descriptor stays readable until the link is armed again. */
+        link->watch = (struct trl_watch){link->site.wait_fd, wake};
+        status = trl_loop_add(rail->base.env->loop, &link->watch, EPOLLIN | EPOLLONESHOT);
+        link->watched = link->armed = !status;
+    }
+    if (status) {
+        trl_ofi_disconnect(&link->base);
+        return status;
+    }
+    struct card card = {.secret = secret};
+    memcpy(card.names, link->site.names, sizeof(card.names));
+    blob->size = sizeof(card);
+    memcpy(blob->bytes, &card, sizeof(card));
+    *out = link;
+    return TRL_OK;
+}
+
+static int read_card(const struct trl_blob *blob, struct card *card)
+{
+    memcpy(card, blob->bytes, sizeof(*card));
+    return blob->size == sizeof(*card) ? TRL_OK
+                                       : trl_fail(TRL_EPROTO, "the peer's link is malformed");
+}
+
+static int connect_link(struct ofi_link *link, const struct card *card)
+{
+    int status = trl_ofi_site_connect(link->rail, &link->site, card->names);
+    if (status)
+        return status;
+    link->joined = true;
+    /* The other side takes no packet before this, so its first reply proves both endpoints. */
+    if (link->dialled)
+        trl_ofi_lane_commit(&link->lanes[OFI_REQUESTS], 0);
+    trl_ofi_push(link);
+    return TRL_OK;
+}
+
+int trl_ofi_offer(struct trl_rail *base, const struct trl_route *route, struct trl_blob *offer,
+                  struct trl_link **out)
+{
+    struct ofi_link *link = NULL;
+    uint64_t secret;
+    (void)route;
+    int status = trl_random(&secret, sizeof(secret));
+    if (!status)
+        status = open_link(ofi_rail_of(base), secret, true, offer, &link);
+    if (!status)
+        *out = &link->base;
+    return status;
+}
+
+int trl_ofi_answer(struct trl_rail *base, const struct trl_route *route,
+                   const struct trl_blob *offer, struct trl_blob *answer, struct trl_link **out)
+{
+    struct ofi_link *link = NULL;
+    struct card card;
+    int status = base->ops->reach(base, route);
+    if (status > 0)
+        status = read_card(offer, &card);
+    else
+        return status;
+    if (!status)
+        status = open_link(ofi_rail_of(base), card.secret, false, answer, &link);
+    if (status)
+        return status;
+    status = connect_link(link, &card);
+    if (status)
+        trl_ofi_disconnect(&link->base);
+    else
+        *out = &link->base;
+    return status;
+}
+
+int trl_ofi_join(struct trl_link *base, const struct trl_blob *answer)
+{
+    struct card card;
+    int status = read_card(answer, &card);
+    return status ? status : connect_link(ofi_link_of(base), &card);
+}
+
+static void deregister_all(struct ofi_link *link)
+{
+    trl_list_each (window, &link->windows, struct ofi_window, entry)
+        trl_ofi_deregister(&window->mr);
+    trl_list_each (work, &link->queued, struct trl_work, entry)
+        trl_ofi_deregister(&ofi_progress_of(work)->mr);
+    for (unsigned i = 0; i < link->lane_count; i++)
+        trl_ofi_deregister(&link->lanes[i].mr);
+}
+
+void trl_ofi_disconnect(struct trl_link *base)
+{
+    struct ofi_link *link = ofi_link_of(base);
+    if (link->watched)
+        trl_loop_remove(base->rail->env->loop, &link->watch);
+    trl_list_splice(&link->queued, &link->flying);
+    trl_list_splice(&link->queued, &link->finished);
+    trl_ofi_gate_close(link);
+    /* Some providers keep an endpoint open while a registration is bound to it. */
+    if (ofi_needs(link->rail, FI_MR_ENDPOINT))
+        deregister_all(link);
+    trl_ofi_site_close(&link->site);
+    deregister_all(link);
+
+    trl_list_each (window, &link->windows, struct ofi_window, entry)
+        free(window);
+    trl_map_free(&link->keys);
+    if (link->buffers.addr)
+        trl_mem_kinds[TRL_MEM_HOST]->free(&link->buffers);
+    trl_list_remove(&link->active_entry);
+    free(link);
+}

@@ -1,0 +1,272 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Registering host and device memory, giving out keys, and flushing writes into a device. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/os.h"
+#include "rail/ofi/ofi.h"
+#include "rail/verbs/verbs.h"
+
+#define KEY_ATTEMPTS 64
+#define FLUSH_TIMEOUT (5 * TRL_SEC)
+
+/* Keys are random, since whoever reaches an endpoint can try one. Short ones may collide. */
+static int register_with_key(const struct ofi_rail *rail, struct fi_mr_attr *attr, uint64_t flags,
+                             struct fid_mr **mr)
+{
+    size_t bits = 8 * rail->info->domain_attr->mr_key_size;
+    int code = -FI_ENOKEY;
+    if (ofi_needs(rail, FI_MR_PROV_KEY))
+        return fi_mr_regattr(rail->domain, attr, flags, mr);
+    for (int i = 0; i < KEY_ATTEMPTS && code == -FI_ENOKEY; i++) {
+        if (trl_random(&attr->requested_key, sizeof(attr->requested_key)))
+            return -FI_EIO;
+        attr->requested_key >>= bits && bits < 64 ? 64 - bits : 1;
+        code = fi_mr_regattr(rail->domain, attr, flags, mr);
+    }
+    return code;
+}
+
+int trl_ofi_register(struct ofi_rail *rail, const struct ofi_reg *reg, char *addr, uint64_t size,
+                     uint64_t access, struct fid_ep *endpoint, struct fid_mr **mr)
+{
+    union {
+        char bytes[sizeof(struct fi_mr_attr) + OFI_GROWTH];
+        struct fi_mr_attr attr;
+    } request = {{0}};
+    struct fi_mr_attr *attr = &request.attr;
+    struct iovec range = {addr, size};
+    struct ofi_dmabuf dmabuf;
+    uint64_t flags = 0;
+    attr->mr_iov = &range;
+    attr->iov_count = 1;
+    attr->access = access;
+    if (reg && reg->device.kind == TRL_MEM_CUDA) {
+        attr->iface = FI_HMEM_CUDA;
+        attr->device.cuda = reg->device.index;
+    }
+    if (reg && reg->dma.dmabuf_fd >= 0) {
+        char *base = (char *)reg->dma.addr - reg->dma.dmabuf_offset;
+        dmabuf = (struct ofi_dmabuf){reg->dma.dmabuf_fd, (uint64_t)(addr - base), size, base};
+        attr->mr_iov = (const void *)&dmabuf;
+        flags = OFI_MR_DMABUF;
+    }
+    struct fid_mr *made = NULL;
+    int code = register_with_key(rail, attr, flags, &made);
+    if (!code && endpoint && ofi_needs(rail, FI_MR_ENDPOINT)) {
+        code = fi_mr_bind(made, &endpoint->fid, 0);
+        if (!code)
+            code = fi_mr_enable(made);
+        if (code)
+            fi_close(&made->fid);
+    }
+    if (code == -FI_ENOMEM && rail->pins)
+        return trl_verbs_fail_locking(-code, "cannot register %llu bytes", (unsigned long long)size);
+    if (code)
+        return trl_fi_fail(code, "cannot register %llu bytes", (unsigned long long)size);
+    *mr = made;
+    return TRL_OK;
+}
+
+void trl_ofi_deregister(struct fid_mr **mr)
+{
+    if (*mr && fi_close(&(*mr)->fid) != -FI_EBUSY)
+        *mr = NULL;
+}
+
+/* Tries the way to the memory that `reg` holds. */
+static int try_dma(struct ofi_rail *rail, struct ofi_reg *reg)
+{
+    uint64_t access = FI_WRITE | FI_REMOTE_READ | (reg->read_only ? 0 : FI_READ | FI_REMOTE_WRITE);
+    if (reg->dma.dmabuf_fd >= 0) {
+        if (trl_fi.api < FI_VERSION(1, 20))
+            return trl_fail(TRL_ENOTSUP, "it needs libfabric 1.20");
+        reg->dma.addr = (void *)(uintptr_t)reg->dma.iova;
+    }
+    if (!rail->pins)
+        return TRL_OK;
+    int status = trl_ofi_register(rail, reg, reg->dma.addr, reg->dma.size, access, NULL, &reg->mr);
+    /* Such a registration would serve one link only, so this one was just a test. */
+    if (ofi_needs(rail, FI_MR_ENDPOINT))
+        trl_ofi_deregister(&reg->mr);
+    return status;
+}
+
+static int register_memory(struct ofi_rail *rail, const struct trl_mem *mem, struct ofi_reg *reg)
+{
+    char causes[TRL_ERROR_MAX / 2] = "";
+    for (unsigned attempt = 0;; attempt++) {
+        int status = trl_kind_of(mem)->dma(mem, attempt, &reg->dma);
+        if (status == TRL_EAGAIN)
+            break;
+        if (status && status != TRL_ENOTSUP)
+            return status;
+        if (!status) {
+            status = try_dma(rail, reg);
+            if (!status || (status == TRL_ELIMIT && trl_mem_is_host(mem)))
+                return status;
+            if (reg->dma.dmabuf_fd >= 0)
+                close(reg->dma.dmabuf_fd);
+            trl_error_set("%s: %s", reg->dma.method, trl_last_error());
+        }
+        size_t used = strlen(causes);
+        snprintf(causes + used, sizeof(causes) - used, "%s%s", used ? "; " : "", trl_last_error());
+    }
+    return trl_fail(TRL_ENOTSUP, "the provider cannot reach this memory (%s); %s", causes,
+                    trl_mem_is_host(mem)
+                        ? "use anonymous memory, or a private mapping"
+                        : "GPUDirect needs NVIDIA's open kernel modules or a peer-memory module");
+}
+
+int trl_ofi_reg(struct trl_rail *base, const struct trl_mem *mem, void **out)
+{
+    struct ofi_rail *rail = ofi_rail_of(base);
+    if (!trl_mem_is_host(mem) && !base->env->settings->gpudirect)
+        return trl_fail(TRL_ENOTSUP, "the setting gpudirect is 0");
+    if (mem->device.kind == TRL_MEM_CUDA && !(rail->pins && rail->info->caps & FI_HMEM))
+        return trl_fail(TRL_ENOTSUP, "the provider has no NIC that reaches GPU memory, or this "
+                                     "libfabric was built without CUDA");
+    struct ofi_reg *reg = calloc(1, sizeof(*reg));
+    if (!reg)
+        return trl_fail_memory();
+    reg->device = mem->device;
+    reg->read_only = mem->read_only;
+    int status = register_memory(rail, mem, reg);
+    if (status)
+        free(reg);
+    else
+        *out = reg;
+    return status;
+}
+
+void trl_ofi_dereg(struct trl_rail *base, void *handle)
+{
+    struct ofi_reg *reg = handle;
+    (void)base;
+    trl_ofi_deregister(&reg->mr);
+    if (reg->dma.dmabuf_fd >= 0)
+        close(reg->dma.dmabuf_fd);
+    free(reg);
+}
+
+/* Uses the whole registration's key if there is one, and else registers the range in `*own`. */
+static int find_key(struct ofi_rail *rail, const struct trl_span *span, unsigned access,
+                    struct fid_ep *endpoint, struct fid_mr **own, struct trl_key *key)
+{
+    const struct ofi_reg *reg = span->reg;
+    char *addr = ofi_translate(reg, span->addr), *start = reg->mr ? reg->dma.addr : addr;
+    uint64_t rights =
+        (access & TRL_READ ? FI_REMOTE_READ : 0) | (access & TRL_WRITE ? FI_REMOTE_WRITE : 0);
+    int status = reg->mr ? 0 : trl_ofi_register(rail, reg, addr, span->size, rights, endpoint, own);
+    if (status)
+        return status;
+    key->id = fi_mr_key(reg->mr ? reg->mr : *own);
+    key->base = ofi_needs(rail, FI_MR_VIRT_ADDR) ? (uintptr_t)addr : (uint64_t)(addr - start);
+    return TRL_OK;
+}
+
+int trl_ofi_expose(struct trl_link *base, const struct trl_span *span, unsigned access,
+                   bool lasting, struct trl_key *key, void **handle)
+{
+    struct ofi_link *link = ofi_link_of(base);
+    struct ofi_rail *rail = link->rail;
+    const struct ofi_reg *reg = span->reg;
+    (void)lasting;
+    *handle = NULL;
+    if (reg && reg->mr)
+        return find_key(rail, span, access, NULL, NULL, key);
+    struct ofi_window *window = malloc(sizeof(*window));
+    if (!window)
+        return trl_fail_memory();
+    *window = (struct ofi_window){
+        .id = ++link->last_key, .addr = span->addr, .size = span->size, .access = access};
+    *key = (struct trl_key){window->id, 0};
+    int status = reg ? find_key(rail, span, access, link->site.endpoints[OFI_DATA], &window->mr, key)
+                     : trl_map_put(&link->keys, window->id, window);
+    if (status) {
+        free(window);
+        return status;
+    }
+    trl_list_append(&link->windows, &window->entry);
+    *handle = window;
+    return TRL_OK;
+}
+
+/* Closing a registration is no fence: providers check a key only when a transfer starts. */
+bool trl_ofi_conceal(struct trl_link *base, void *handle)
+{
+    struct ofi_link *link = ofi_link_of(base);
+    struct ofi_window *window = handle;
+    bool rdma = link->rail->address.rdma;
+    if (!window)
+        return false;
+    if (!rdma)
+        trl_map_remove(&link->keys, window->id);
+    trl_ofi_deregister(&window->mr);
+    if (!window->mr) { /* else it goes with the link */
+        trl_list_remove(&window->entry);
+        free(window);
+    }
+    return !rdma;
+}
+
+void trl_ofi_loopback_close(struct ofi_rail *rail)
+{
+    if (rail->sink_mr && ofi_needs(rail, FI_MR_ENDPOINT))
+        trl_ofi_deregister(&rail->sink_mr);
+    trl_ofi_site_close(&rail->loopback);
+    trl_ofi_deregister(&rail->sink_mr);
+}
+
+static int open_loopback(struct ofi_rail *rail)
+{
+    struct ofi_site *site = &rail->loopback;
+    int status = trl_ofi_site_open(rail, 1, site);
+    if (!status)
+        status = trl_ofi_site_connect(rail, site, site->names);
+    if (!status)
+        status = trl_ofi_register(rail, NULL, rail->sink, sizeof(rail->sink), FI_READ,
+                                  site->endpoints[OFI_DATA], &rail->sink_mr);
+    return status;
+}
+
+static int read_byte(struct ofi_rail *rail, struct trl_key key, struct fi_context2 *context)
+{
+    struct ofi_site *site = &rail->loopback;
+    struct fi_cq_data_entry entry;
+    ssize_t code = -FI_EAGAIN;
+    for (int64_t limit = trl_now() + FLUSH_TIMEOUT; trl_now() < limit;) {
+        if (code == -FI_EAGAIN)
+            code = fi_read(site->endpoints[OFI_DATA], rail->sink, 1, fi_mr_desc(rail->sink_mr),
+                           site->peers[OFI_DATA], key.base, key.id, context);
+        if (code && code != -FI_EAGAIN)
+            return trl_fi_fail(code, "cannot post a flush");
+        int count = trl_ofi_site_read(site, &entry, 1);
+        if (count)
+            return count < 0 ? count : TRL_OK;
+    }
+    return trl_fail(TRL_EDEADLINE, "the NIC did not complete a flush; see dmesg");
+}
+
+/* PCIe lets no read pass a write, so when the NIC has read one byte, its writes have arrived. */
+int trl_ofi_flush(struct trl_rail *base, const struct trl_span *span)
+{
+    struct ofi_rail *rail = ofi_rail_of(base);
+    struct fi_context2 context;
+    struct fid_mr *own = NULL;
+    struct trl_key key;
+    if (!span->reg || !span->size)
+        return TRL_OK;
+    struct trl_span last = {span->mem, span->reg, span->addr + span->size - 1, 1};
+    int status = rail->loopback.count ? TRL_OK : open_loopback(rail);
+    if (!status)
+        status = find_key(rail, &last, TRL_READ, rail->loopback.endpoints[OFI_DATA], &own, &key);
+    if (!status)
+        status = read_byte(rail, key, &context);
+    trl_ofi_deregister(&own);
+    if (status)
+        trl_ofi_loopback_close(rail);
+    return status;
+}

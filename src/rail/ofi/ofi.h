@@ -1,0 +1,310 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * The ofi rail: one libfabric domain, used through reliable-datagram endpoints.
+ *
+ * libfabric can stop a transfer only by closing its endpoint, so each link has endpoints of its
+ * own, with their own completion queue. Its messages run in lanes, which add order and credit to
+ * tagged sends. Work travels by RMA (rma.c), or as requests and replies in two lanes (sendrecv.c).
+ */
+#pragma once
+
+#include "base/loop.h"
+#include "base/map.h"
+#include "rail/ofi/lib.h"
+#include "rail/rail.h"
+
+enum {
+    OFI_SLOTS = 32,             /* messages of a lane in each direction; a power of two */
+    OFI_PACKET_SLOT = 8 << 10,  /* within one EFA packet, and rxm's eager size */
+    OFI_WORK_SLOT = 32 << 10,   /* for the send/receive protocol */
+    OFI_ANNOUNCEMENT_SLOT = 64, /* for the RDMA protocol */
+    OFI_RMA_DEPTH = 128,
+    OFI_IOV_MAX = 4,
+    OFI_NAME_MAX = 80,
+    OFI_REASON_MAX = 192,
+};
+
+/* A rail as its peers see it. This crosses the wire. */
+struct ofi_address {
+    char provider[32];
+    uint32_t wire_protocol, address_format;
+    uint64_t host; /* 0 if it reaches other hosts */
+    uint32_t domain_hash;
+    uint8_t ordinal; /* among its provider's domains */
+    uint8_t rdma;
+    uint8_t endpoints;
+    uint8_t reserved;
+    struct trl_endpoint ip; /* if the provider has such addresses */
+};
+
+struct ofi_name {
+    uint32_t size;
+    char bytes[OFI_NAME_MAX];
+};
+
+enum ofi_role {
+    OFI_DATA,
+    OFI_CONTROL,
+    OFI_ROLES
+};
+
+/* One or two endpoints, and the queues that they share. */
+struct ofi_site {
+    struct fid_cq *cq;
+    struct fid_eq *eq;
+    struct fid_av *av;
+    struct fid_ep *endpoints[OFI_ROLES];
+    struct ofi_name names[OFI_ROLES];
+    fi_addr_t peers[OFI_ROLES];
+    unsigned count;
+    int wait_fd; /* -1 if it has to be polled */
+};
+
+struct ofi_rail {
+    struct trl_rail base;
+    struct trl_rail_ops ops;
+    struct fi_info *info;
+    struct fid_fabric *fabric;
+    struct fid_domain *domain;
+    struct ofi_address address;
+    struct trl_list active; /* links to poll; a descriptor announces the others' events */
+    unsigned iov_max;
+    bool pins;            /* registering is slow, and locks the pages */
+    bool gated;           /* see gate.c */
+    bool completion_data; /* a write can carry four bytes to the peer's queue */
+    bool wait_fds;
+
+    struct ofi_site loopback; /* for flushes; opened on first use */
+    struct fid_mr *sink_mr;
+    char sink[64];
+};
+
+enum ofi_op_kind {
+    OFI_OP_SEND,
+    OFI_OP_RECV,
+    OFI_OP_RMA
+};
+
+struct ofi_op {
+    struct fi_context2 context; /* the provider's, until the completion */
+    enum ofi_op_kind kind;
+    bool busy;     /* a send that still needs its buffer */
+    bool arrived;  /* a receive that has completed */
+    bool written;  /* and the write that its message announces has landed */
+    uint32_t size; /* of the message */
+    struct trl_work *work;
+    struct ofi_op *next_free;
+};
+
+enum ofi_lane_id {
+    OFI_PACKETS,
+    OFI_REQUESTS,
+    OFI_REPLIES,
+    OFI_LANES
+};
+
+/* Messages are numbered in each direction, and number n uses slot n % OFI_SLOTS. */
+struct ofi_lane {
+    struct ofi_link *link;
+    enum ofi_role role;
+    uint32_t tag, slot_size;
+    char *buffers; /* the outgoing slots, then the incoming ones */
+    struct fid_mr *mr;
+    uint32_t filled, sent, peer_consumed;
+    uint32_t posted, consumed, told;
+    struct ofi_op out[OFI_SLOTS], in[OFI_SLOTS];
+};
+
+/* Starts each message. One that has nothing more only returns credit. */
+struct ofi_header {
+    uint64_t secret;
+    uint32_t number, consumed;
+};
+
+struct ofi_link {
+    struct trl_link base;
+    struct ofi_rail *rail;
+    struct ofi_site site;
+    uint64_t secret; /* both ends know it, and strangers who reach an endpoint do not */
+    bool dialled, joined, proven;
+    bool owes_writable;
+    bool refused; /* the provider said to try again, and will not say when */
+    bool watched, armed;
+    unsigned outstanding; /* sends and RMA that the provider holds */
+    struct trl_watch watch;
+    struct trl_list active_entry;
+    struct ofi_gate *gate;
+
+    struct trl_mem buffers;
+    unsigned lane_count;
+    struct ofi_lane lanes[OFI_LANES];
+
+    struct trl_list queued, flying, finished; /* work, by how far it has come */
+    struct ofi_op rma[OFI_RMA_DEPTH], *free_rma;
+
+    struct trl_list windows;
+    struct trl_map keys; /* the send/receive protocol's windows */
+    uint64_t last_key;
+    char failure[OFI_REASON_MAX]; /* empty while the link works */
+};
+
+struct ofi_reg {
+    struct trl_dma dma;
+    struct trl_device device;
+    bool read_only;
+    struct fid_mr *mr; /* NULL where each use registers its own range */
+};
+
+struct ofi_window {
+    struct trl_list entry;
+    struct fid_mr *mr;
+    uint64_t id;
+    char *addr;
+    uint64_t size;
+    unsigned access;
+};
+
+struct ofi_cursor {
+    uint32_t block;
+    uint64_t offset;
+};
+
+/* Lives in a work's scratch space. */
+struct ofi_progress {
+    struct ofi_cursor issued, retired;
+    int status;
+    uint32_t pending;      /* RMA operations in flight */
+    uint32_t announcement; /* its number, once `announced` */
+    bool announced;
+    struct fid_mr *mr; /* its own registration of the local range */
+} __attribute__((may_alias));
+_Static_assert(sizeof(struct ofi_progress) <= sizeof(((struct trl_work *)0)->scratch), "must fit");
+
+static inline struct ofi_progress *ofi_progress_of(struct trl_work *work)
+{
+    return (struct ofi_progress *)work->scratch;
+}
+
+static inline struct ofi_rail *ofi_rail_of(struct trl_rail *rail)
+{
+    return trl_container(rail, struct ofi_rail, base);
+}
+
+static inline struct ofi_link *ofi_link_of(struct trl_link *link)
+{
+    return trl_container(link, struct ofi_link, base);
+}
+
+static inline bool ofi_needs(const struct ofi_rail *rail, int mr_mode)
+{
+    return rail->info->domain_attr->mr_mode & mr_mode;
+}
+
+static inline bool ofi_provider_is(const struct fi_info *info, const char *name)
+{
+    return !__builtin_strcmp(info->fabric_attr->prov_name, name);
+}
+
+static inline bool ofi_provider_pins(const struct fi_info *info)
+{
+    return info->domain_attr->mr_mode & (FI_MR_ALLOCATED | FI_MR_LOCAL);
+}
+
+/* Where the provider finds the memory that the core knows as `addr`. */
+static inline char *ofi_translate(const struct ofi_reg *reg, const char *addr)
+{
+    return (char *)reg->dma.addr + ((uintptr_t)addr - reg->dma.iova);
+}
+
+static inline void ofi_activate(struct ofi_link *link)
+{
+    if (trl_list_empty(&link->active_entry))
+        trl_list_append(&link->rail->active, &link->active_entry);
+}
+
+extern const struct trl_rail_driver trl_rail_ofi;
+
+/* domain.c */
+int trl_ofi_domain_open(const struct trl_rail_env *env, const struct fi_info *info, bool rdma,
+                        unsigned ordinal, struct trl_rail **out);
+/* False if the provider's addresses are not IP's. */
+bool trl_ofi_ip_of(const struct fi_info *info, struct trl_endpoint *ip);
+
+/* site.c */
+/* On failure the site still has to be closed. Closing leaves it empty. */
+int trl_ofi_site_open(struct ofi_rail *rail, unsigned count, struct ofi_site *site);
+int trl_ofi_site_connect(const struct ofi_rail *rail, struct ofi_site *site,
+                         const struct ofi_name *names);
+void trl_ofi_site_close(struct ofi_site *site);
+/* Returns how many completions it stored. An entry in the error queue is a failure. */
+int trl_ofi_site_read(struct ofi_site *site, struct fi_cq_data_entry *entries, size_t capacity);
+/* Fails if the provider has reported an error that belongs to no operation. */
+int trl_ofi_site_check(struct ofi_site *site);
+
+/* gate.c: all of these do nothing on a rail that is not gated */
+int trl_ofi_gate_open(struct ofi_link *link);
+/* Must hold around each call that can reach the peer's queues. */
+bool trl_ofi_gate_enter(struct ofi_link *link);
+void trl_ofi_gate_leave(struct ofi_link *link);
+/* Both ends have mapped each other's queues, so the files can lose their names. */
+void trl_ofi_gate_unlink(const struct ofi_link *link);
+void trl_ofi_gate_close(struct ofi_link *link);
+
+/* link.c */
+int trl_ofi_offer(struct trl_rail *base, const struct trl_route *route, struct trl_blob *offer,
+                  struct trl_link **out);
+int trl_ofi_answer(struct trl_rail *base, const struct trl_route *route,
+                   const struct trl_blob *offer, struct trl_blob *answer, struct trl_link **out);
+int trl_ofi_join(struct trl_link *base, const struct trl_blob *answer);
+void trl_ofi_disconnect(struct trl_link *base);
+/* Keeps the first reason, for the next poll to report. */
+void trl_ofi_break(struct ofi_link *link, const char *reason);
+/* Judges what the provider said to a post. True if it took it. */
+bool trl_ofi_accepted(struct ofi_link *link, ssize_t code, const char *what);
+
+/* lane.c */
+/* The place for the next message, which holds ofi_lane_room() bytes, or NULL if it must wait. */
+char *trl_ofi_lane_claim(struct ofi_lane *lane);
+void trl_ofi_lane_commit(struct ofi_lane *lane, size_t size);
+/* The next message in order, or NULL. It stays there until it is consumed. */
+const char *trl_ofi_lane_peek(struct ofi_lane *lane, size_t *size);
+void trl_ofi_lane_consume(struct ofi_lane *lane);
+/* Hands the provider the free receive buffers, the committed messages and any credit due. */
+void trl_ofi_lane_pump(struct ofi_lane *lane);
+
+static inline size_t ofi_lane_room(const struct ofi_lane *lane)
+{
+    return lane->slot_size - sizeof(struct ofi_header);
+}
+
+/* poll.c */
+int trl_ofi_send(struct trl_link *base, const void *head, size_t head_size, const void *body,
+                 size_t body_size);
+int trl_ofi_post(struct trl_link *base, struct trl_work *const *work, int count);
+int trl_ofi_poll(struct trl_rail *base);
+enum trl_rail_mood trl_ofi_arm(struct trl_rail *base);
+/* Hands the provider all that the link has ready. */
+void trl_ofi_push(struct ofi_link *link);
+
+/* rma.c and sendrecv.c. Issuing makes no upcall. Serving does, and returns a count of events. */
+void trl_ofi_rma_issue(struct ofi_link *link);
+void trl_ofi_rma_completed(struct ofi_link *link, struct ofi_op *op);
+void trl_ofi_rma_written(struct ofi_link *link, uint64_t data);
+int trl_ofi_rma_serve(struct ofi_link *link);
+void trl_ofi_sendrecv_issue(struct ofi_link *link);
+int trl_ofi_sendrecv_serve(struct ofi_link *link);
+
+/* memory.c */
+/* Registers `size` bytes at `addr`, a translated address in `reg` or, without that, host memory.
+ * `endpoint` is the one that will use them, or NULL for any. */
+int trl_ofi_register(struct ofi_rail *rail, const struct ofi_reg *reg, char *addr, uint64_t size,
+                     uint64_t access, struct fid_ep *endpoint, struct fid_mr **mr);
+/* Closes and clears it, if there is one and the provider lets it go. */
+void trl_ofi_deregister(struct fid_mr **mr);
+int trl_ofi_reg(struct trl_rail *base, const struct trl_mem *mem, void **out);
+void trl_ofi_dereg(struct trl_rail *base, void *handle);
+int trl_ofi_expose(struct trl_link *base, const struct trl_span *span, unsigned access,
+                   bool lasting, struct trl_key *key, void **handle);
+bool trl_ofi_conceal(struct trl_link *base, void *handle);
+int trl_ofi_flush(struct trl_rail *base, const struct trl_span *span);
+void trl_ofi_loopback_close(struct ofi_rail *rail);

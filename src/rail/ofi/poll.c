@@ -1,0 +1,160 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Taking packets and work, driving the provider, and going to sleep. */
+#include <string.h>
+
+#include "rail/ofi/ofi.h"
+
+#define BATCH 64
+
+void trl_ofi_push(struct ofi_link *link)
+{
+    ofi_activate(link);
+    if (link->failure[0] || !trl_ofi_gate_enter(link)) {
+        link->refused = true;
+        return;
+    }
+    link->refused = false;
+    trl_ofi_lane_pump(&link->lanes[OFI_PACKETS]);
+    if (link->rail->address.rdma)
+        trl_ofi_rma_issue(link);
+    else
+        trl_ofi_sendrecv_issue(link);
+    for (unsigned i = OFI_REQUESTS; i < link->lane_count; i++)
+        trl_ofi_lane_pump(&link->lanes[i]);
+    trl_ofi_gate_leave(link);
+}
+
+int trl_ofi_send(struct trl_link *base, const void *head, size_t head_size, const void *body,
+                 size_t body_size)
+{
+    struct ofi_link *link = ofi_link_of(base);
+    struct ofi_lane *lane = &link->lanes[OFI_PACKETS];
+    char *slot = link->joined ? trl_ofi_lane_claim(lane) : NULL;
+    if (!slot) {
+        link->owes_writable = true;
+        return TRL_EAGAIN;
+    }
+    memcpy(slot, head, head_size);
+    memcpy(slot + head_size, body, body_size);
+    trl_ofi_lane_commit(lane, head_size + body_size);
+    trl_ofi_push(link);
+    return TRL_OK;
+}
+
+int trl_ofi_post(struct trl_link *base, struct trl_work *const *work, int count)
+{
+    struct ofi_link *link = ofi_link_of(base);
+    for (int i = 0; i < count; i++) {
+        *ofi_progress_of(work[i]) = (struct ofi_progress){0};
+        trl_list_append(&link->queued, &work[i]->entry);
+    }
+    trl_ofi_push(link);
+    return count;
+}
+
+static void complete(struct ofi_link *link, const struct fi_cq_data_entry *entry)
+{
+    struct ofi_op *op = entry->op_context;
+    /* Some providers leave FI_REMOTE_CQ_DATA set on the writer's own completion. */
+    if (entry->flags & FI_REMOTE_WRITE || !op) {
+        if (entry->flags & FI_REMOTE_CQ_DATA)
+            trl_ofi_rma_written(link, entry->data);
+    } else if (op->kind == OFI_OP_RECV) {
+        op->size = (uint32_t)trl_min(entry->len, UINT32_MAX);
+        op->arrived = true;
+    } else {
+        link->outstanding--;
+        op->busy = false;
+        if (op->kind == OFI_OP_RMA)
+            trl_ofi_rma_completed(link, op);
+    }
+}
+
+static int reap(struct ofi_link *link)
+{
+    struct fi_cq_data_entry entries[BATCH];
+    if (link->failure[0] || !trl_ofi_gate_enter(link))
+        return 0;
+    int count = trl_ofi_site_read(&link->site, entries, BATCH);
+    trl_ofi_gate_leave(link);
+    if (count < 0)
+        trl_ofi_break(link, trl_last_error());
+    for (int i = 0; i < count; i++)
+        complete(link, &entries[i]);
+    return count > 0 ? count : 0;
+}
+
+static int deliver_packets(struct ofi_link *link)
+{
+    struct ofi_lane *lane = &link->lanes[OFI_PACKETS];
+    int events = 0;
+    size_t size;
+    if (!link->dialled && !link->proven && !link->lanes[OFI_REQUESTS].consumed)
+        return 0;
+    for (const char *data; (data = trl_ofi_lane_peek(lane, &size)); events++) {
+        if (trl_unlikely(!link->proven))
+            trl_ofi_gate_unlink(link);
+        link->proven = true;
+        link->base.rail->env->up->packet(&link->base, data, size);
+        trl_ofi_lane_consume(lane);
+    }
+    return events;
+}
+
+static int poll_link(struct ofi_link *link)
+{
+    const struct trl_upcalls *up = link->base.rail->env->up;
+    int events = reap(link);
+    if (events || !trl_list_empty(&link->finished)) {
+        events += link->rail->address.rdma ? trl_ofi_rma_serve(link) : trl_ofi_sendrecv_serve(link);
+        events += deliver_packets(link);
+    }
+    if (events || link->refused)
+        trl_ofi_push(link);
+    if (link->owes_writable && trl_ofi_lane_claim(&link->lanes[OFI_PACKETS])) {
+        link->owes_writable = false;
+        up->writable(&link->base);
+        events++;
+    }
+    if (trl_unlikely(link->failure[0])) {
+        up->failed(&link->base, link->failure);
+        events++;
+    }
+    return events;
+}
+
+int trl_ofi_poll(struct trl_rail *base)
+{
+    int events = 0;
+    trl_list_each (link, &ofi_rail_of(base)->active, struct ofi_link, active_entry)
+        if (link->joined)
+            events += poll_link(link);
+    return events;
+}
+
+/* True if the link's descriptor will announce its next event. */
+static bool park(struct ofi_link *link)
+{
+    struct ofi_rail *rail = link->rail;
+    struct fid *cq = &link->site.cq->fid;
+    if (trl_ofi_site_check(&link->site))
+        trl_ofi_break(link, trl_last_error());
+    /* A NIC's provider may retry on a timer that only polling advances. */
+    if (!link->watched || link->failure[0] || link->refused || (rail->pins && link->outstanding) ||
+        (link->owes_writable && trl_ofi_lane_claim(&link->lanes[OFI_PACKETS])) ||
+        fi_trywait(rail->fabric, &cq, 1))
+        return false;
+    if (!link->armed)
+        trl_loop_change(rail->base.env->loop, &link->watch, EPOLLIN | EPOLLONESHOT);
+    link->armed = true;
+    return true;
+}
+
+enum trl_rail_mood trl_ofi_arm(struct trl_rail *base)
+{
+    struct ofi_rail *rail = ofi_rail_of(base);
+    trl_list_each (link, &rail->active, struct ofi_link, active_entry)
+        if (!link->joined || park(link))
+            trl_list_remove(&link->active_entry);
+    return trl_list_empty(&rail->active) ? TRL_RAIL_ASLEEP : TRL_RAIL_BUSY;
+}

@@ -1,0 +1,144 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Endpoints, with their address vector and their completion, error and event queues. */
+#include <pthread.h>
+#include <string.h>
+
+#include "rail/ofi/ofi.h"
+
+/* Every message and RMA operation of a link, and each write that its peer has announced. */
+#define COMPLETIONS ((2 * OFI_LANES + 1) * OFI_SLOTS + OFI_RMA_DEPTH)
+
+static int open_queues(const struct ofi_rail *rail, struct ofi_site *site)
+{
+    struct fi_av_attr av_attr = {.type = FI_AV_TABLE, .count = OFI_ROLES};
+    struct fi_cq_attr cq_attr = {.size = COMPLETIONS,
+                                 .format = FI_CQ_FORMAT_DATA,
+                                 .wait_obj = rail->wait_fds ? FI_WAIT_FD : FI_WAIT_NONE};
+    struct fid_av *av = NULL;
+    struct fid_cq *cq = NULL;
+    struct fid_eq *eq = NULL;
+    int code = fi_av_open(rail->domain, &av_attr, &av, NULL);
+    if (code)
+        return trl_fi_fail(code, "cannot open an address vector");
+    site->av = av;
+    code = fi_cq_open(rail->domain, &cq_attr, &cq, NULL);
+    if (!code)
+        site->cq = cq;
+    if (!code && rail->wait_fds)
+        code = fi_control(&cq->fid, FI_GETWAIT, &site->wait_fd);
+    if (code)
+        return trl_fi_fail(code, "cannot open a completion queue");
+    /* With no event queue to take an internal error, the efa provider aborts. */
+    if (!ofi_provider_is(rail->info, "efa"))
+        return TRL_OK;
+    code = fi_eq_open(rail->fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_NONE}, &eq, NULL);
+    if (code)
+        return trl_fi_fail(code, "cannot open an event queue");
+    site->eq = eq;
+    return TRL_OK;
+}
+
+/* Older releases lack these options. */
+static void restrain_efa(struct fid_ep *endpoint)
+{
+    bool no = false;
+    /* Through shared memory a peer's CPU could touch this process after the endpoint has closed. */
+    fi_setopt(&endpoint->fid, FI_OPT_ENDPOINT, OFI_OPT_SHARED_MEMORY_PERMITTED, &no, sizeof(no));
+    /* A CUDA copy could wait behind the very kernel that waits for the transfer. */
+    fi_setopt(&endpoint->fid, FI_OPT_ENDPOINT, OFI_OPT_CUDA_API_PERMITTED, &no, sizeof(no));
+}
+
+static int open_endpoint(struct ofi_rail *rail, struct ofi_site *site, enum ofi_role role)
+{
+    struct fid_ep *endpoint = NULL;
+    bool efa = ofi_provider_is(rail->info, "efa");
+    if (efa)
+        rail->info->tx_attr->tclass = role == OFI_CONTROL ? FI_TC_LOW_LATENCY : FI_TC_UNSPEC;
+    int code = fi_endpoint(rail->domain, rail->info, &endpoint, NULL);
+    if (code)
+        return trl_fi_fail(code, "cannot open an endpoint");
+    site->endpoints[role] = endpoint;
+    if (efa)
+        restrain_efa(endpoint);
+    code = fi_ep_bind(endpoint, &site->av->fid, 0);
+    if (!code)
+        code = fi_ep_bind(endpoint, &site->cq->fid, FI_TRANSMIT | FI_RECV);
+    if (!code && site->eq)
+        code = fi_ep_bind(endpoint, &site->eq->fid, 0);
+    if (!code)
+        code = fi_enable(endpoint);
+    if (code)
+        return trl_fi_fail(code, "cannot enable an endpoint");
+    size_t size = sizeof(site->names[role].bytes);
+    code = fi_getname(&endpoint->fid, site->names[role].bytes, &size);
+    site->names[role].size = (uint32_t)size;
+    return code ? trl_fi_fail(code, "cannot get an endpoint's address") : TRL_OK;
+}
+
+int trl_ofi_site_open(struct ofi_rail *rail, unsigned count, struct ofi_site *site)
+{
+    /* A thread that the provider starts must not take the program's signals. */
+    sigset_t all, mask;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, &mask);
+    *site = (struct ofi_site){.count = count, .wait_fd = -1};
+    int status = open_queues(rail, site);
+    for (unsigned role = 0; !status && role < count; role++)
+        status = open_endpoint(rail, site, role);
+    pthread_sigmask(SIG_SETMASK, &mask, NULL);
+    return status;
+}
+
+int trl_ofi_site_connect(const struct ofi_rail *rail, struct ofi_site *site,
+                         const struct ofi_name *names)
+{
+    for (unsigned role = 0; role < site->count; role++) {
+        const struct ofi_name *name = &names[role];
+        if (rail->info->addr_format == FI_ADDR_STR ? !memchr(name->bytes, 0, sizeof(name->bytes))
+                                                   : name->size != site->names[role].size)
+            return trl_fail(TRL_EPROTO, "the peer's endpoint has a malformed address");
+        int count = fi_av_insert(site->av, name->bytes, 1, &site->peers[role], 0, NULL);
+        if (count != 1)
+            return trl_fi_fail(count < 0 ? count : -FI_EADDRNOTAVAIL,
+                               "cannot resolve the peer's endpoint");
+    }
+    return TRL_OK;
+}
+
+void trl_ofi_site_close(struct ofi_site *site)
+{
+    for (unsigned role = 0; role < OFI_ROLES; role++)
+        if (site->endpoints[role])
+            fi_close(&site->endpoints[role]->fid);
+    if (site->av)
+        fi_close(&site->av->fid);
+    if (site->cq)
+        fi_close(&site->cq->fid);
+    if (site->eq)
+        fi_close(&site->eq->fid);
+    *site = (struct ofi_site){.wait_fd = -1};
+}
+
+int trl_ofi_site_read(struct ofi_site *site, struct fi_cq_data_entry *entries, size_t capacity)
+{
+    ssize_t count = fi_cq_read(site->cq, entries, capacity);
+    if (count >= 0 || count == -FI_EAGAIN)
+        return count > 0 ? (int)count : 0;
+    union {
+        char bytes[sizeof(struct fi_cq_err_entry) + OFI_GROWTH];
+        struct fi_cq_err_entry entry;
+    } error = {{0}};
+    if (count != -FI_EAVAIL || fi_cq_readerr(site->cq, &error.entry, 0) != 1)
+        return trl_fi_fail(count, "cannot read the completion queue");
+    return trl_fi_fail(error.entry.err > 0 ? -error.entry.err : -FI_EOTHER,
+                       "a transfer failed with the provider's code %d", error.entry.prov_errno);
+}
+
+int trl_ofi_site_check(struct ofi_site *site)
+{
+    struct fi_eq_err_entry error = {0};
+    if (!site->eq || fi_eq_readerr(site->eq, &error, 0) <= 0)
+        return TRL_OK;
+    return trl_fi_fail(error.err > 0 ? -error.err : -FI_EOTHER,
+                       "an endpoint failed with the provider's code %d", error.prov_errno);
+}
