@@ -206,7 +206,7 @@ static int start(struct ofi_rail *rail, bool rdma, unsigned ordinal)
         rail->fabric = NULL;
         return trl_fi_fail(code, "cannot open the fabric %s", info->fabric_attr->name);
     }
-    code = fi_domain(rail->fabric, info, &rail->domain, NULL);
+    code = rail->pins ? fi_domain(rail->fabric, info, &rail->domain, NULL) : 0;
     if (code) {
         rail->domain = NULL;
         return trl_fi_fail(code, "cannot open the domain %s", info->domain_attr->name);

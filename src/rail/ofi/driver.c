@@ -91,8 +91,9 @@ static int query(const struct search *search, bool *rdma, struct fi_info **list)
     }
     if (code == -FI_ENODATA && settings->ofi_rdma != 1)
         code = ask(search, base, list);
-    if (code != -FI_ENODATA)
-        return code ? trl_fi_fail(code, "cannot list libfabric's domains") : TRL_OK;
+    int status = code ? trl_fi_fail(code, "cannot list libfabric's domains") : TRL_OK;
+    if (code != -FI_ENODATA || status == TRL_ELIMIT)
+        return status;
     return trl_fail(TRL_ENOTSUP,
                     "libfabric %u.%u has no provider \"%s\" with a device and tagged reliable "
                     "datagrams%s; see `fi_info -t FI_EP_RDM`, FI_PROVIDER and FI_LOG_LEVEL=warn",

@@ -2,11 +2,15 @@
 #include "rail/ofi/lib.h"
 
 #include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
+#define SPARE_DESCRIPTORS 16
 #define SYMBOL(member, version) {offsetof(struct trl_fi, member), "fi_" #member, version}
 
 /* A version fixes the layout of struct fi_info. These are 1.17's, which later releases keep. */
@@ -49,6 +53,18 @@ int trl_fi_load(void)
     return *failure ? trl_fail(TRL_ENOTSUP, "%s", failure) : TRL_OK;
 }
 
+/* Providers report a lack of descriptors as all sorts of errors, once they have freed theirs. */
+static bool short_of_descriptors(void)
+{
+    int fds[SPARE_DESCRIPTORS], count = 0;
+    while (count < SPARE_DESCRIPTORS && (fds[count] = open("/", O_PATH | O_CLOEXEC)) >= 0)
+        count++;
+    bool short_of = count < SPARE_DESCRIPTORS && errno == EMFILE;
+    while (count)
+        close(fds[--count]);
+    return short_of;
+}
+
 int trl_fi_fail(ssize_t code, const char *format, ...)
 {
     char what[TRL_ERROR_MAX / 2];
@@ -56,6 +72,8 @@ int trl_fi_fail(ssize_t code, const char *format, ...)
     va_start(args, format);
     vsnprintf(what, sizeof(what), format, args);
     va_end(args);
+    if (short_of_descriptors())
+        code = -FI_EMFILE;
     if (-code < FI_ERRNO_OFFSET)
         return trl_fail_errno((int)-code, "%s", what);
     return trl_fail(TRL_ENOTSUP, "%s: %s", what, trl_fi.strerror((int)-code));

@@ -64,7 +64,7 @@ static int open_lanes(struct ofi_link *link)
         size = 2 * OFI_SLOTS * lane->slot_size;
         if (ofi_needs(rail, FI_MR_LOCAL))
             status = trl_ofi_register(rail, NULL, at, size, FI_SEND | FI_RECV,
-                                      link->site.endpoints[lane->role], &lane->mr);
+                                      &link->site, lane->role, &lane->mr);
     }
     return status;
 }
@@ -127,6 +127,9 @@ static int connect_link(struct ofi_link *link, const struct card *card)
     /* The other side takes no packet before this, so its first reply proves both endpoints. */
     if (link->dialled)
         trl_ofi_lane_commit(&link->lanes[OFI_REQUESTS], 0);
+    /* Within one process, shm crashes unless each endpoint has sent before it first receives. */
+    for (unsigned i = 0; link->gate && i < OFI_REPLIES; i++)
+        trl_ofi_lane_commit(&link->lanes[i], 0);
     trl_ofi_push(link);
     return TRL_OK;
 }
@@ -195,8 +198,9 @@ void trl_ofi_disconnect(struct trl_link *base)
     /* Some providers keep an endpoint open while a registration is bound to it. */
     if (ofi_needs(link->rail, FI_MR_ENDPOINT))
         deregister_all(link);
-    trl_ofi_site_close(&link->site);
+    trl_ofi_site_stop(&link->site);
     deregister_all(link);
+    trl_ofi_site_close(&link->site);
 
     trl_list_each (window, &link->windows, struct ofi_window, entry)
         free(window);

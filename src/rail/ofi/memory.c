@@ -13,24 +13,24 @@
 #define FLUSH_TIMEOUT (5 * TRL_SEC)
 
 /* Keys are random, since whoever reaches an endpoint can try one. Short ones may collide. */
-static int register_with_key(const struct ofi_rail *rail, struct fi_mr_attr *attr, uint64_t flags,
+static int register_with_key(const struct ofi_rail *rail, struct fid_domain *domain, struct fi_mr_attr *attr, uint64_t flags,
                              struct fid_mr **mr)
 {
     size_t bits = 8 * rail->info->domain_attr->mr_key_size;
     int code = -FI_ENOKEY;
     if (ofi_needs(rail, FI_MR_PROV_KEY))
-        return fi_mr_regattr(rail->domain, attr, flags, mr);
+        return fi_mr_regattr(domain, attr, flags, mr);
     for (int i = 0; i < KEY_ATTEMPTS && code == -FI_ENOKEY; i++) {
         if (trl_random(&attr->requested_key, sizeof(attr->requested_key)))
             return -FI_EIO;
         attr->requested_key >>= bits && bits < 64 ? 64 - bits : 1;
-        code = fi_mr_regattr(rail->domain, attr, flags, mr);
+        code = fi_mr_regattr(domain, attr, flags, mr);
     }
     return code;
 }
 
 int trl_ofi_register(struct ofi_rail *rail, const struct ofi_reg *reg, char *addr, uint64_t size,
-                     uint64_t access, struct fid_ep *endpoint, struct fid_mr **mr)
+                     uint64_t access, const struct ofi_site *site, enum ofi_role role, struct fid_mr **mr)
 {
     union {
         char bytes[sizeof(struct fi_mr_attr) + OFI_GROWTH];
@@ -54,9 +54,9 @@ int trl_ofi_register(struct ofi_rail *rail, const struct ofi_reg *reg, char *add
         flags = OFI_MR_DMABUF;
     }
     struct fid_mr *made = NULL;
-    int code = register_with_key(rail, attr, flags, &made);
-    if (!code && endpoint && ofi_needs(rail, FI_MR_ENDPOINT)) {
-        code = fi_mr_bind(made, &endpoint->fid, 0);
+    int code = register_with_key(rail, site ? site->domain : rail->domain, attr, flags, &made);
+    if (!code && site && ofi_needs(rail, FI_MR_ENDPOINT)) {
+        code = fi_mr_bind(made, &site->endpoints[role]->fid, 0);
         if (!code)
             code = fi_mr_enable(made);
         if (code)
@@ -87,7 +87,7 @@ static int try_dma(struct ofi_rail *rail, struct ofi_reg *reg)
     }
     if (!rail->pins)
         return TRL_OK;
-    int status = trl_ofi_register(rail, reg, reg->dma.addr, reg->dma.size, access, NULL, &reg->mr);
+    int status = trl_ofi_register(rail, reg, reg->dma.addr, reg->dma.size, access, NULL, OFI_DATA, &reg->mr);
     /* Such a registration would serve one link only, so this one was just a test. */
     if (ofi_needs(rail, FI_MR_ENDPOINT))
         trl_ofi_deregister(&reg->mr);
@@ -153,13 +153,13 @@ void trl_ofi_dereg(struct trl_rail *base, void *handle)
 
 /* Uses the whole registration's key if there is one, and else registers the range in `*own`. */
 static int find_key(struct ofi_rail *rail, const struct trl_span *span, unsigned access,
-                    struct fid_ep *endpoint, struct fid_mr **own, struct trl_key *key)
+                    const struct ofi_site *site, struct fid_mr **own, struct trl_key *key)
 {
-    const struct ofi_reg *reg = span->reg;
+    const struct ofi_reg *reg = ofi_reg_of(span);
     char *addr = ofi_translate(reg, span->addr), *start = reg->mr ? reg->dma.addr : addr;
     uint64_t rights =
         (access & TRL_READ ? FI_REMOTE_READ : 0) | (access & TRL_WRITE ? FI_REMOTE_WRITE : 0);
-    int status = reg->mr ? 0 : trl_ofi_register(rail, reg, addr, span->size, rights, endpoint, own);
+    int status = reg->mr ? 0 : trl_ofi_register(rail, reg, addr, span->size, rights, site, OFI_DATA, own);
     if (status)
         return status;
     key->id = fi_mr_key(reg->mr ? reg->mr : *own);
@@ -172,10 +172,9 @@ int trl_ofi_expose(struct trl_link *base, const struct trl_span *span, unsigned 
 {
     struct ofi_link *link = ofi_link_of(base);
     struct ofi_rail *rail = link->rail;
-    const struct ofi_reg *reg = span->reg;
     (void)lasting;
     *handle = NULL;
-    if (reg && reg->mr)
+    if (ofi_reg_of(span)->mr)
         return find_key(rail, span, access, NULL, NULL, key);
     struct ofi_window *window = malloc(sizeof(*window));
     if (!window)
@@ -183,7 +182,7 @@ int trl_ofi_expose(struct trl_link *base, const struct trl_span *span, unsigned 
     *window = (struct ofi_window){
         .id = ++link->last_key, .addr = span->addr, .size = span->size, .access = access};
     *key = (struct trl_key){window->id, 0};
-    int status = reg ? find_key(rail, span, access, link->site.endpoints[OFI_DATA], &window->mr, key)
+    int status = rail->address.rdma ? find_key(rail, span, access, &link->site, &window->mr, key)
                      : trl_map_put(&link->keys, window->id, window);
     if (status) {
         free(window);
@@ -228,7 +227,7 @@ static int open_loopback(struct ofi_rail *rail)
         status = trl_ofi_site_connect(rail, site, site->names);
     if (!status)
         status = trl_ofi_register(rail, NULL, rail->sink, sizeof(rail->sink), FI_READ,
-                                  site->endpoints[OFI_DATA], &rail->sink_mr);
+                                  site, OFI_DATA, &rail->sink_mr);
     return status;
 }
 
@@ -262,7 +261,7 @@ int trl_ofi_flush(struct trl_rail *base, const struct trl_span *span)
     struct trl_span last = {span->mem, span->reg, span->addr + span->size - 1, 1};
     int status = rail->loopback.count ? TRL_OK : open_loopback(rail);
     if (!status)
-        status = find_key(rail, &last, TRL_READ, rail->loopback.endpoints[OFI_DATA], &own, &key);
+        status = find_key(rail, &last, TRL_READ, &rail->loopback, &own, &key);
     if (!status)
         status = read_byte(rail, key, &context);
     trl_ofi_deregister(&own);

@@ -50,6 +50,7 @@ enum ofi_role {
 
 /* One or two endpoints, and the queues that they share. */
 struct ofi_site {
+    struct fid_domain *domain; /* the rail's if that pins, and else its own */
     struct fid_cq *cq;
     struct fid_eq *eq;
     struct fid_av *av;
@@ -57,6 +58,7 @@ struct ofi_site {
     struct ofi_name names[OFI_ROLES];
     fi_addr_t peers[OFI_ROLES];
     unsigned count;
+    bool owns_domain;
     int wait_fd; /* -1 if it has to be polled */
 };
 
@@ -65,7 +67,7 @@ struct ofi_rail {
     struct trl_rail_ops ops;
     struct fi_info *info;
     struct fid_fabric *fabric;
-    struct fid_domain *domain;
+    struct fid_domain *domain; /* NULL unless it pins */
     struct ofi_address address;
     struct trl_list active; /* links to poll; a descriptor announces the others' events */
     unsigned iov_max;
@@ -126,11 +128,13 @@ struct ofi_link {
     struct ofi_rail *rail;
     struct ofi_site site;
     uint64_t secret; /* both ends know it, and strangers who reach an endpoint do not */
-    bool dialled, joined, proven;
+    bool dialled, joined;
+    bool started, proven; /* it has posted its receives; a packet has arrived */
     bool owes_writable;
     bool refused; /* the provider said to try again, and will not say when */
     bool watched, armed;
     unsigned outstanding; /* sends and RMA that the provider holds */
+    unsigned idle_polls;
     struct trl_watch watch;
     struct trl_list active_entry;
     struct ofi_gate *gate;
@@ -210,10 +214,17 @@ static inline bool ofi_provider_pins(const struct fi_info *info)
     return info->domain_attr->mr_mode & (FI_MR_ALLOCATED | FI_MR_LOCAL);
 }
 
+/* A provider that does not pin is also given host memory that nobody has registered. */
+static inline const struct ofi_reg *ofi_reg_of(const struct trl_span *span)
+{
+    static const struct ofi_reg plain = {.dma.dmabuf_fd = -1};
+    return span->reg ? span->reg : &plain;
+}
+
 /* Where the provider finds the memory that the core knows as `addr`. */
 static inline char *ofi_translate(const struct ofi_reg *reg, const char *addr)
 {
-    return (char *)reg->dma.addr + ((uintptr_t)addr - reg->dma.iova);
+    return (char *)((uintptr_t)reg->dma.addr + ((uintptr_t)addr - reg->dma.iova));
 }
 
 static inline void ofi_activate(struct ofi_link *link)
@@ -235,6 +246,8 @@ bool trl_ofi_ip_of(const struct fi_info *info, struct trl_endpoint *ip);
 int trl_ofi_site_open(struct ofi_rail *rail, unsigned count, struct ofi_site *site);
 int trl_ofi_site_connect(const struct ofi_rail *rail, struct ofi_site *site,
                          const struct ofi_name *names);
+/* Closes just the endpoints, after which the site's registrations can go. */
+void trl_ofi_site_stop(struct ofi_site *site);
 void trl_ofi_site_close(struct ofi_site *site);
 /* Returns how many completions it stored. An entry in the error queue is a failure. */
 int trl_ofi_site_read(struct ofi_site *site, struct fi_cq_data_entry *entries, size_t capacity);
@@ -296,9 +309,9 @@ int trl_ofi_sendrecv_serve(struct ofi_link *link);
 
 /* memory.c */
 /* Registers `size` bytes at `addr`, a translated address in `reg` or, without that, host memory.
- * `endpoint` is the one that will use them, or NULL for any. */
+ * They are for that endpoint of `site`, or with NULL for any of a rail that pins. */
 int trl_ofi_register(struct ofi_rail *rail, const struct ofi_reg *reg, char *addr, uint64_t size,
-                     uint64_t access, struct fid_ep *endpoint, struct fid_mr **mr);
+                     uint64_t access, const struct ofi_site *site, enum ofi_role role, struct fid_mr **mr);
 /* Closes and clears it, if there is one and the provider lets it go. */
 void trl_ofi_deregister(struct fid_mr **mr);
 int trl_ofi_reg(struct trl_rail *base, const struct trl_mem *mem, void **out);

@@ -5,6 +5,7 @@
 #include "rail/ofi/ofi.h"
 
 #define BATCH 64
+#define IDLE_POLLS 256
 
 void trl_ofi_push(struct ofi_link *link)
 {
@@ -14,6 +15,7 @@ void trl_ofi_push(struct ofi_link *link)
         return;
     }
     link->refused = false;
+    link->started = true;
     trl_ofi_lane_pump(&link->lanes[OFI_PACKETS]);
     if (link->rail->address.rdma)
         trl_ofi_rma_issue(link);
@@ -73,7 +75,7 @@ static void complete(struct ofi_link *link, const struct fi_cq_data_entry *entry
 static int reap(struct ofi_link *link)
 {
     struct fi_cq_data_entry entries[BATCH];
-    if (link->failure[0] || !trl_ofi_gate_enter(link))
+    if (!link->started || link->failure[0] || !trl_ofi_gate_enter(link))
         return 0;
     int count = trl_ofi_site_read(&link->site, entries, BATCH);
     trl_ofi_gate_leave(link);
@@ -123,20 +125,13 @@ static int poll_link(struct ofi_link *link)
     return events;
 }
 
-int trl_ofi_poll(struct trl_rail *base)
-{
-    int events = 0;
-    trl_list_each (link, &ofi_rail_of(base)->active, struct ofi_link, active_entry)
-        if (link->joined)
-            events += poll_link(link);
-    return events;
-}
-
 /* True if the link's descriptor will announce its next event. */
 static bool park(struct ofi_link *link)
 {
     struct ofi_rail *rail = link->rail;
     struct fid *cq = &link->site.cq->fid;
+    if (!link->joined)
+        return true;
     if (trl_ofi_site_check(&link->site))
         trl_ofi_break(link, trl_last_error());
     /* A NIC's provider may retry on a timer that only polling advances. */
@@ -150,11 +145,27 @@ static bool park(struct ofi_link *link)
     return true;
 }
 
+int trl_ofi_poll(struct trl_rail *base)
+{
+    struct ofi_rail *rail = ofi_rail_of(base);
+    bool several = rail->active.next != rail->active.prev;
+    int total = 0;
+    trl_list_each (link, &rail->active, struct ofi_link, active_entry) {
+        int events = link->joined ? poll_link(link) : 0;
+        link->idle_polls = events ? 0 : link->idle_polls + 1;
+        total += events;
+        /* A node that never sleeps must not pay for each quiet link in every poll. */
+        if (several && link->idle_polls % IDLE_POLLS == IDLE_POLLS - 1 && park(link))
+            trl_list_remove(&link->active_entry);
+    }
+    return total;
+}
+
 enum trl_rail_mood trl_ofi_arm(struct trl_rail *base)
 {
     struct ofi_rail *rail = ofi_rail_of(base);
     trl_list_each (link, &rail->active, struct ofi_link, active_entry)
-        if (!link->joined || park(link))
+        if (park(link))
             trl_list_remove(&link->active_entry);
     return trl_list_empty(&rail->active) ? TRL_RAIL_ASLEEP : TRL_RAIL_BUSY;
 }

@@ -37,7 +37,7 @@ static bool announce(struct ofi_link *link, struct trl_work *work, bool landed)
 /* Finds the descriptor of the work's local memory, where the provider wants one. */
 static int find_descriptor(struct ofi_link *link, struct trl_work *work, void **desc)
 {
-    const struct ofi_reg *reg = work->local.reg;
+    const struct ofi_reg *reg = ofi_reg_of(&work->local);
     struct ofi_progress *progress = ofi_progress_of(work);
     if (!reg->mr && !progress->mr &&
         (ofi_needs(link->rail, FI_MR_LOCAL) || reg->device.kind == TRL_MEM_CUDA)) {
@@ -48,7 +48,7 @@ static int find_descriptor(struct ofi_link *link, struct trl_work *work, void **
         }
         int status = trl_ofi_register(link->rail, reg, ofi_translate(reg, work->local.addr + first),
                                       end - first, work->opcode == TRL_WORK_READ ? FI_READ : FI_WRITE,
-                                      link->site.endpoints[OFI_DATA], &progress->mr);
+                                      &link->site, OFI_DATA, &progress->mr);
         if (status)
             return status;
     }
@@ -60,7 +60,7 @@ static int find_descriptor(struct ofi_link *link, struct trl_work *work, void **
 /* Posts the work's next few blocks as one operation. */
 static bool post_blocks(struct ofi_link *link, struct trl_work *work, void *desc)
 {
-    const struct ofi_reg *reg = work->local.reg;
+    const struct ofi_reg *reg = ofi_reg_of(&work->local);
     struct ofi_progress *progress = ofi_progress_of(work);
     struct ofi_op *op = link->free_rma;
     struct iovec local[OFI_IOV_MAX];

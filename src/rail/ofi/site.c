@@ -8,6 +8,19 @@
 /* Every message and RMA operation of a link, and each write that its peer has announced. */
 #define COMPLETIONS ((2 * OFI_LANES + 1) * OFI_SLOTS + OFI_RMA_DEPTH)
 
+/* Registrations belong to a domain, so where they are slow all links share one. Elsewhere a domain
+ * is where the provider makes progress, and sharing it would wake every link for each event. */
+static int open_domain(const struct ofi_rail *rail, struct ofi_site *site)
+{
+    struct fid_domain *domain = rail->domain;
+    int code = domain ? 0 : fi_domain(rail->fabric, rail->info, &domain, NULL);
+    if (code)
+        return trl_fi_fail(code, "cannot open the domain %s", rail->info->domain_attr->name);
+    site->domain = domain;
+    site->owns_domain = !rail->domain;
+    return TRL_OK;
+}
+
 static int open_queues(const struct ofi_rail *rail, struct ofi_site *site)
 {
     struct fi_av_attr av_attr = {.type = FI_AV_TABLE, .count = OFI_ROLES};
@@ -17,11 +30,11 @@ static int open_queues(const struct ofi_rail *rail, struct ofi_site *site)
     struct fid_av *av = NULL;
     struct fid_cq *cq = NULL;
     struct fid_eq *eq = NULL;
-    int code = fi_av_open(rail->domain, &av_attr, &av, NULL);
+    int code = fi_av_open(site->domain, &av_attr, &av, NULL);
     if (code)
         return trl_fi_fail(code, "cannot open an address vector");
     site->av = av;
-    code = fi_cq_open(rail->domain, &cq_attr, &cq, NULL);
+    code = fi_cq_open(site->domain, &cq_attr, &cq, NULL);
     if (!code)
         site->cq = cq;
     if (!code && rail->wait_fds)
@@ -54,7 +67,7 @@ static int open_endpoint(struct ofi_rail *rail, struct ofi_site *site, enum ofi_
     bool efa = ofi_provider_is(rail->info, "efa");
     if (efa)
         rail->info->tx_attr->tclass = role == OFI_CONTROL ? FI_TC_LOW_LATENCY : FI_TC_UNSPEC;
-    int code = fi_endpoint(rail->domain, rail->info, &endpoint, NULL);
+    int code = fi_endpoint(site->domain, rail->info, &endpoint, NULL);
     if (code)
         return trl_fi_fail(code, "cannot open an endpoint");
     site->endpoints[role] = endpoint;
@@ -82,7 +95,9 @@ int trl_ofi_site_open(struct ofi_rail *rail, unsigned count, struct ofi_site *si
     sigfillset(&all);
     pthread_sigmask(SIG_BLOCK, &all, &mask);
     *site = (struct ofi_site){.count = count, .wait_fd = -1};
-    int status = open_queues(rail, site);
+    int status = open_domain(rail, site);
+    if (!status)
+        status = open_queues(rail, site);
     for (unsigned role = 0; !status && role < count; role++)
         status = open_endpoint(rail, site, role);
     pthread_sigmask(SIG_SETMASK, &mask, NULL);
@@ -105,17 +120,26 @@ int trl_ofi_site_connect(const struct ofi_rail *rail, struct ofi_site *site,
     return TRL_OK;
 }
 
-void trl_ofi_site_close(struct ofi_site *site)
+void trl_ofi_site_stop(struct ofi_site *site)
 {
-    for (unsigned role = 0; role < OFI_ROLES; role++)
+    for (unsigned role = 0; role < OFI_ROLES; role++) {
         if (site->endpoints[role])
             fi_close(&site->endpoints[role]->fid);
+        site->endpoints[role] = NULL;
+    }
+}
+
+void trl_ofi_site_close(struct ofi_site *site)
+{
+    trl_ofi_site_stop(site);
     if (site->av)
         fi_close(&site->av->fid);
     if (site->cq)
         fi_close(&site->cq->fid);
     if (site->eq)
         fi_close(&site->eq->fid);
+    if (site->owns_domain)
+        fi_close(&site->domain->fid);
     *site = (struct ofi_site){.wait_fd = -1};
 }
 
