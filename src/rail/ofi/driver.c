@@ -51,7 +51,7 @@ static int detect_hardware(struct search *search)
                                  "it in the rail list, as in ofi:tcp");
 }
 
-static int ask(const struct search *search, uint64_t caps, struct fi_info **list)
+static int ask(const char *provider, uint64_t caps, struct fi_info **list)
 {
     struct fi_info *hints = trl_fi.dupinfo(NULL);
     if (!hints)
@@ -67,30 +67,42 @@ static int ask(const struct search *search, uint64_t caps, struct fi_info **list
     hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
     hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY |
                                   FI_MR_ENDPOINT | (caps & FI_HMEM ? FI_MR_HMEM : 0);
-    hints->fabric_attr->prov_name = strdup(search->provider);
+    hints->fabric_attr->prov_name = strdup(provider);
     int code = hints->fabric_attr->prov_name ? trl_fi.getinfo(trl_fi.api, NULL, NULL, 0, hints, list)
                                              : -FI_ENOMEM;
     trl_fi.freeinfo(hints);
     return code;
 }
 
-/* Picks the protocol, and lists the domains that can run it. */
-static int query(const struct search *search, bool *rdma, struct fi_info **list)
+/* Picks the protocol, and lists the domains that can run it. Returns libfabric's code. */
+static int choose(const struct trl_settings *settings, const char *provider, bool *rdma,
+                  struct fi_info **list)
 {
-    const struct trl_settings *settings = search->env->settings;
     /* Without FI_HMEM, shm lets the peer's CPU copy to and from this process, and closing an
      * endpoint does not stop that. With it, each side touches only its own memory. */
-    uint64_t base = strcmp(search->provider, "shm") ? 0 : FI_HMEM;
-    int code = settings->ofi_rdma ? ask(search, base | FI_RMA, list) : -FI_ENODATA;
+    uint64_t base = strcmp(provider, "shm") ? 0 : FI_HMEM;
+    /* 1.17's tcp crashes when a connection closes with RMA half received. */
+    bool broken = trl_fi.api < FI_VERSION(1, 18) && !strncmp(provider, "tcp", 3);
+    int code = settings->ofi_rdma && !broken ? ask(provider, base | FI_RMA, list) : -FI_ENODATA;
     struct fi_info *with_gpus = NULL;
     *rdma = !code;
     if (*rdma && settings->gpudirect && ofi_provider_pins(*list) &&
-        !ask(search, FI_RMA | FI_HMEM, &with_gpus)) {
+        !ask(provider, FI_RMA | FI_HMEM, &with_gpus)) {
         trl_fi.freeinfo(*list);
         *list = with_gpus;
     }
-    if (code == -FI_ENODATA && settings->ofi_rdma != 1)
-        code = ask(search, base, list);
+    return code == -FI_ENODATA && settings->ofi_rdma != 1 ? ask(provider, base, list) : code;
+}
+
+static int query(const struct search *search, bool *rdma, struct fi_info **list)
+{
+    const struct trl_settings *settings = search->env->settings;
+    int code = -FI_ENODATA;
+    /* What later releases call tcp, 1.17 calls net. */
+    if (trl_fi.api < FI_VERSION(1, 18) && !strcmp(search->provider, "tcp"))
+        code = choose(settings, "net", rdma, list);
+    if (code == -FI_ENODATA)
+        code = choose(settings, search->provider, rdma, list);
     int status = code ? trl_fi_fail(code, "cannot list libfabric's domains") : TRL_OK;
     if (code != -FI_ENODATA || status == TRL_ELIMIT)
         return status;
