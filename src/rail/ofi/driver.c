@@ -68,8 +68,9 @@ static int ask(const char *provider, uint64_t caps, struct fi_info **list)
     hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY |
                                   FI_MR_ENDPOINT | (caps & FI_HMEM ? FI_MR_HMEM : 0);
     hints->fabric_attr->prov_name = strdup(provider);
-    int code = hints->fabric_attr->prov_name ? trl_fi.getinfo(trl_fi.api, NULL, NULL, 0, hints, list)
-                                             : -FI_ENOMEM;
+    int code = hints->fabric_attr->prov_name
+                   ? trl_fi.getinfo(trl_fi.api, NULL, NULL, 0, hints, list)
+                   : -FI_ENOMEM;
     trl_fi.freeinfo(hints);
     return code;
 }

@@ -106,7 +106,8 @@ void trl_ofi_gate_close(struct ofi_link *link)
         return;
     atomic_store(&gate->closed, 1);
     /* Within one process the other end uses this end's own mapping, which is about to go. */
-    for (int tries = 0; tries < 1000000 && atomic_load(&gate->holder) == (unsigned)getpid(); tries++)
+    for (int tries = 0; tries < 1000000 && atomic_load(&gate->holder) == (unsigned)getpid();
+         tries++)
         sched_yield();
     if (link->dialled)
         shm_unlink(name_of(link, name));

@@ -11,7 +11,10 @@
 #include <unistd.h>
 
 #define SPARE_DESCRIPTORS 16
-#define SYMBOL(member, version) {offsetof(struct trl_fi, member), "fi_" #member, version}
+#define SYMBOL(member, version)                                                                    \
+    {                                                                                              \
+        offsetof(struct trl_fi, member), "fi_" #member, version                                    \
+    }
 
 /* A version fixes the layout of struct fi_info. These are 1.17's, which later releases keep. */
 static const struct {

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* libfabric, loaded at run time. All but these few functions are inline, and call through tables. */
+/* libfabric, loaded at run time. All but these few functions are inline, and call through tables.
+ */
 #pragma once
 
 #include <rdma/fabric.h>

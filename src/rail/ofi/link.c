@@ -63,8 +63,8 @@ static int open_lanes(struct ofi_link *link)
             lane->in[i].kind = OFI_OP_RECV;
         size = 2 * OFI_SLOTS * lane->slot_size;
         if (ofi_needs(rail, FI_MR_LOCAL))
-            status = trl_ofi_register(rail, NULL, at, size, FI_SEND | FI_RECV,
-                                      &link->site, lane->role, &lane->mr);
+            status = trl_ofi_register(rail, NULL, at, size, FI_SEND | FI_RECV, &link->site,
+                                      lane->role, &lane->mr);
     }
     return status;
 }

@@ -13,8 +13,8 @@
 #define FLUSH_TIMEOUT (5 * TRL_SEC)
 
 /* Keys are random, since whoever reaches an endpoint can try one. Short ones may collide. */
-static int register_with_key(const struct ofi_rail *rail, struct fid_domain *domain, struct fi_mr_attr *attr, uint64_t flags,
-                             struct fid_mr **mr)
+static int register_with_key(const struct ofi_rail *rail, struct fid_domain *domain,
+                             struct fi_mr_attr *attr, uint64_t flags, struct fid_mr **mr)
 {
     size_t bits = 8 * rail->info->domain_attr->mr_key_size;
     int code = -FI_ENOKEY;
@@ -30,7 +30,8 @@ static int register_with_key(const struct ofi_rail *rail, struct fid_domain *dom
 }
 
 int trl_ofi_register(struct ofi_rail *rail, const struct ofi_reg *reg, char *addr, uint64_t size,
-                     uint64_t access, const struct ofi_site *site, enum ofi_role role, struct fid_mr **mr)
+                     uint64_t access, const struct ofi_site *site, enum ofi_role role,
+                     struct fid_mr **mr)
 {
     union {
         char bytes[sizeof(struct fi_mr_attr) + OFI_GROWTH];
@@ -63,7 +64,8 @@ int trl_ofi_register(struct ofi_rail *rail, const struct ofi_reg *reg, char *add
             fi_close(&made->fid);
     }
     if (code == -FI_ENOMEM && rail->pins)
-        return trl_verbs_fail_locking(-code, "cannot register %llu bytes", (unsigned long long)size);
+        return trl_verbs_fail_locking(-code, "cannot register %llu bytes",
+                                      (unsigned long long)size);
     if (code)
         return trl_fi_fail(code, "cannot register %llu bytes", (unsigned long long)size);
     *mr = made;
@@ -87,7 +89,8 @@ static int try_dma(struct ofi_rail *rail, struct ofi_reg *reg)
     }
     if (!rail->pins)
         return TRL_OK;
-    int status = trl_ofi_register(rail, reg, reg->dma.addr, reg->dma.size, access, NULL, OFI_DATA, &reg->mr);
+    int status =
+        trl_ofi_register(rail, reg, reg->dma.addr, reg->dma.size, access, NULL, OFI_DATA, &reg->mr);
     /* Such a registration would serve one link only, so this one was just a test. */
     if (ofi_needs(rail, FI_MR_ENDPOINT))
         trl_ofi_deregister(&reg->mr);
@@ -159,7 +162,8 @@ static int find_key(struct ofi_rail *rail, const struct trl_span *span, unsigned
     char *addr = ofi_translate(reg, span->addr), *start = reg->mr ? reg->dma.addr : addr;
     uint64_t rights =
         (access & TRL_READ ? FI_REMOTE_READ : 0) | (access & TRL_WRITE ? FI_REMOTE_WRITE : 0);
-    int status = reg->mr ? 0 : trl_ofi_register(rail, reg, addr, span->size, rights, site, OFI_DATA, own);
+    int status =
+        reg->mr ? 0 : trl_ofi_register(rail, reg, addr, span->size, rights, site, OFI_DATA, own);
     if (status)
         return status;
     key->id = fi_mr_key(reg->mr ? reg->mr : *own);
@@ -183,7 +187,7 @@ int trl_ofi_expose(struct trl_link *base, const struct trl_span *span, unsigned 
         .id = ++link->last_key, .addr = span->addr, .size = span->size, .access = access};
     *key = (struct trl_key){window->id, 0};
     int status = rail->address.rdma ? find_key(rail, span, access, &link->site, &window->mr, key)
-                     : trl_map_put(&link->keys, window->id, window);
+                                    : trl_map_put(&link->keys, window->id, window);
     if (status) {
         free(window);
         return status;
@@ -226,8 +230,8 @@ static int open_loopback(struct ofi_rail *rail)
     if (!status)
         status = trl_ofi_site_connect(rail, site, site->names);
     if (!status)
-        status = trl_ofi_register(rail, NULL, rail->sink, sizeof(rail->sink), FI_READ,
-                                  site, OFI_DATA, &rail->sink_mr);
+        status = trl_ofi_register(rail, NULL, rail->sink, sizeof(rail->sink), FI_READ, site,
+                                  OFI_DATA, &rail->sink_mr);
     return status;
 }
 

@@ -311,7 +311,8 @@ int trl_ofi_sendrecv_serve(struct ofi_link *link);
 /* Registers `size` bytes at `addr`, a translated address in `reg` or, without that, host memory.
  * They are for that endpoint of `site`, or with NULL for any of a rail that pins. */
 int trl_ofi_register(struct ofi_rail *rail, const struct ofi_reg *reg, char *addr, uint64_t size,
-                     uint64_t access, const struct ofi_site *site, enum ofi_role role, struct fid_mr **mr);
+                     uint64_t access, const struct ofi_site *site, enum ofi_role role,
+                     struct fid_mr **mr);
 /* Closes and clears it, if there is one and the provider lets it go. */
 void trl_ofi_deregister(struct fid_mr **mr);
 int trl_ofi_reg(struct trl_rail *base, const struct trl_mem *mem, void **out);

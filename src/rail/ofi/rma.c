@@ -46,9 +46,10 @@ static int find_descriptor(struct ofi_link *link, struct trl_work *work, void **
             first = trl_min(first, work->blocks[i].local);
             end = trl_max(end, work->blocks[i].local + work->blocks[i].size);
         }
-        int status = trl_ofi_register(link->rail, reg, ofi_translate(reg, work->local.addr + first),
-                                      end - first, work->opcode == TRL_WORK_READ ? FI_READ : FI_WRITE,
-                                      &link->site, OFI_DATA, &progress->mr);
+        int status =
+            trl_ofi_register(link->rail, reg, ofi_translate(reg, work->local.addr + first),
+                             end - first, work->opcode == TRL_WORK_READ ? FI_READ : FI_WRITE,
+                             &link->site, OFI_DATA, &progress->mr);
         if (status)
             return status;
     }

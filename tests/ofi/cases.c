@@ -1,0 +1,212 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* What only the ofi rail has: its selectors, its protocols, and libfabric as a guest. */
+#include <dlfcn.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "strict.h"
+#include "traffic.h"
+
+/* Debian's libfabric takes half a second to start. Cases inherit it from here if WARM is set. */
+__attribute__((constructor)) static void warm(void)
+{
+    trl_node *node = NULL;
+    const char *rails = getenv("WARM");
+    if (rails && !trl_node_open(&TRL_INIT(trl_node_opts, .rails = rails), &node))
+        trl_node_close(node);
+}
+
+/* Providers leak a little with each endpoint. strict.c checks that the rail closes what it opens.
+ */
+__attribute__((visibility("default"))) const char *__lsan_default_suppressions(void);
+const char *__lsan_default_suppressions(void)
+{
+    return "leak:libfabric.so\n";
+}
+
+static void *libfabric(void)
+{
+    return dlopen("libfabric.so.1", RTLD_NOW | RTLD_NOLOAD);
+}
+
+static int try_open(const char *rails, const char *settings)
+{
+    trl_node *node = NULL;
+    int status =
+        trl_node_open(&TRL_INIT(trl_node_opts, .rails = rails, .settings = settings), &node);
+    trl_node_close(node);
+    return status;
+}
+
+static struct trl_rail_info node_rail(trl_node *node, int index)
+{
+    struct trl_rail_info info = TRL_INIT(trl_rail_info, .state = 0);
+    expect_ok(trl_node_rail(node, index, &info));
+    return info;
+}
+
+static void move_both_ways(struct side *s, struct loan *loan)
+{
+    EACH_DIRECTION (way)
+        move_checked(s, loan, way, &(struct trl_block){0, 0, loan->buffer->size}, 1, NULL);
+}
+
+CASE(ofi_is_not_loaded_without_its_nics, .start = ALONE)
+{
+    if (!access("/sys/bus/pci/drivers/efa", F_OK) || !access("/sys/class/cxi", F_OK))
+        skip_case("this machine has such a NIC");
+    s->rails = "auto";
+    trl_node *node = node_new(s);
+    struct trl_rail_info info = node_rail(node, trl_node_rail_count(node) - 2);
+    expect(!strcmp(info.name, "ofi") && info.state == TRL_RAIL_UNUSABLE);
+    expect_text(info.reason, "ofi:tcp");
+    expect_error(try_open("ofi", ""), TRL_ENOTSUP, "no EFA");
+    expect(!libfabric());
+}
+
+CASE(ofi_refuses_bad_selectors, .start = ALONE)
+{
+    expect_error(try_open("ofi::lo", ""), TRL_ENOTSUP, "PROVIDER:DOMAIN");
+    expect_error(try_open("ofi:tcp:", ""), TRL_ENOTSUP, "PROVIDER:DOMAIN");
+    expect_error(try_open("ofi:pigeon", ""), TRL_ENOTSUP, "no provider \"pigeon\"");
+    expect_error(try_open("ofi:tcp:absent0", ""), TRL_ENOTSUP, "\"lo\"");
+    expect_error(try_open("ofi:tcp", "ofi_rdma=2"), TRL_EINVAL, "ofi_rdma");
+}
+
+CASE(ofi_stays_where_the_node_listens, .start = ALONE)
+{
+    s->rails = "ofi:tcp";
+    trl_node *node = node_new(s);
+    expect_eq(trl_node_rail_count(node), 1);
+    expect(!strcmp(node_rail(node, 0).name, "ofi:tcp:lo"));
+}
+
+CASE(ofi_is_a_good_guest, .start = APART)
+{
+    struct sigaction before[32], after;
+    sigset_t mask;
+    int file = memfd_create("output", 0), out = dup(STDOUT_FILENO), err = dup(STDERR_FILENO);
+    char **environment = environ;
+    expect(file >= 0 && out >= 0 && err >= 0 && !libfabric());
+    unsetenv("FI_LOG_LEVEL");
+    unsetenv("TENSORRAIL_LOG");
+    for (int number = 1; number < (int)COUNT(before); number++)
+        expect(!sigaction(number, NULL, &before[number]));
+    dup2(file, STDOUT_FILENO);
+    dup2(file, STDERR_FILENO);
+    s->rails = "ofi:tcp,ofi:shm";
+    side_connect(s);
+    move_both_ways(s, loan_new(s, MIB, POOL));
+    fflush(NULL);
+    dup2(out, STDOUT_FILENO);
+    dup2(err, STDERR_FILENO);
+
+    expect_eq(lseek(file, 0, SEEK_END), 0);
+    expect(environ == environment);
+    expect(!sigprocmask(SIG_BLOCK, NULL, &mask) && !sigismember(&mask, SIGTERM));
+    for (int number = 1; number < (int)COUNT(before); number++)
+        expect(!sigaction(number, NULL, &after) && after.sa_handler == before[number].sa_handler);
+    /* Without its signal handlers, shm would leave these files behind at a crash. */
+    eventually(!run_shell("ls /dev/shm | grep -q '^%d:'", getpid()));
+}
+
+CASE(ofi_stripes_over_two_domains, .start = APART)
+{
+    s->rails = "ofi:tcp,ofi:shm";
+    side_connect(s);
+    struct traffic *traffic = traffic_start(s, 2 * MIB);
+    for (int i = 0; s->client && i < 2; i++)
+        await_rail_in_use(s->peer, i);
+    traffic_stop(traffic);
+}
+
+CASE(ofi_explains_unequal_protocols, .start = APART)
+{
+    s->rails = "ofi:tcp,tcp";
+    s->settings = s->client ? "ofi_rdma=0" : "ofi_rdma=1";
+    side_connect(s);
+    expect_healthy(s);
+    expect_text(node_rail(s->node, 0).detail, s->client ? "send/receive" : "RDMA");
+    expect_eq(rail_of(s->peer, 0).state, TRL_RAIL_UNUSABLE);
+    expect_text(rail_of(s->peer, 0).reason, "ofi_rdma=0");
+    expect_eq(rail_of(s->peer, 1).state, TRL_RAIL_ACTIVE);
+}
+
+static void expect_resets_by_a_revoke(struct side *s, uint64_t resets)
+{
+    struct loan *loan = loan_new(s, MIB, POOL);
+    move_both_ways(s, loan);
+    meet();
+    uint64_t before = rail_of(s->peer, 0).resets;
+    if (!s->client) {
+        loan_revoke(loan);
+        expect_eq(rail_of(s->peer, 0).resets - before, resets);
+    }
+    meet();
+    expect_healthy(s);
+}
+
+CASE(ofi_revokes_by_closing_the_link, .settings = "ofi_rdma=1 link_timeout=30")
+{
+    expect_resets_by_a_revoke(s, 1);
+}
+
+CASE(ofi_revokes_by_ending_a_key, .settings = "ofi_rdma=0 link_timeout=30")
+{
+    expect_resets_by_a_revoke(s, 0);
+}
+
+/* A message that goes eagerly needs no receive in order to complete. */
+CASE(ofi_eager_can_be_0, .settings = "ofi_eager=0")
+{
+    trl_channel *channel = channel_new(s, 1);
+    trl_op *op = NULL;
+    char byte = 0;
+    if (s->client) {
+        expect_ok(trl_send(channel, 1, NULL, "x", 1, NULL, &op));
+        expect_status(trl_op_wait(op, 2 * MOMENT, NULL), TRL_EAGAIN);
+    }
+    meet();
+    expect_ok(s->client ? trl_op_finish(op, NULL) : recv_now(channel, 1, NULL, &byte, 1, NULL));
+    expect(s->client || byte == 'x');
+}
+
+CASE(ofi_lets_an_idle_node_sleep)
+{
+    move_both_ways(s, loan_new(s, MIB, POOL));
+    meet();
+    for (int asleep = 0, tries = 0; asleep < 5; tries++) {
+        expect(tries < 200);
+        nap(MOMENT / 2);
+        asleep = running_threads() == 1 ? asleep + 1 : 0;
+    }
+}
+
+/* ---- Against strict.c ----------------------------------------------------------------------- */
+
+CASE(strict_efa_gets_every_mechanism, .start = APART)
+{
+    s->rails = "ofi:efa";
+    s->device = s->client ? "cpu" : "emulated";
+    side_connect(s);
+    const struct strict_counts *seen = dlsym(libfabric(), "strict_counts");
+    trl_channel *channel = channel_new(s, 1);
+    struct loan *loan = loan_new(s, MIB, POOL);
+    struct buffer *buffer = loan->buffer;
+    struct trl_result result = move_checked(s, loan, WRITE, &(struct trl_block){0, 0, 32}, 1, NULL);
+    expect(seen && seen->low_latency_endpoints);
+    expect(s->client ? seen->inline_writes && !(result.flags & TRL_RESULT_STAGED)
+                     : seen->loopback_reads > 0);
+    expect_ok(s->client ? send_now(channel, 1, buffer->region, buffer->addr, MIB)
+                        : recv_now(channel, 1, buffer->region, buffer->addr, MIB, NULL));
+    expect(!s->client || seen->writes_with_data);
+}
+
+CASE(strict_provider_without_rma_gets_send_and_receive, .start = ALONE)
+{
+    s->rails = "ofi:messages";
+    expect_text(node_rail(node_new(s), 0).detail, "send/receive");
+    expect_error(try_open(s->rails, "ofi_rdma=1"), TRL_ENOTSUP, "RMA");
+}
