@@ -182,7 +182,7 @@ const struct trl_command trl_info_command = {
     .options = OPTION(JSON) | OPTION(RAILS),
     .help = "Usage: tensorrail info [--rails LIST] [--json]\n"
             "Shows this machine's GPUs and rails, and why any cannot be used.\n\n"
-            "  --rails LIST  auto, or some of shm, tcp[:INTERFACE], verbs[:DEVICE[:PORT]]\n"
+            "  --rails LIST  auto, or some of shm, tcp[:NIC], verbs[:NIC], ofi[:PROVIDER]\n"
             "  --json        print one JSON object\n",
     .run = run,
 };

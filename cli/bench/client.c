@@ -298,7 +298,7 @@ const struct trl_command trl_bench_command = {
             "  --device D          cpu (the default), cuda:N or emulated\n"
             "  --peer-device D     the other end's; default: its own --device\n"
             "  --memory KIND       host memory from the library's pool (the default), or plain\n"
-            "  --rails LIST        auto, or some of shm, tcp[:INTERFACE], verbs[:DEVICE[:PORT]]\n"
+            "  --rails LIST        auto, or some of shm, tcp[:NIC], verbs[:NIC], ofi[:PROVIDER]\n"
             "  --seconds S         time for each size; default 1\n"
             "  --verify            give every op an end-to-end checksum, which is timed too\n"
             "  --json              print one JSON object for each size\n",

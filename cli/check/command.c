@@ -343,7 +343,7 @@ const struct trl_command trl_check_command = {
             "posting the ops. With no address, it starts its own second process.\n\n"
             "  --listen HOST:PORT  print an address, and be the other side until interrupted\n"
             "  --device D          check cuda:N or emulated memory as well as the host's\n"
-            "  --rails LIST        auto, or some of shm, tcp[:INTERFACE], verbs[:DEVICE[:PORT]]\n"
+            "  --rails LIST        auto, or some of shm, tcp[:NIC], verbs[:NIC], ofi[:PROVIDER]\n"
             "  --size N            the largest transfer, from 1M to 16G; default 16M\n"
             "  --only GLOB         only the checks whose names match; may be repeated\n"
             "  --timeout S         the deadline of each op; default 30\n"

@@ -224,7 +224,7 @@ const struct trl_command trl_pull_command = {
             "                     that ends in .safetensors merges shards; default: discard\n"
             "  --only GLOB        only the tensors whose names match; may be repeated\n"
             "  --device D         where the bytes land: cpu (the default), cuda:N or emulated\n"
-            "  --rails LIST       auto, or some of shm, tcp[:INTERFACE], verbs[:DEVICE[:PORT]]\n"
+            "  --rails LIST       auto, or some of shm, tcp[:NIC], verbs[:NIC], ofi[:PROVIDER]\n"
             "  --verify           compare checksums of every read, made at both ends\n"
             "  --timeout S        give up after this many seconds of silence; default 30\n"
             "  --json             print the summary as one JSON object\n",

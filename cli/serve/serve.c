@@ -172,6 +172,6 @@ const struct trl_command trl_serve_command = {
             "  --listen HOST:PORT  default 127.0.0.1:0, which only this host can reach\n"
             "  --device D          cpu (the default), or load it onto cuda:N or emulated\n"
             "  --memory KIND       on cpu: plain maps the files (the default); pool copies them\n"
-            "  --rails LIST        auto, or some of shm, tcp[:INTERFACE], verbs[:DEVICE[:PORT]]\n",
+            "  --rails LIST        auto, or some of shm, tcp[:NIC], verbs[:NIC], ofi[:PROVIDER]\n",
     .run = run,
 };

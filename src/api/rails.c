@@ -63,7 +63,7 @@ static int parse_item(const char *text, size_t size, struct item *item)
     }
     return trl_fail(TRL_EINVAL,
                     "unknown rail \"%.*s\"; use auto alone, or a list of shm, tcp, "
-                    "tcp:INTERFACE, verbs and verbs:DEVICE:PORT",
+                    "tcp:INTERFACE, verbs, verbs:DEVICE:PORT, ofi and ofi:PROVIDER:DOMAIN",
                     (int)trl_min(size, ITEM_MAX), text);
 }
 

@@ -162,10 +162,11 @@ static int find_key(struct ofi_rail *rail, const struct trl_span *span, unsigned
     char *addr = ofi_translate(reg, span->addr), *start = reg->mr ? reg->dma.addr : addr;
     uint64_t rights =
         (access & TRL_READ ? FI_REMOTE_READ : 0) | (access & TRL_WRITE ? FI_REMOTE_WRITE : 0);
-    int status =
-        reg->mr ? 0 : trl_ofi_register(rail, reg, addr, span->size, rights, site, OFI_DATA, own);
-    if (status)
-        return status;
+    if (!reg->mr) {
+        int status = trl_ofi_register(rail, reg, addr, span->size, rights, site, OFI_DATA, own);
+        if (status || !*own)
+            return status;
+    }
     key->id = fi_mr_key(reg->mr ? reg->mr : *own);
     key->base = ofi_needs(rail, FI_MR_VIRT_ADDR) ? (uintptr_t)addr : (uint64_t)(addr - start);
     return TRL_OK;
@@ -259,7 +260,7 @@ int trl_ofi_flush(struct trl_rail *base, const struct trl_span *span)
     struct ofi_rail *rail = ofi_rail_of(base);
     struct fi_context2 context;
     struct fid_mr *own = NULL;
-    struct trl_key key;
+    struct trl_key key = {0};
     if (!span->reg || !span->size)
         return TRL_OK;
     struct trl_span last = {span->mem, span->reg, span->addr + span->size - 1, 1};

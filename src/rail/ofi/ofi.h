@@ -53,6 +53,7 @@ struct ofi_site {
     struct fid_domain *domain; /* the rail's if that pins, and else its own */
     struct fid_cq *cq;
     struct fid_eq *eq;
+    struct fid_wait *wait_set;
     struct fid_av *av;
     struct fid_ep *endpoints[OFI_ROLES];
     struct ofi_name names[OFI_ROLES];
@@ -251,6 +252,8 @@ void trl_ofi_site_stop(struct ofi_site *site);
 void trl_ofi_site_close(struct ofi_site *site);
 /* Returns how many completions it stored. An entry in the error queue is a failure. */
 int trl_ofi_site_read(struct ofi_site *site, struct fi_cq_data_entry *entries, size_t capacity);
+/* True if nothing waits, and `wait_fd` will announce what comes next. */
+bool trl_ofi_site_settle(const struct ofi_rail *rail, struct ofi_site *site);
 /* Fails if the provider has reported an error that belongs to no operation. */
 int trl_ofi_site_check(struct ofi_site *site);
 

@@ -129,7 +129,6 @@ static int poll_link(struct ofi_link *link)
 static bool park(struct ofi_link *link)
 {
     struct ofi_rail *rail = link->rail;
-    struct fid *cq = &link->site.cq->fid;
     if (!link->joined)
         return true;
     if (trl_ofi_site_check(&link->site))
@@ -137,7 +136,7 @@ static bool park(struct ofi_link *link)
     /* A NIC's provider may retry on a timer that only polling advances. */
     if (!link->watched || link->failure[0] || link->refused || (rail->pins && link->outstanding) ||
         (link->owes_writable && trl_ofi_lane_claim(&link->lanes[OFI_PACKETS])) ||
-        fi_trywait(rail->fabric, &cq, 1))
+        !trl_ofi_site_settle(rail, &link->site))
         return false;
     if (!link->armed)
         trl_loop_change(rail->base.env->loop, &link->watch, EPOLLIN | EPOLLONESHOT);

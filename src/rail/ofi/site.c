@@ -21,34 +21,47 @@ static int open_domain(const struct ofi_rail *rail, struct ofi_site *site)
     return TRL_OK;
 }
 
-static int open_queues(const struct ofi_rail *rail, struct ofi_site *site)
+static int open_completions(const struct ofi_rail *rail, struct ofi_site *site)
 {
-    struct fi_av_attr av_attr = {.type = FI_AV_TABLE, .count = OFI_ROLES};
-    struct fi_cq_attr cq_attr = {.size = COMPLETIONS,
-                                 .format = FI_CQ_FORMAT_DATA,
-                                 .wait_obj = rail->wait_fds ? FI_WAIT_FD : FI_WAIT_NONE};
-    struct fid_av *av = NULL;
+    struct fi_cq_attr attr = {.size = COMPLETIONS,
+                              .format = FI_CQ_FORMAT_DATA,
+                              .wait_obj = rail->wait_fds ? FI_WAIT_FD : FI_WAIT_NONE};
+    struct fid_wait *set = NULL;
     struct fid_cq *cq = NULL;
-    struct fid_eq *eq = NULL;
-    int code = fi_av_open(site->domain, &av_attr, &av, NULL);
-    if (code)
-        return trl_fi_fail(code, "cannot open an address vector");
-    site->av = av;
-    code = fi_cq_open(site->domain, &cq_attr, &cq, NULL);
+    int code = 0;
+    /* In 1.17's net provider, fi_trywait leaves the descriptor readable. A wait set clears it. */
+    if (rail->wait_fds && trl_fi.api < FI_VERSION(1, 18) &&
+        rail->info->ep_attr->protocol == FI_PROTO_XNET) {
+        code =
+            rail->fabric->ops->wait_open(rail->fabric, &(struct fi_wait_attr){FI_WAIT_FD, 0}, &set);
+        attr.wait_obj = FI_WAIT_SET;
+        attr.wait_set = site->wait_set = code ? NULL : set;
+    }
+    if (!code)
+        code = fi_cq_open(site->domain, &attr, &cq, NULL);
     if (!code)
         site->cq = cq;
     if (!code && rail->wait_fds)
-        code = fi_control(&cq->fid, FI_GETWAIT, &site->wait_fd);
+        code = fi_control(set ? &set->fid : &cq->fid, FI_GETWAIT, &site->wait_fd);
+    return code ? trl_fi_fail(code, "cannot open a completion queue") : TRL_OK;
+}
+
+static int open_queues(const struct ofi_rail *rail, struct ofi_site *site)
+{
+    struct fi_av_attr attr = {.type = FI_AV_TABLE, .count = OFI_ROLES};
+    struct fid_av *av = NULL;
+    struct fid_eq *eq = NULL;
+    int code = fi_av_open(site->domain, &attr, &av, NULL);
     if (code)
-        return trl_fi_fail(code, "cannot open a completion queue");
+        return trl_fi_fail(code, "cannot open an address vector");
+    site->av = av;
     /* With no event queue to take an internal error, the efa provider aborts. */
-    if (!ofi_provider_is(rail->info, "efa"))
-        return TRL_OK;
-    code = fi_eq_open(rail->fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_NONE}, &eq, NULL);
+    if (ofi_provider_is(rail->info, "efa"))
+        code = fi_eq_open(rail->fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_NONE}, &eq, NULL);
     if (code)
         return trl_fi_fail(code, "cannot open an event queue");
     site->eq = eq;
-    return TRL_OK;
+    return open_completions(rail, site);
 }
 
 /* Older releases lack these options. */
@@ -136,6 +149,8 @@ void trl_ofi_site_close(struct ofi_site *site)
         fi_close(&site->av->fid);
     if (site->cq)
         fi_close(&site->cq->fid);
+    if (site->wait_set)
+        fi_close(&site->wait_set->fid);
     if (site->eq)
         fi_close(&site->eq->fid);
     if (site->owns_domain)
@@ -156,6 +171,14 @@ int trl_ofi_site_read(struct ofi_site *site, struct fi_cq_data_entry *entries, s
         return trl_fi_fail(count, "cannot read the completion queue");
     return trl_fi_fail(error.entry.err > 0 ? -error.entry.err : -FI_EOTHER,
                        "a transfer failed with the provider's code %d", error.entry.prov_errno);
+}
+
+bool trl_ofi_site_settle(const struct ofi_rail *rail, struct ofi_site *site)
+{
+    struct fid *cq = &site->cq->fid;
+    if (site->wait_set)
+        return site->wait_set->ops->wait(site->wait_set, 0) == -FI_ETIMEDOUT;
+    return !fi_trywait(rail->fabric, &cq, 1);
 }
 
 int trl_ofi_site_check(struct ofi_site *site)
