@@ -25,7 +25,8 @@ static int create_peer(struct end *end, int64_t timeout)
     char name[24];
     bool dialled = end == end->connection->ends;
     snprintf(name, sizeof(name), "node %u", end->far->node->name);
-    int status = trl_peer_create(&end->node->core, dialled, name, world.now + timeout, &end->peer);
+    int status =
+        trl_peer_create(&end->node->shell.core, dialled, name, world.now + timeout, &end->peer);
     check(!status || world.excuses.starved, "no peer: %s", trl_last_error());
     if (!status) {
         end->peer->shell = end;
@@ -126,8 +127,10 @@ static bool may_end(const struct end *end)
     bool up = end->ready && end->far->ready;
     if (end->status == TRL_ESTOPPED)
         return !end->node->alive;
-    if (end->status == TRL_ENOMEM)
+    if (end->status == TRL_ENOMEM || end->status == TRL_ELIMIT)
         return excuses->starved;
+    if (end->status == TRL_EFAULT)
+        return excuses->unmapped && world.options.services;
     if (end->status == TRL_ECHECKSUM)
         return excuses->damaged;
     if (end->status != TRL_EPEERLOST && end->status != TRL_ECONNECT && end->status != TRL_EDEADLINE)
@@ -169,12 +172,12 @@ static void observe(struct end *end)
 
 void connections_observe(struct node *node)
 {
-    for (struct trl_peer *peer; (peer = trl_peer_accept(&node->core));) {
+    for (struct trl_peer *peer; (peer = trl_peer_accept(&node->shell.core));) {
         struct end *end = peer->shell;
         end->peer = peer;
         end->held = true;
     }
-    trl_list_each (peer, &node->core.peers, struct trl_peer, entry)
+    trl_list_each (peer, &node->shell.core.peers, struct trl_peer, entry)
         observe(peer->shell);
 }
 

@@ -209,6 +209,7 @@ void ops_release(struct node *node)
 
 void ops_check_deadlines(struct node *node)
 {
+    jobs_check_deadlines(node);
     trl_list_each (op, &node->running, struct op, node_entry)
         require(op, world.now <= later(op->ends_by, node->paused_until + GRACE),
                 "has outlived its deadline or its cancelling");
@@ -226,7 +227,8 @@ void notes_read(struct node *node)
 {
     static char payload[TRL_NOTIFY_MAX];
     uint64_t peer_id;
-    for (int size; (size = trl_note_take(&node->core, payload, sizeof(payload), &peer_id)) >= 0;) {
+    for (int size;
+         (size = trl_note_take(&node->shell.core, payload, sizeof(payload), &peer_id)) >= 0;) {
         unsigned name;
         memcpy(&name, payload, sizeof(name));
         struct op *op = find_op(name);

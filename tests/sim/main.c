@@ -17,6 +17,7 @@ static const char usage[] =
     "  --seed N             the first seed (1)\n"
     "  --seeds N            how many to run (1)\n"
     "  --verbose            print every event\n"
+    "  --services           use the rendezvous and RPC too\n"
     "  --twice              run each seed again, and compare\n"
     "  --each-allocation    run a short scenario once for each allocation, which then fails\n"
     "  --fail-allocation N  run that scenario for one of them\n"
@@ -59,6 +60,8 @@ static bool parse_option(int letter, struct plan *plan)
         return parse_number(optarg, &plan->count) && plan->count;
     case 'v':
         return plan->options.verbose = true;
+    case 'r':
+        return plan->options.services = true;
     case 't':
         return plan->twice = true;
     case 'e':
@@ -83,6 +86,7 @@ static bool parse(int argc, char **argv, struct plan *plan)
         {"each-allocation", no_argument, NULL, 'e'},
         {"fail-allocation", required_argument, NULL, 'f'},
         {"without", required_argument, NULL, 'w'},
+        {"services", no_argument, NULL, 'r'},
         {0},
     };
     for (int letter; (letter = getopt_long(argc, argv, "", table, NULL)) != -1;)

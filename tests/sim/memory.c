@@ -65,23 +65,38 @@ static void touch_slot(struct slot *slot, enum trl_access access)
 {
     const struct op *op = slot->op ? slot->op : slot->visitor;
     unsigned node = slot->region->node->name;
-    check(slot->op || slot->grant, "a returned or revoked buffer of node %u was touched", node);
+    check(slot->op || slot->grant || slot->job,
+          "a returned or revoked buffer of node %u was touched", node);
     check(world.now >= slot->ready_at, "a buffer of node %u was touched ahead of its stream", node);
     bool filling = slot->op ? op->type == TRL_OP_READ || op->type == TRL_OP_RECV
                             : slot->taint || (op && op->type == TRL_OP_WRITE);
-    check(access == TRL_READ || filling,
+    check(access == TRL_READ || filling || (slot->job && slot->job_access == TRL_WRITE),
           "a buffer of node %u was touched by a write that no running op accounts for", node);
 }
 
 static bool is_staging(const struct node *node, const char *addr)
 {
-    trl_list_each (arena, &node->core.registry.arenas, struct trl_arena, entry)
+    trl_list_each (arena, &node->shell.core.registry.arenas, struct trl_arena, entry)
         if (trl_covers(arena->mem.addr, arena->mem.size, addr, 1))
             return false;
     trl_list_each (slab, &lent, struct slab, entry)
         if (slab->node == node && trl_covers(slab->bytes, SLAB, addr, 1))
             return true;
     return false;
+}
+
+/* The services send their frames from the heap, which only the address sanitizer can watch. */
+static bool is_heap(const struct node *node, const char *addr)
+{
+    trl_list_each (region, &node->released, struct region, entry)
+        if (trl_covers(region->addr, region->size, addr, 1))
+            return false;
+    const struct trl_list *lists[] = {&lent, &spare};
+    for (size_t i = 0; i < TRL_COUNT(lists); i++)
+        trl_list_each (slab, lists[i], struct slab, entry)
+            if (trl_covers(slab->bytes, SLAB, memory_bytes((char *)addr), 1))
+                return false;
+    return true;
 }
 
 char *touch(struct node *node, const char *addr, uint64_t size, enum trl_access access, unsigned by)
@@ -96,9 +111,11 @@ char *touch(struct node *node, const char *addr, uint64_t size, enum trl_access 
             slot->unflushed |= by;
         return slot->bytes + (addr - slot->addr);
     }
+    if (world.options.services && (is_pooled_by_service(node, addr, size) || is_heap(node, addr)))
+        return memory_bytes((char *)addr);
     check(is_staging(node, addr), "a released buffer of node %u was touched", node->name);
-    check(is_in_use(&node->core.own_stock, addr, size) &&
-              is_in_use(&node->core.lent_stock, addr, size),
+    check(is_in_use(&node->shell.core.own_stock, addr, size) &&
+              is_in_use(&node->shell.core.lent_stock, addr, size),
           "a returned staging buffer of node %u was touched", node->name);
     return (char *)addr;
 }
@@ -253,9 +270,9 @@ static void mark_free(struct trl_copier *copier, void *held)
 int64_t memory_next(struct node *node)
 {
     int64_t next = TRL_NEVER;
-    trl_list_each (piece, &node->core.copying, struct trl_piece, entry)
+    trl_list_each (piece, &node->shell.core.copying, struct trl_piece, entry)
         next = trl_sooner(next, *(const int64_t *)piece->copy.token);
-    trl_list_each (op, &node->core.gated, struct trl_op, gate_entry)
+    trl_list_each (op, &node->shell.core.gated, struct trl_op, gate_entry)
         next = trl_sooner(next, *(const int64_t *)op->mark);
     return next;
 }

@@ -40,15 +40,18 @@ void wake(struct node *node, int64_t when)
 
 void enter(struct node *node)
 {
+    if (node->depth++)
+        return;
     ops_check_deadlines(node);
     world.current = node;
-    node->core.now = world.now;
+    node->shell.core.now = world.now;
 }
 
 static void settle(struct node *node)
 {
-    struct trl_core *core = &node->core;
+    struct trl_core *core = &node->shell.core;
     trl_core_settle(core);
+    node->shell.burst = 0;
     node->settled_at = world.now;
     trl_list_each (arena, &core->registry.trash, struct trl_arena, entry) {
         trl_list_remove(&arena->entry);
@@ -58,20 +61,22 @@ static void settle(struct node *node)
 
 static void finish(struct node *node, bool defer)
 {
-    struct trl_core *core = &node->core;
+    struct trl_core *core = &node->shell.core;
     if (!defer)
         settle(node);
     connections_observe(node);
     ops_observe(node);
     grants_observe(node);
+    jobs_observe(node);
     if (!node->lazy)
         notes_read(node);
     trl_log_flush();
     world.current = NULL;
+    node->depth = 0;
 
     /* A thread takes a moment to wake, and may then find several events. */
     int64_t next = trl_sooner(links_next(node), memory_next(node));
-    if (core->hungry || !trl_list_empty(&core->dirty))
+    if (core->hungry || core->due || !trl_list_empty(&core->dirty))
         next = world.now;
     if (next != TRL_NEVER && one_in(4))
         next = later(next, world.now) + TRL_USEC * (int64_t)any_scale(100);
@@ -83,9 +88,20 @@ static void finish(struct node *node, bool defer)
 /* Like src/api in a burst of posts, it may put off the settling unless that is urgent. */
 void leave(struct node *node)
 {
-    const struct trl_core *core = &node->core;
-    finish(node,
-           node->alive && !core->urgent && trl_list_empty(&core->registry.trash) && one_in(3));
+    const struct trl_core *core = &node->shell.core;
+    if (node->depth > 1)
+        node->depth--;
+    else
+        finish(node,
+               node->alive && !core->urgent && trl_list_empty(&core->registry.trash) && one_in(3));
+}
+
+static void pump(struct node *node)
+{
+    settle(node);
+    trl_lock(&node->shell);
+    trl_services_pump(&node->shell);
+    pthread_mutex_unlock(&node->shell.mutex);
 }
 
 static void turn(struct trl_timer *timer)
@@ -97,7 +113,9 @@ static void turn(struct trl_timer *timer)
     }
     enter(node);
     links_poll(&node->rails[CONTROL]->base);
-    trl_core_poll(&node->core);
+    trl_core_poll(&node->shell.core);
+    if (node->shell.core.due)
+        pump(node);
     finish(node, false);
 }
 
@@ -111,7 +129,7 @@ static void add_rails(struct node *node)
         else if (one_in(2))
             continue;
         trl_error_set("this host has no such device");
-        trl_core_add_rail(&node->core, name, world.models[i].type, one_in(2),
+        trl_core_add_rail(&node->shell.core, name, world.models[i].type, one_in(2),
                           node->rails[i] ? &node->rails[i]->base : NULL);
     }
     node->rails[CONTROL] = rail_open(node, CONTROL);
@@ -120,15 +138,18 @@ static void add_rails(struct node *node)
 void node_start(struct host *host)
 {
     struct node *node = host->node = keep(sizeof(*node));
-    struct trl_core *core = &node->core;
+    struct trl_core *core = &node->shell.core;
     node->host = host;
     node->name = ++world.serial;
     node->wakeup.fire = turn;
     node->wake_at = TRL_NEVER;
-    trl_list_init(&node->regions);
-    trl_list_init(&node->grants);
-    trl_list_init(&node->running);
-    trl_list_init(&node->finished);
+    struct trl_list *lists[] = {&node->regions,  &node->released, &node->grants, &node->running,
+                                &node->finished, &node->jobs,     &node->pooled};
+    for (size_t i = 0; i < TRL_COUNT(lists); i++)
+        trl_list_init(lists[i]);
+    pthread_mutex_init(&node->shell.mutex, NULL);
+    node->shell.refs = 1;
+    node->shell.started = true;
     trl_core_init(core, &hooks);
     core->settings = world.settings;
     core->settings.checksum = one_in(10);
@@ -142,6 +163,8 @@ void node_start(struct host *host)
     node->alive = !trl_core_open(core) && !trl_queue_new(core, &node->queue);
     if (node->alive) {
         leave(node);
+        if (world.options.services)
+            services_open(node);
         return;
     }
     check(world.excuses.starved, "a node did not open: %s", trl_last_error());
@@ -161,13 +184,21 @@ static void release_handles(struct node *node)
 /* A killed process frees nothing, but its core is taken apart too, to look for leaks. */
 void node_stop(struct node *node, bool kill)
 {
-    struct trl_core *core = &node->core;
+    struct trl_core *core = &node->shell.core;
     trace("node %u %s", node->name, kill ? "is killed" : "stops");
     node->killed = kill;
+    node->closing = true;
+    bool services_first = !kill && one_in(2);
+    if (world.options.services && services_first)
+        services_close(node);
     enter(node);
     node->alive = node->lazy = false;
     trl_core_stop(core);
+    while (core->due)
+        pump(node);
     leave(node);
+    if (world.options.services && !services_first)
+        services_close(node);
     check(trl_list_empty(&node->running), "an op outlived its node");
 
     bool handles_first = one_in(2);
@@ -178,6 +209,7 @@ void node_stop(struct node *node, bool kill)
     leave(node);
     if (!handles_first)
         release_handles(node);
+    check(node->shell.refs == 1, "a service has leaked a handle");
     trl_queue_drop(node->queue);
     trl_core_free(core);
 }

@@ -2,6 +2,7 @@
 /* A real core with the simulator as its shell and its user, and what that user knows. */
 #pragma once
 
+#include "api/node.h"
 #include "world.h"
 
 #define CHANNELS_MAX 20
@@ -10,7 +11,7 @@
 
 /* One life of a host's process. */
 struct node {
-    struct trl_core core;
+    struct trl_node shell; /* its core, and as much else as the services need */
     struct host *host;
     unsigned name;
     struct rail *rails[CONTROL + 1];
@@ -20,8 +21,16 @@ struct node {
     bool killed; /* it says nothing more */
     bool lazy;   /* it leaves notifications unread for a while */
     bool in_upcall;
+    unsigned depth; /* of entering, which a service's callback does again */
     struct trl_queue *queue;
-    struct trl_list regions, grants, running, finished;
+    struct trl_list regions, released, grants, running, finished;
+
+    struct trl_rendezvous *rendezvous;
+    struct trl_rpc *rpc;
+    struct trl_list jobs, pooled;
+    uint64_t steps_aborted, steps_ended; /* sets */
+    bool closing;
+    int64_t closed_by;
 };
 
 /* One side of a connection. */
@@ -65,6 +74,9 @@ struct slot {
     char *expected;
     struct op *op;
     struct grant *grant;
+    struct job *job;
+    enum trl_access job_access;
+    bool pinned;              /* the job needs its region to stay */
     struct op *visitor;       /* the peer's op that uses it through the grant */
     struct connection *taint; /* whose failed write may yet land */
     int64_t ready_at;         /* when its stream reaches it */
@@ -202,6 +214,26 @@ void ops_observe(struct node *node);
 void ops_release(struct node *node);
 void notes_read(struct node *node);
 void ops_check_delivery(void);
+
+/* shell.c */
+bool is_pooled_by_service(const struct node *node, const char *addr, uint64_t size);
+
+/* jobs.c, values.c and calls.c */
+void services_open(struct node *node);
+void services_close(struct node *node);
+const char *services_unrest(void);
+void services_exercise(struct end *end);
+void values_check_delivery(void);
+void jobs_observe(struct node *node);
+void jobs_check_deadlines(struct node *node);
+/* Its region has been released. */
+void job_lose_slot(struct slot *slot);
+void act_cancel_job(void);
+void act_value(void);
+void act_want(struct end *end);
+void act_finish_step(void);
+void act_call(struct end *end);
+void act_answer(void);
 
 /* audit.c */
 void audit_credit(const struct end *sender);

@@ -9,7 +9,7 @@
 
 static int allocate(struct region *region, uint32_t flags)
 {
-    struct trl_core *core = &region->node->core;
+    struct trl_core *core = &region->node->shell.core;
     struct trl_device device = {region->device ? TRL_MEM_EMULATED : TRL_MEM_HOST, 0};
     for (;;) {
         uint64_t slab_size;
@@ -31,7 +31,7 @@ static int allocate(struct region *region, uint32_t flags)
 
 static int enrol(struct region *region, uint32_t flags)
 {
-    struct trl_core *core = &region->node->core;
+    struct trl_core *core = &region->node->shell.core;
     struct trl_mem mem = {.device.kind = region->device ? TRL_MEM_EMULATED : TRL_MEM_HOST,
                           .fd = -1,
                           .addr = memory_address(keep(region->size), region->device),
@@ -94,6 +94,7 @@ void slot_give(struct slot *slot)
 {
     slot->op = slot->visitor = NULL;
     slot->grant = NULL;
+    slot->job = NULL;
     slot->taint = NULL;
     slot->ready_at = 0;
     const char *bytes = any_bytes();
@@ -112,7 +113,7 @@ static void reclaim(struct slot *slot)
 
 static bool is_idle(const struct slot *slot)
 {
-    return !slot->op && !slot->grant;
+    return !slot->op && !slot->grant && !slot->job;
 }
 
 static struct slot *idle_slot(struct node *node, uint64_t size)
@@ -224,21 +225,25 @@ static void release(struct region *region)
     struct node *node = region->node;
     bool pooled = region->handle->extent; /* and so the library's to use again */
     trace("node %u releases a region", node->name);
-    for (unsigned i = 0; i < region->slot_count; i++)
+    for (unsigned i = 0; i < region->slot_count; i++) {
         if (region->slots[i].op)
             expect_cancelled(region->slots[i].op);
+        world.excuses.released |= region->slots[i].job != NULL;
+    }
     enter(node);
     if (region->hooked)
-        check(!trl_registry_unhook(&node->core, region->addr), "%s", trl_last_error());
+        check(!trl_registry_unhook(&node->shell.core, region->addr), "%s", trl_last_error());
     trl_region_free(region->handle);
     leave(node);
     for (struct slot *slot = region->slots; slot != region->slots + region->slot_count; slot++) {
-        check(is_idle(slot), "an op or a grant outlived its region");
+        if (slot->job && !slot->pinned)
+            job_lose_slot(slot);
+        check(is_idle(slot), "an op, a grant or a placement outlived its region");
         reclaim(slot);
         if (!pooled)
             memory_forbid(slot);
     }
-    trl_list_remove(&region->entry);
+    trl_list_move(&node->released, &region->entry);
 }
 
 void regions_release(struct node *node)
@@ -287,7 +292,8 @@ void act_release_region(void)
     trl_list_each (region, &node->regions, struct region, entry) {
         bool plain = false;
         for (unsigned i = 0; i < region->slot_count; i++)
-            plain |= region->slots[i].op && region->slots[i].op->plain;
+            plain |= (region->slots[i].op && region->slots[i].op->plain) ||
+                     (region->slots[i].job && region->slots[i].pinned);
         if (!plain && one_in(++seen))
             chosen = region;
     }

@@ -142,9 +142,9 @@ static void act_meddle(struct end *end)
     struct op *op = trl_list_first(&node->finished, struct op, node_entry);
     if (op && op->handle)
         cancel(op);
-    for (unsigned i = 0; i < node->core.port_count; i++) {
+    for (unsigned i = 0; i < node->shell.core.port_count; i++) {
         struct trl_rail_info info = {0};
-        trl_pairing_describe(end->peer, &node->core.ports[i], &info);
+        trl_pairing_describe(end->peer, &node->shell.core.ports[i], &info);
         check(info.state == TRL_RAIL_ACTIVE || info.reason[0], "a rail is unused, with no reason");
     }
 }
@@ -172,8 +172,12 @@ static const struct action {
     {16, NULL, act_revoke},       {6, NULL, act_release_region}, {6, NULL, act_connect},
     {2, NULL, act_disconnect},    {4, NULL, fault_cut},          {4, NULL, fault_stall},
     {8, NULL, fault_kill_link},   {2, NULL, fault_jam_link},     {2, NULL, fault_control},
-    {4, NULL, fault_pause},       {2, NULL, fault_restart},
+    {4, NULL, fault_pause},       {2, NULL, fault_restart},      {60, NULL, act_value},
+    {60, act_want, NULL},         {4, NULL, act_finish_step},    {60, act_call, NULL},
+    {20, NULL, act_answer},       {20, NULL, act_cancel_job},
 };
+
+#define SERVICE_ACTIONS 6 /* the last */
 
 static void act(const struct action *action)
 {
@@ -190,8 +194,10 @@ static void act(const struct action *action)
 static void run_wild(void)
 {
     unsigned limits[TRL_COUNT(actions)], total = 0;
-    for (size_t i = 0; i < TRL_COUNT(actions); i++)
-        limits[i] = total += actions[i].weight * (unsigned)below(3);
+    for (size_t i = 0; i < TRL_COUNT(actions); i++) {
+        bool allowed = world.options.services || i < TRL_COUNT(actions) - SERVICE_ACTIONS;
+        limits[i] = total += allowed ? actions[i].weight * (unsigned)below(3) : 0;
+    }
     world.odds.late = one_in(2) ? 4 * (unsigned)any_scale(100) : 0;
     world.odds.refusal = one_in(2) ? 1 + (unsigned)any_scale(30) : 0;
     world.odds.damage = one_in(8) ? 4 * (unsigned)any_scale(16) : 0;
@@ -242,7 +248,8 @@ static const char *unrest(bool *busy)
             if (op->type != TRL_OP_RECV || op->end->parted || op->local->ready_at > world.now)
                 why = "an op has not ended";
     }
-    return *busy ? "messages are unread" : why;
+    const char *services = services_unrest();
+    return *busy ? "messages are unread" : why ? why : services;
 }
 
 static void come_to_rest(void)
@@ -268,6 +275,7 @@ static void heal(void)
         wake(host->node, world.now);
     }
     run_for(later(world.faults_end - world.now, 0));
+    world.calm = true;
     come_to_rest();
     trl_list_each (link, &world.links, struct link, entry)
         link->jammed = false;
@@ -279,6 +287,8 @@ static void exercise(struct end *end)
     post_transfer(end, TRL_OP_READ, true);
     post_notify(end, any_scale(TRL_NOTIFY_MAX), true);
     post_send(end, 0, any_message_size(), true);
+    if (world.options.services)
+        services_exercise(end);
 }
 
 /* With no excuse left, every op has to succeed. */
@@ -286,6 +296,7 @@ static void prove_recovery(void)
 {
     bool connected = false;
     trace("all is at rest");
+    world.past_excuses = world.excuses;
     if (world.allocations >= world.options.fail_allocation)
         world.excuses = (struct excuses){0};
     trl_list_each (connection, &world.connections, struct connection, entry)
@@ -300,6 +311,7 @@ static void prove_recovery(void)
                 exercise(end);
     come_to_rest();
     ops_check_delivery();
+    values_check_delivery();
 }
 
 void scenario_run(void)

@@ -31,6 +31,7 @@ void world_begin(uint64_t seed, const struct options *options)
     trl_list_init(&world.connections);
     trl_list_init(&world.grants);
     trl_list_init(&world.ops);
+    trl_list_init(&world.jobs);
     blocks_before = heap_blocks;
 }
 
@@ -122,6 +123,8 @@ void print_replay(void)
 {
     printf("seed %" PRIu64 " failed; replay it with --verbose --seed %" PRIu64, world.seed,
            world.seed);
+    if (world.options.services)
+        printf(" --services");
     if (world.options.brief)
         printf(" --fail-allocation %" PRIu64, world.options.fail_allocation);
     putchar('\n');

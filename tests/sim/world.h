@@ -21,7 +21,8 @@ enum sabotage {
 
 struct options {
     bool verbose;
-    bool brief; /* few actions, and no allocation fails by chance */
+    bool services; /* the rendezvous and RPC run too */
+    bool brief;    /* few actions, and no allocation fails by chance */
     uint64_t fail_allocation;
     enum sabotage sabotage;
 };
@@ -54,8 +55,11 @@ struct world {
     bool flooded;
     uint64_t slot_max; /* bytes */
     struct node *current;
-    struct trl_list links, transfers, connections, grants, ops;
-    unsigned serial;
+    struct trl_list links, transfers, connections, grants, ops, jobs;
+    unsigned serial, job_count;
+    uint64_t last_step;                   /* that was aborted or ended */
+    uint64_t steps_over, steps_withdrawn; /* sets */
+    bool calm;                            /* the faults have ended */
 
     /* One in how many; 0 for never. */
     struct odds {
@@ -66,9 +70,10 @@ struct world {
     /* What has happened that makes a failure legitimate. */
     struct excuses {
         bool starved, damaged, unmapped;
+        bool released;     /* a region that a service was using */
         bool rail_trouble; /* may stop a connection from coming up */
         bool cut_off;      /* may end one that is up */
-    } excuses;
+    } excuses, past_excuses;
 };
 
 /* Over all seeds, to show that a run was not idle. */
@@ -96,6 +101,12 @@ void run_for(int64_t duration);
 void print_trace(const char *format, ...) TRL_PRINTF(1);
 void print_replay(void);
 _Noreturn void fail(const char *format, ...) TRL_PRINTF(1);
+
+/* Defines what the linker's --wrap calls in place of a function. */
+#define WRAP(type, name, ...)                                                                      \
+    type __real_##name(__VA_ARGS__);                                                               \
+    type __wrap_##name(__VA_ARGS__);                                                               \
+    type __wrap_##name(__VA_ARGS__)
 
 #define trace(...) (world.options.verbose ? print_trace(__VA_ARGS__) : (void)0)
 #define check(condition, ...) (trl_likely(condition) ? (void)0 : fail(__VA_ARGS__))

@@ -5,11 +5,6 @@
 
 #include "world.h"
 
-#define WRAP(type, name, ...)                                                                      \
-    type __real_##name(__VA_ARGS__);                                                               \
-    type __wrap_##name(__VA_ARGS__);                                                               \
-    type __wrap_##name(__VA_ARGS__)
-
 int64_t heap_blocks;
 
 bool allocation_fails(void)

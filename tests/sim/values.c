@@ -1,0 +1,207 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The rendezvous: each value is consumed once, in its key's order, and aborts reach every node. */
+#include <inttypes.h>
+
+#include "jobs.h"
+
+#define KEYS 2
+
+static const char *const keys[KEYS] = {"weights", "gradient"};
+
+static uint64_t bit_of(uint64_t step)
+{
+    return trl_bit((unsigned)trl_min(step, 63));
+}
+
+static bool is_over(const struct job *job)
+{
+    return job->result.status == TRL_EABORTED && world.steps_over & bit_of(job->step);
+}
+
+static struct node *source_of(const struct job *want)
+{
+    return want->end ? want->end->far->node : want->node;
+}
+
+static bool may_be_consumed(const struct job *value)
+{
+    return !value->result.status || value->result.flags & TRL_RESULT_REMOTE_TOUCHED;
+}
+
+static bool judge_value(struct job *job)
+{
+    require(job, !job->consumed || may_be_consumed(job),
+            "was consumed, though it failed untouched");
+    if (job->result.status)
+        world.steps_withdrawn |= bit_of(job->step);
+    return is_over(job);
+}
+
+static bool judge_want(struct job *job);
+
+/* A receive that fails puts its value back, behind whatever has been taken since. */
+static void check_order(const struct job *job, const struct cargo *cargo)
+{
+    trl_list_each (other, &world.jobs, struct job, entry)
+        if (other->judge == judge_want && other->step == job->step &&
+            (!other->ended || other->result.status))
+            return;
+    trl_list_each (other, &world.jobs, struct job, entry)
+        for (const struct cargo *at = other->cargo; at != other->cargo + other->count; at++)
+            if (at->value && other->node == job->node && other->end == job->end &&
+                other->step == job->step && at->key == cargo->key && at != cargo)
+                require(job,
+                        (other == job ? at < cargo : other->name < job->name) ==
+                            (at->value->name < cargo->value->name),
+                        "got a value out of order with receive %u", other->name);
+}
+
+static void take_value(struct job *job, struct cargo *cargo, const struct trl_tensor *tensor)
+{
+    struct job *value = cargo->value = job_named(tensor->dtype.lanes);
+    require(job,
+            value->judge == judge_value && value->node == source_of(job) &&
+                value->step == job->step && value->cargo->key == cargo->key,
+            "got a value that was not for it");
+    require(value, !value->consumed, "was consumed twice");
+    require(value, may_be_consumed(value), "was consumed, though it failed untouched");
+    value->consumed = true;
+    /* Unless its destination's region has been released since. */
+    if (cargo->slot || !cargo->size)
+        tensor_verify(job, tensor, value->cargo);
+    if (tensor->flags & TRL_TENSOR_OWNED)
+        trl_region_release(tensor->region);
+    check_order(job, cargo);
+}
+
+static bool judge_want(struct job *job)
+{
+    bool too_big = false;
+    for (unsigned i = 0; i < job->count; i++) {
+        const struct trl_tensor *tensor = &job->tensors[i];
+        too_big |= job->cargo[i].size && tensor->size > job->cargo[i].size;
+        if (tensor->flags & TRL_TENSOR_RECEIVED)
+            take_value(job, &job->cargo[i], tensor);
+        else
+            require(job, job->result.status, "succeeded without one of its values");
+    }
+    if (job->result.status == TRL_ECANCELLED)
+        return world.steps_withdrawn & bit_of(job->step) || world.steps_over & bit_of(job->step);
+    return is_over(job) || (job->result.status == TRL_ETOOBIG && too_big);
+}
+
+void post_value(struct node *node, uint64_t step, bool sure)
+{
+    struct job *job = job_new(node, NULL, "value", judge_value);
+    job->step = step;
+    job->cargo->key = sure ? 0 : (unsigned)below(KEYS);
+    bool ready = job_add_source(job);
+    struct trl_op_opts opts = job_options(job, sure, true);
+    enter(node);
+    job_posted(job, ready ? trl_rendezvous_send(node->rendezvous, step, keys[job->cargo->key],
+                                                job->tensors, &opts, &job->handle)
+                          : TRL_ENOMEM);
+}
+
+void post_want(struct node *node, struct end *end, uint64_t step, bool sure)
+{
+    struct job *job = job_new(node, end, "receive", judge_want);
+    const char *names[CARGO_MAX];
+    bool ready = true;
+    job->step = step;
+    for (uint64_t i = 0, count = sure || !one_in(3) ? 1 : CARGO_MAX; ready && i < count; i++) {
+        job->cargo[i].key = sure ? 0 : (unsigned)below(KEYS);
+        names[i] = keys[job->cargo[i].key];
+        uint64_t room = sure || !one_in(8) ? UINT64_MAX : any_scale(4096);
+        ready = job_add_destination(job, one_in(2) ? room : 0);
+    }
+    struct trl_receive receive =
+        TRL_INIT(trl_receive, .peer = end ? end->peer : NULL, .step = step, .keys = names,
+                 .count = job->count, .tensors = job->tensors);
+    receive.placement = one_in(2) ? &placement : NULL;
+    struct trl_op_opts opts = job_options(job, sure, false);
+    enter(node);
+    job_posted(job, ready ? trl_rendezvous_recv(node->rendezvous, &receive, &opts, &job->handle)
+                          : TRL_ENOMEM);
+}
+
+/* Mostly the newest. */
+static uint64_t any_step(void)
+{
+    return world.last_step + !one_in(8);
+}
+
+void act_value(void)
+{
+    struct node *node = any_node();
+    if (node)
+        post_value(node, any_step(), false);
+}
+
+void act_want(struct end *end)
+{
+    uint64_t step = any_step();
+    post_want(end->node, one_in(6) ? NULL : end, step, false);
+}
+
+void act_finish_step(void)
+{
+    struct node *node = any_node();
+    bool aborts = one_in(2);
+    if (!node)
+        return;
+    uint64_t step = ++world.last_step;
+    trace("node %u %s step %" PRIu64, node->name, aborts ? "aborts" : "ends", step);
+    world.steps_over |= bit_of(step);
+    enter(node);
+    int status = aborts ? trl_rendezvous_abort(node->rendezvous, step, "for a test")
+                        : trl_rendezvous_end(node->rendezvous, step);
+    check(!status || world.excuses.starved, "%s", trl_last_error());
+    if (!status && step < 63)
+        *(aborts ? &node->steps_aborted : &node->steps_ended) |= bit_of(step);
+    leave(node);
+}
+
+static bool should_have_ended(const struct job *job)
+{
+    const struct node *source = source_of(job);
+    uint64_t over = job->node->steps_aborted | job->node->steps_ended;
+    if ((over | source->steps_aborted | source->steps_ended) & bit_of(job->step))
+        return true;
+    if (job->judge != judge_want || job->count > 1)
+        return job->end && job->end->parted;
+    trl_list_each (value, &source->jobs, struct job, node_entry)
+        if (value->judge == judge_value && value->step == job->step &&
+            value->cargo->key == job->cargo->key)
+            return true;
+    return job->end && job->end->parted;
+}
+
+const char *values_unrest(void)
+{
+    trl_list_each (job, &world.jobs, struct job, entry) {
+        if (job->ended || (job->judge != judge_value && job->judge != judge_want))
+            continue;
+        if (should_have_ended(job))
+            return "a value or a receive waits, though it has a match or its step is over";
+    }
+    return NULL;
+}
+
+/* A batch that still waits for one key has not shown the others yet. */
+static bool is_shown(const struct job *value)
+{
+    trl_list_each (job, &world.jobs, struct job, entry)
+        for (unsigned i = 0; job->judge == judge_want && i < job->count; i++)
+            if (job->tensors[i].flags & TRL_TENSOR_RECEIVED &&
+                job->tensors[i].dtype.lanes == value->name)
+                return true;
+    return false;
+}
+
+void values_check_delivery(void)
+{
+    trl_list_each (job, &world.jobs, struct job, entry)
+        if (job->judge == judge_value && job->ended && !job->result.status)
+            require(job, is_shown(job), "succeeded, and nobody received it");
+}
