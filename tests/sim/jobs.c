@@ -268,7 +268,7 @@ void services_open(struct node *node)
 void services_close(struct node *node)
 {
     trace("node %u closes its services", node->name);
-    node->closed_by = world.now + world.settings.linger + GRACE;
+    node->closed_by = world.now + 2 * (world.settings.linger + GRACE);
     enter(node);
     trl_rendezvous_close(node->rendezvous);
     trl_rpc_close(node->rpc);
