@@ -50,7 +50,7 @@ static void take_event(struct trl_service *service, struct event *event)
 static void pump(struct trl_node *node, struct trl_service *service)
 {
     const struct trl_service_hooks *hooks = service->hooks;
-    struct event event = {NOTHING};
+    struct event event = {.kind = NOTHING};
     service->pumping = true;
     for (int i = 0; (i < EVENTS_PER_PUMP || node->halted) && has_events(service); i++) {
         take_event(service, &event);

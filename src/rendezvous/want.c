@@ -119,7 +119,9 @@ static void on_read(struct trl_event *event, const struct trl_result *result)
 {
     struct trl_want *want = trl_container(event, struct trl_want, sink.event);
     int status = trl_sink_landed(&want->sink, result, &want->batch->outcome);
-    trl_want_end(want, want->status ? want->status : status);
+    /* A sender that takes its value back says why, but the read may hear of it first. */
+    if (result->status != TRL_EREVOKED || want->status)
+        trl_want_end(want, want->status ? want->status : status);
 }
 
 bool trl_on_offer(struct trl_want *want, int verdict, struct trl_reader *frame)
@@ -208,7 +210,7 @@ static void advance(struct trl_batch *batch)
         if (!trl_list_empty(&batch->copies))
             trl_task_poke(&batch->job.task);
     }
-    unref_batch(batch);
+    unref_batch(batch); /* NOLINT(clang-analyzer-unix.Malloc): it cannot follow the count */
 }
 
 static void on_signal(struct trl_job *job, int status)

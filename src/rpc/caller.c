@@ -198,7 +198,7 @@ int trl_rpc_call(trl_rpc *rpc, const struct trl_request *given,
 
 int trl_rpc_invoke(trl_rpc *rpc, const struct trl_request *request, const struct trl_op_opts *opts)
 {
-    trl_op *op;
+    trl_op *op = NULL;
     int status = trl_rpc_call(rpc, request, opts, &op);
     return status ? status : trl_op_finish(op, NULL);
 }

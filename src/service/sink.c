@@ -127,7 +127,7 @@ int trl_sink_landed(struct trl_sink *sink, const struct trl_result *result,
     outcome->result.flags |= result->flags & TRL_RESULT_STAGED;
     if (result->status == TRL_EREVOKED)
         return trl_fail(TRL_ECANCELLED, "the sender withdrew the tensor while it was being read: "
-                                        "its op was cancelled, or passed its deadline");
+                                        "its op has ended, or its region was released");
     return result->status;
 }
 

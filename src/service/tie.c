@@ -103,7 +103,7 @@ int trl_tie_for(struct trl_hub *hub, trl_peer *peer, struct trl_tie **out)
 
 void trl_tie_unref(struct trl_tie *tie)
 {
-    if (--tie->refs)
+    if (--tie->refs) /* NOLINT(clang-analyzer-unix.Malloc): it cannot follow the count */
         return;
     tie->hub->tie_count--;
     trl_hub_notify(tie->hub);
@@ -218,7 +218,7 @@ void trl_frame_tell(struct trl_tie *tie, struct trl_frame_head head, const void 
     trl_frame_put(frame, body, size);
     trl_frame_put(frame, trl_last_error(), length);
     trl_frame_send(tie, frame, 0);
-}
+} /* NOLINT(clang-analyzer-unix.Malloc): on_sent frees the frame */
 
 int trl_frame_failure(const struct trl_tie *tie, int status, const struct trl_reader *frame)
 {

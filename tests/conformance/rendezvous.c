@@ -217,7 +217,6 @@ CASE(rendezvous_batch)
 {
     size_t count = scaled(s, 2048);
     trl_rendezvous *rendezvous = rendezvous_new(s->node);
-    struct trl_result result = TRL_INIT(trl_result, .status = 0);
     struct trl_tensor source = seeded(s, RIDING + count, CLIENT_SEED), *got = blanks(count);
     const char **keys = (const char **)scratch(count * sizeof(*keys));
     trl_queue *queue = queue_new(s);
@@ -240,7 +239,7 @@ CASE(rendezvous_batch)
                             &TRL_INIT(trl_receive, .peer = s->peer, .step = 7, .keys = keys,
                                       .count = count, .tensors = got, .placement = pool_of(s)),
                             &TRL_INIT(trl_op_opts, .queue = queue, .user = got), NULL));
-    result = queue_next(queue);
+    struct trl_result result = queue_next(queue);
     expect(!result.status && result.user == got && result.size == total);
     for (size_t i = 0; i < count; i++) {
         expect(got[i].flags & TRL_TENSOR_RECEIVED);

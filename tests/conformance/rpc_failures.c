@@ -58,18 +58,18 @@ CASE(rpc_reply_that_cannot_be_sent)
 
 CASE(rpc_calls_wait_for_the_start)
 {
-    struct desk *desk = s->client ? desk_open(s, NULL) : NULL;
     struct trl_tensor tensor = seeded(s, LENT, CLIENT_SEED);
     trl_parcel *reply = NULL;
     if (!s->client) {
         meet();
-        desk = desk_open(s, NULL);
+        struct desk *late = desk_open(s, NULL);
         meet();
-        expect_eq(desk->echoes, 0);
-        expect_ok(trl_rpc_start(desk->rpc));
-        expect_ok(trl_rpc_start(desk->rpc));
+        expect_eq(late->echoes, 0);
+        expect_ok(trl_rpc_start(late->rpc));
+        expect_ok(trl_rpc_start(late->rpc));
         return;
     }
+    struct desk *desk = desk_open(s, NULL);
     trl_op *op = call(desk, s->peer, "echo", attached(&tensor, 1), &reply);
     trl_op *unknown = call(desk, s->peer, "unknown", text_of(""), NULL);
     for (int i = 0; i < 2; i++) {
