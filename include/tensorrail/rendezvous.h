@@ -52,7 +52,7 @@ struct trl_receive {
 };
 
 /* The op ends when every key has, with the first failure. TRL_TENSOR_RECEIVED tells which arrived.
- * A receive that fails consumes nothing. */
+ * The others consume nothing. */
 TRL_API int trl_rendezvous_recv(trl_rendezvous *rendezvous, const struct trl_receive *receive,
                                 const struct trl_op_opts *opts, trl_op **op);
 

@@ -100,8 +100,8 @@ struct trl_method {
      * does, perhaps while the call is being answered; `call` is valid until it returns. */
     void (*cancelled)(void *user, trl_call *call);
     void *user;
-    const struct trl_placement
-        *placement; /* of the request's attachments; default: the host pool */
+    /* Of the request's attachments. Default: the host pool. */
+    const struct trl_placement *placement;
 };
 
 /* Adds a method, before or after the start. */

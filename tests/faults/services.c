@@ -52,7 +52,7 @@ static void round_finish(struct shop *shop, struct round *round, int excuse, int
             trl_op_cancel(round->ops[i]);
         int status = trl_op_finish(round->ops[i], NULL);
         bool withdrawn = i && excuse && status == TRL_ECANCELLED;
- if (status != excuse && status != other_excuse && !withdrawn)
+        if (status != excuse && status != other_excuse && !withdrawn)
             expect_ok(status);
         const struct trl_tensor *got = i ? trl_parcel_attachment(round->reply, 0) : &round->got;
         if (i < 2 && !status)
@@ -251,17 +251,15 @@ CASE(services_step_is_aborted_in_mid_transfer)
     }
 }
 
-/* The news and the hang-up arrive together. */
-CASE(services_abort_outlives_its_node)
+/* The hang-up follows hard on the news. */
+CASE(services_abort_outlives_its_node, .settings = "linger=60s")
 {
     trl_rendezvous *rendezvous = rendezvous_new(s->node);
     trl_op *op = offer(rendezvous, 1, "x", seeded(s, LENT, 0));
     meet();
     if (s->client) {
-        pause_other();
         expect_ok(trl_rendezvous_abort(rendezvous, 1, "shutting down"));
         trl_node_stop(s->node);
-        resume_other();
     }
     expect_error(trl_op_finish(op, NULL), TRL_EABORTED, "shutting down");
 }
