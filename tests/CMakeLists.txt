@@ -77,8 +77,8 @@ else()
              COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check ${PROJECT_BINARY_DIR} ${check})
   endforeach()
   # Only here does a process's size mean something.
-  faults(tcp tcp full cpu "restart_100_*,peers_*,flat_*,*_half_open_*,*_unequal_*" "")
-  faults(shm shm full cpu "restart_100_*,peers_*" "")
+  faults(tcp tcp full cpu "restart_100_*,peers_*,*_half_open_*,*_unequal_*" "")
+  faults(shm shm full cpu "restart_100_*,peers_*,flat_*" "")
   faults(tcp.cuda tcp small cuda "checksum_*,revoke_at_*" "")
   faults(shm.cuda shm small cuda "checksum_*,revoke_at_*" "${once}")
   # The optimised build is what users run, and its timing meets other races.
