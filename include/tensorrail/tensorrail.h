@@ -130,6 +130,8 @@ TRL_API void trl_node_close(trl_node *node);
 /* What trl_connect takes: "HOST:PORT/TOKEN", or "HOST:PORT" with a secret. Whoever has it may
  * connect. Lives as long as the node. */
 TRL_API const char *trl_node_address(const trl_node *node);
+/* A random number that tells this node from any other, and from its own next start. */
+TRL_API uint64_t trl_node_incarnation(const trl_node *node);
 
 enum trl_rail_state {
     TRL_RAIL_UNUSABLE, /* `reason` has the cause and the cure */
@@ -177,6 +179,8 @@ TRL_API int trl_accept(trl_node *node, int64_t timeout_ns, trl_peer **peer);
 TRL_API int trl_accept_fd(trl_node *node);
 /* A number for the connection that this node never uses again. */
 TRL_API uint64_t trl_peer_id(const trl_peer *peer);
+/* The incarnation of the node at the other end, or 0 until it has answered. */
+TRL_API uint64_t trl_peer_incarnation(trl_peer *peer);
 /* A further handle to the connected peer with this id. */
 TRL_API int trl_peer_find(trl_node *node, uint64_t id, trl_peer **peer);
 /* The state and totals of the node's rail `index` with this peer, and why it is not in use. */

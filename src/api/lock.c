@@ -29,12 +29,6 @@ void trl_watch_forks(void)
     pthread_once(&once, register_handlers);
 }
 
-int trl_fail_forked(void)
-{
-    return trl_fail(TRL_EFORKED, "this handle belongs to the parent process; after a fork, open "
-                                 "a new node");
-}
-
 static bool lock_by_spinning(struct trl_node *node)
 {
     for (int i = 0; i < LOCK_SPINS && !atomic_load_explicit(&node->starving, memory_order_relaxed);

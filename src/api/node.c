@@ -233,3 +233,8 @@ const char *trl_node_address(const trl_node *node)
 {
     return node ? node->address : "";
 }
+
+uint64_t trl_node_incarnation(const trl_node *node)
+{
+    return node ? node->core.incarnation : 0;
+}

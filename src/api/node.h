@@ -78,7 +78,6 @@ static inline struct trl_node *trl_node_of(const struct trl_core *core)
 extern unsigned trl_generation;
 void trl_watch_forks(void);
 void trl_lock_contended(struct trl_node *node);
-int trl_fail_forked(void);
 
 static inline void trl_lock(struct trl_node *node)
 {

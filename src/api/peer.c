@@ -150,6 +150,16 @@ uint64_t trl_peer_id(const trl_peer *peer)
     return peer ? peer->id : 0;
 }
 
+uint64_t trl_peer_incarnation(trl_peer *peer)
+{
+    struct trl_node *node = peer ? trl_node_of(peer->core) : NULL;
+    if (!node || trl_enter_briefly(node))
+        return 0;
+    uint64_t incarnation = peer->incarnation;
+    trl_leave(node, TRL_OK);
+    return incarnation;
+}
+
 int trl_peer_find(trl_node *node, uint64_t id, trl_peer **out)
 {
     int status = node && out ? trl_enter(node) : trl_fail_null("the node and the result");

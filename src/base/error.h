@@ -17,6 +17,9 @@ void trl_error_set_plain(const char *text);
 /* Sets "<what>: <strerror>", adds the limit behind EMFILE and its kin, and picks the status. */
 int trl_fail_errno(int error, const char *format, ...) TRL_PRINTF(2) __attribute__((cold));
 #define trl_fail_memory() trl_fail(TRL_ENOMEM, "out of memory")
+#define trl_fail_forked()                                                                          \
+    trl_fail(TRL_EFORKED,                                                                          \
+             "this handle belongs to the parent process; after a fork, open a new node")
 
 /* Copies text of any origin as one line of valid UTF-8 with no control characters. It stops at
  * `size` bytes or a NUL, cuts what does not fit, and always ends `to` with a NUL. */

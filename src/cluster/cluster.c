@@ -6,7 +6,9 @@
 #include <strings.h>
 #include <unistd.h>
 
-#include "api/node.h"
+#include "base/abi.h"
+#include "base/os.h"
+#include "base/settings.h"
 #include "cluster/directory.h"
 
 struct connection {
@@ -157,7 +159,7 @@ static const char *choose_listen(const char *address, bool nearby, char listen[T
 static int join_directory(struct trl_cluster *cluster, trl_node *node,
                           const struct trl_node_opts *opts)
 {
-    struct trl_listing own = {.incarnation = node->core.incarnation};
+    struct trl_listing own = {.incarnation = trl_node_incarnation(node)};
     char listen[TRL_ADDRESS_TEXT];
     const char *address = trl_node_address(node);
     /* In place of a wildcard, the node's own address has a guess. */
@@ -241,7 +243,7 @@ static int dial_once(struct trl_cluster *cluster, int position, int64_t until, t
     if (task->address)
         return status == TRL_EPEERLOST ? TRL_ECONNECT : status;
     /* The listing may be of a process that has died, and anything may have its port by now. */
-    if (!status && (*peer)->incarnation != listing.incarnation) {
+    if (!status && trl_peer_incarnation(*peer) != listing.incarnation) {
         trl_peer_release(*peer);
         return trl_fail(TRL_ECONNECT, "it has left %s, and not joined again", listing.address);
     }
@@ -288,10 +290,10 @@ static int reconnect(struct trl_cluster *cluster, int position, uint64_t ended_i
     pthread_mutex_lock(&cluster->mutex);
     if (!status) {
         old = connection->peer;
-        connection->restarts += old && peer->incarnation != connection->incarnation;
+        connection->restarts += old && trl_peer_incarnation(peer) != connection->incarnation;
         connection->peer = peer;
         connection->peer_id = trl_peer_id(peer);
-        connection->incarnation = peer->incarnation;
+        connection->incarnation = trl_peer_incarnation(peer);
     }
     connection->dialling = false;
     pthread_cond_broadcast(&cluster->dialled);

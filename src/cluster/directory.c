@@ -6,7 +6,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "api/node.h"
+#include "base/log.h"
+#include "base/os.h"
 
 #define VERSION 1
 #define CHECK_EVERY (250 * TRL_MSEC)

@@ -29,7 +29,7 @@ struct machine {
 
 static void device(FILE *xml, struct machine *machine, int bus, int slot, const char *type)
 {
-    char address[24];
+    char address[32];
     snprintf(address, sizeof(address), "0000:%02x:%02x.0", bus, slot);
     fprintf(xml, "<object type=\"PCIDev\" pci_busid=\"%s\" pci_type=\"%s\"/>\n", address, type);
     if (!strcmp(type, NIC_TYPE)) {

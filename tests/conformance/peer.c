@@ -251,3 +251,12 @@ CASE(results_say_what_was_staged)
         }
     }
 }
+
+CASE(incarnations_name_the_other_node)
+{
+    uint64_t ours = trl_node_incarnation(s->node), theirs;
+    tell(&ours, sizeof(ours));
+    hear(&theirs, sizeof(theirs));
+    expect(ours != theirs);
+    expect_eq(trl_peer_incarnation(s->peer), theirs);
+}
