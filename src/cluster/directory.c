@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "base/abi.h"
 #include "base/log.h"
 #include "base/os.h"
 
