@@ -41,6 +41,14 @@ void audit_credit(const struct end *sender)
           sender->node->name, used, held, found);
 }
 
+void audit_matching(const struct trl_channel *channel)
+{
+    trl_list_each (recv, &channel->recvs, struct trl_op, entry)
+        trl_list_each (message, &channel->messages, struct trl_message, entry)
+            check(recv->tag != message->tag && recv->tag != TRL_ANY_TAG,
+                  "a receive waits beside a message that it matches");
+}
+
 static bool is_shared(const struct connection *connection, unsigned network)
 {
     const struct host *a = connection->ends[0].node->host, *b = connection->ends[1].node->host;

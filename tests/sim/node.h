@@ -196,7 +196,7 @@ void act_release_region(void);
 /* post.c. A `sure` op has no deadline, and no reason of its own to fail. */
 void post_transfer(struct end *end, enum trl_op_type type, bool sure);
 void post_notify(struct end *end, uint64_t size, bool sure);
-void post_send(struct end *end, unsigned channel, uint64_t size, bool sure);
+void post_send(struct end *end, unsigned channel, uint64_t tag, uint64_t size, bool sure);
 void post_recv(struct end *end, unsigned channel, uint64_t tag, uint64_t capacity, bool sure);
 void cancel(struct op *op);
 extern const char *const op_names[];
@@ -237,5 +237,6 @@ void act_answer(void);
 
 /* audit.c */
 void audit_credit(const struct end *sender);
+void audit_matching(const struct trl_channel *channel);
 /* Why the connection is not at rest, or NULL. */
 const char *audit_unrest(const struct connection *connection);

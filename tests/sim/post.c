@@ -227,11 +227,11 @@ static void post_message(struct end *end, enum trl_op_type type, unsigned channe
 }
 
 /* A message is known by its size, which no other in its direction and channel has. */
-void post_send(struct end *end, unsigned channel, uint64_t size, bool sure)
+void post_send(struct end *end, unsigned channel, uint64_t tag, uint64_t size, bool sure)
 {
     while (find_send(end, channel, size))
         size = size > TRL_KIB ? size - 1 - below(64) : size + 1 + below(64);
-    post_message(end, TRL_OP_SEND, channel, below(TAGS), size, sure);
+    post_message(end, TRL_OP_SEND, channel, tag, size, sure);
 }
 
 void post_recv(struct end *end, unsigned channel, uint64_t tag, uint64_t capacity, bool sure)

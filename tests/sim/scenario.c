@@ -88,7 +88,8 @@ static unsigned any_channel(void)
 static void act_send(struct end *end)
 {
     unsigned channel = any_channel();
-    post_send(end, channel, any_message_size(), false);
+    uint64_t tag = below(TAGS);
+    post_send(end, channel, tag, any_message_size(), false);
 }
 
 static void act_recv(struct end *end)
@@ -107,6 +108,21 @@ static void act_burst(struct end *end)
         post_transfer(end, one_in(2) ? TRL_OP_READ : TRL_OP_WRITE, false);
 }
 
+/* Messages or receives that nothing matches, until the channel needs an index to search them. */
+static void act_pile_up(struct end *end)
+{
+    if (!one_in(16) || world.options.brief || world.slot_max > TRL_EAGER_MAX)
+        return;
+    bool sends = one_in(2);
+    for (uint64_t left = 32 + below(16); left; left--) {
+        uint64_t tag = TAGS + below(8);
+        if (sends)
+            post_send(end, 0, tag, left, true);
+        else
+            post_recv(end, 0, tag, world.slot_max, true);
+    }
+}
+
 /* Enough to run out of credit: for notifications, on one channel, or with the whole peer. */
 static void act_flood(struct end *end)
 {
@@ -121,7 +137,7 @@ static void act_flood(struct end *end)
     }
     for (unsigned channel = one_in(3) ? CHANNELS_MAX : 1; channel--;)
         for (uint64_t i = 0; i < 18; i++)
-            post_send(end, channel, TRL_EAGER_MAX - i, true);
+            post_send(end, channel, i % TAGS, TRL_EAGER_MAX - i, true);
 }
 
 static void act_cancel(struct end *end)
@@ -165,16 +181,16 @@ static const struct action {
     void (*on_end)(struct end *end);
     void (*anywhere)(void);
 } actions[] = {
-    {60, act_write, NULL},        {40, act_read, NULL},          {10, act_notify, NULL},
-    {50, act_send, NULL},         {50, act_recv, NULL},          {5, act_flood, NULL},
-    {5, act_burst, NULL},         {20, act_cancel, NULL},        {3, act_meddle, NULL},
-    {4, act_close_channel, NULL}, {2, act_neglect_notes, NULL},  {10, NULL, act_grant},
-    {16, NULL, act_revoke},       {6, NULL, act_release_region}, {6, NULL, act_connect},
-    {2, NULL, act_disconnect},    {4, NULL, fault_cut},          {4, NULL, fault_stall},
-    {8, NULL, fault_kill_link},   {2, NULL, fault_jam_link},     {2, NULL, fault_control},
-    {4, NULL, fault_pause},       {2, NULL, fault_restart},      {60, NULL, act_value},
-    {60, act_want, NULL},         {4, NULL, act_finish_step},    {60, act_call, NULL},
-    {20, NULL, act_answer},       {20, NULL, act_cancel_job},
+    {60, act_write, NULL},    {40, act_read, NULL},         {10, act_notify, NULL},
+    {50, act_send, NULL},     {50, act_recv, NULL},         {5, act_flood, NULL},
+    {5, act_burst, NULL},     {10, act_pile_up, NULL},      {20, act_cancel, NULL},
+    {3, act_meddle, NULL},    {4, act_close_channel, NULL}, {2, act_neglect_notes, NULL},
+    {10, NULL, act_grant},    {16, NULL, act_revoke},       {6, NULL, act_release_region},
+    {6, NULL, act_connect},   {2, NULL, act_disconnect},    {4, NULL, fault_cut},
+    {4, NULL, fault_stall},   {8, NULL, fault_kill_link},   {2, NULL, fault_jam_link},
+    {2, NULL, fault_control}, {4, NULL, fault_pause},       {2, NULL, fault_restart},
+    {60, NULL, act_value},    {60, act_want, NULL},         {4, NULL, act_finish_step},
+    {60, act_call, NULL},     {20, NULL, act_answer},       {20, NULL, act_cancel_job},
 };
 
 #define SERVICE_ACTIONS 6 /* the last */
@@ -228,6 +244,8 @@ static bool receive_leftovers(struct end *end)
         const struct trl_message *message =
             channel ? trl_list_first(&channel->messages, struct trl_message, entry) : NULL;
         any |= message != NULL;
+        if (message)
+            audit_matching(channel);
         if (message && trl_list_empty(&channel->gated_recvs))
             post_recv(end, i, TRL_ANY_TAG, message->size, true);
     }
@@ -286,7 +304,7 @@ static void exercise(struct end *end)
     post_transfer(end, TRL_OP_WRITE, true);
     post_transfer(end, TRL_OP_READ, true);
     post_notify(end, any_scale(TRL_NOTIFY_MAX), true);
-    post_send(end, 0, any_message_size(), true);
+    post_send(end, 0, 0, any_message_size(), true);
     if (world.options.services)
         services_exercise(end);
 }
