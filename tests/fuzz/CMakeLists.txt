@@ -30,6 +30,12 @@ fuzzer(frames 50000 -max_len=512)
 target_link_libraries(fuzz-frames PRIVATE fuzz_library)
 target_link_options(fuzz-frames PRIVATE LINKER:--wrap=trl_mem_kinds)
 
+fuzzer(services 20000 -max_len=256)
+target_link_libraries(fuzz-services PRIVATE fuzz_library)
+foreach(symbol trl_now trl_now_coarse trl_progress_start trl_cond_wait_until)
+  target_link_options(fuzz-services PRIVATE LINKER:--wrap=${symbol})
+endforeach()
+
 fuzzer(ticket 100000 -max_len=256)
 target_link_libraries(fuzz-ticket PRIVATE fuzz_library)
 

@@ -1,0 +1,378 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * The input plays a connected peer against a node's rendezvous and RPC: frames that are well formed
+ * but for a few bytes, or just bytes. It also plays their user, so that the frames meet values,
+ * receives and calls in every state. Whatever it says, all ops end and nothing leaks.
+ */
+#include "api/node.h"
+#include "base/hash.h"
+#include "fuzz.h"
+#include "rendezvous/table.h"
+#include "rpc/rpc.h"
+
+#define STEPS_MAX 32
+#define OPS_MAX 8
+#define SIZE_MAX_LENT 8192
+#define GRANT (UINT64_C(1) << 63)
+
+struct frame {
+    struct trl_wire_eager record;
+    char bytes[4096];
+    size_t size;
+};
+
+static struct input input;
+static trl_node *node;
+static struct trl_peer *peer;
+static trl_rendezvous *rendezvous;
+static trl_rpc *rpc;
+static int64_t now = TRL_SEC;
+static char source[SIZE_MAX_LENT], destination[SIZE_MAX_LENT];
+static unsigned handled;
+
+static struct {
+    trl_op *handle;
+    struct trl_tensor tensor;
+    trl_parcel *reply;
+} ops[OPS_MAX];
+static trl_call *deferred[STEPS_MAX];
+static unsigned op_count, deferred_count;
+
+/* ---- The node, which the target drives itself ----------------------------------------------- */
+
+int __wrap_trl_progress_start(struct trl_node *unused);
+int64_t __wrap_trl_now(void);
+int64_t __wrap_trl_now_coarse(void);
+void __wrap_trl_cond_wait_until(pthread_cond_t *cond, pthread_mutex_t *mutex, int64_t until);
+
+int __wrap_trl_progress_start(struct trl_node *unused)
+{
+    (void)unused;
+    return TRL_OK;
+}
+
+int64_t __wrap_trl_now(void)
+{
+    return now;
+}
+
+int64_t __wrap_trl_now_coarse(void)
+{
+    return now;
+}
+
+static void drive(void)
+{
+    trl_enter(node);
+    node->burst = 0;
+    for (trl_core_settle(&node->core); node->core.due; trl_core_settle(&node->core))
+        trl_services_pump(node);
+    trl_leave(node, TRL_OK);
+}
+
+void __wrap_trl_cond_wait_until(pthread_cond_t *cond, pthread_mutex_t *mutex, int64_t until)
+{
+    (void)cond, (void)until;
+    pthread_mutex_unlock(mutex);
+    now += 100 * TRL_MSEC;
+    drive();
+    pthread_mutex_lock(mutex);
+}
+
+/* ---- The peer ------------------------------------------------------------------------------- */
+
+static void send_packet(struct trl_link *link, uint32_t kind, const void *body, size_t size)
+{
+    static char packet[sizeof(struct trl_packet) + sizeof(struct frame)];
+    struct trl_packet head = {peer->rx.received, peer->tx.seen, kind, 0};
+    memcpy(mempcpy(packet, &head, sizeof(head)), body, size);
+    if (link)
+        trl_core_upcalls.packet(link, packet, sizeof(head) + size);
+    drive();
+}
+
+static void put(struct frame *frame, const void *bytes, size_t size)
+{
+    memcpy(frame->bytes + frame->size, bytes, size);
+    frame->size += size;
+}
+
+static void put_word(struct frame *frame, uint64_t word)
+{
+    put(frame, &word, sizeof(word));
+}
+
+static void put_input(struct frame *frame, size_t size)
+{
+    take(&input, frame->bytes + frame->size, size);
+    frame->size += size;
+}
+
+/* The forms of service/source.c: described, dead, riding or lent. */
+static void put_tensor(struct frame *frame)
+{
+    uint8_t shape = take_byte(&input), carriage = shape & 3, ndim = shape >> 2 & 1;
+    uint64_t size = carriage < 2 ? 0 : take_byte(&input) * (carriage == 3 ? UINT64_C(32) : 1);
+    struct trl_ticket ticket = {"TRT", TRL_TICKET_VERSION, TRL_READ, 0, 0, GRANT, size, 0};
+    ticket.check = trl_hash(&ticket, offsetof(struct trl_ticket, check), 0);
+    put(frame, (uint8_t[]){TRL_UINT, 8 * ndim, 0, 0, ndim, carriage, shape >> 6, sizeof(ticket)},
+        8);
+    put_word(frame, size);
+    if (ndim)
+        put_word(frame, size);
+    if (carriage == 2)
+        frame->size += size;
+    else if (carriage == 3)
+        put(frame, &ticket, sizeof(ticket));
+}
+
+static void put_payload(struct frame *frame)
+{
+    uint8_t shape = take_byte(&input), count = shape & 3;
+    put_word(frame, (uint64_t)count << 32 | shape >> 4);
+    put_word(frame, shape & 4);
+    put_input(frame, shape >> 4);
+    while (count--)
+        put_tensor(frame);
+}
+
+static void put_body(struct frame *frame, bool to_rpc, uint32_t kind)
+{
+    if (to_rpc && kind == TRL_FRAME_CALL) {
+        put_word(frame, (uint64_t)(take_byte(&input) * 10 * TRL_MSEC - 1));
+        put_word(frame, 1);
+        put(frame, &"abc"[take_byte(&input) % 3], 1);
+    }
+    if (to_rpc && kind <= TRL_FRAME_REPLY) {
+        put_payload(frame);
+    } else if (!to_rpc && kind == TRL_FRAME_REQUEST) {
+        put_word(frame, take_byte(&input) % 4);
+        put_word(frame, take_byte(&input) * UINT64_C(64));
+        put(frame, "k", 1);
+    } else if (!to_rpc && kind == TRL_FRAME_OFFER) {
+        put_tensor(frame);
+    }
+}
+
+/* That of one of the node's own exchanges, or a small number. */
+static uint64_t take_id(bool to_rpc)
+{
+    uint8_t code = take_byte(&input);
+    if (code % 16 >= op_count)
+        return code >> 4;
+    return ops[code % 16].handle->serial * (to_rpc ? 1 : TRL_TENSORS_MAX);
+}
+
+static void send_frame(uint8_t code)
+{
+    static struct frame frame;
+    bool to_rpc = code & 1;
+    uint8_t kind = take_byte(&input);
+    struct trl_frame_head head = {.kind = kind % 8U | (kind >> 6U) * TRL_FRAME_STAGED};
+    head.status = kind & 8 ? -(take_byte(&input) % 32) : TRL_OK;
+    head.id = take_id(to_rpc);
+    memset(&frame, 0, sizeof(frame));
+    put(&frame, &head, sizeof(head));
+    if (code & 2)
+        put_input(&frame, take_byte(&input));
+    else
+        put_body(&frame, to_rpc, kind % 8U);
+    for (unsigned changes = code >> 2 & 3; changes; changes--) {
+        size_t at = take_byte(&input) % frame.size;
+        frame.bytes[at] = (char)take_byte(&input);
+    }
+    frame.size -= kind & 16 ? take_byte(&input) % (frame.size + 1) : 0;
+    uint32_t size = (uint32_t)(sizeof(frame.record) + frame.size);
+    frame.record = (struct trl_wire_eager){
+        {TRL_RECORD_EAGER, 0, size}, to_rpc ? TRL_SERVICE_RPC : TRL_SERVICE_RENDEZVOUS, 0};
+    send_packet(peer->paths->link, TRL_PACKET_DATA, &frame, trl_round_up(size, TRL_RECORD_ALIGN));
+}
+
+/* Gives the key to its lent tensors, and lets a piece of one arrive or fail. */
+static void serve_reads(uint8_t code)
+{
+    struct trl_wire_key key = {
+        .head = {TRL_RECORD_KEY, 0, sizeof(key)}, .grant = GRANT, .link.epoch = peer->paths->epoch};
+    send_packet(peer->paths->link, TRL_PACKET_DATA, &key, sizeof(key));
+    for (unsigned pieces = 1 + code % 8; pieces && peer->paths->link; pieces--) {
+        mock_complete(peer->paths->link, code & 8 ? TRL_EREVOKED : TRL_OK);
+        drive();
+    }
+}
+
+static void connect_peer(void)
+{
+    struct {
+        struct trl_wire_hello hello;
+        struct trl_wire_rail rail;
+    } body = {{.stage_size = TRL_MIB, .rail_count = 1}, {.type = TRL_RAIL_TCP, .usable = 1}};
+    struct trl_signal offer = {.epoch = 1};
+    trl_enter(node);
+    require(!trl_peer_create(&node->core, false, "the input", TRL_NEVER, &peer), "a peer is made");
+    trl_peer_hold(peer);
+    trl_peer_attach(peer, mock_link_open(node->core.ports[0].rail), &(struct trl_endpoint){0});
+    trl_leave_with_handle(node, TRL_OK);
+    send_packet(peer->control.link, TRL_PACKET_HELLO, &body, sizeof(body));
+    send_packet(peer->control.link, TRL_PACKET_OFFER, &offer, sizeof(offer));
+    send_packet(peer->paths->link, TRL_PACKET_PING, "", 0);
+    require(peer->state == TRL_PEER_READY, "an honest peer connects");
+}
+
+/* ---- The user ------------------------------------------------------------------------------- */
+
+/* Reads all that the parcel says it has. */
+static void inspect(const trl_parcel *parcel)
+{
+    size_t size, count;
+    const char *body = trl_parcel_body(parcel, &size);
+    const struct trl_tensor *tensors = trl_parcel_attachments(parcel, &count);
+    require(!body[size], "a NUL follows the body");
+    for (size_t i = 0; i < count; i++)
+        require(tensors[i].ndim <= TRL_DIMS_MAX &&
+                    (!tensors[i].size || tensors[i].size <= trl_region_size(tensors[i].region)),
+                "an attachment fits its room");
+}
+
+static void echo(trl_call *call)
+{
+    struct trl_payload payload = TRL_INIT(trl_payload, .flags = 0);
+    payload.body = trl_parcel_body(trl_call_request(call), &payload.body_size);
+    payload.attachments = trl_parcel_attachments(trl_call_request(call), &payload.attachment_count);
+    trl_call_reply(call, &payload, NULL, NULL);
+}
+
+static void handle(void *defers, trl_call *call)
+{
+    inspect(trl_call_request(call));
+    handled++;
+    if (defers)
+        deferred[deferred_count++] = call;
+    else
+        echo(call);
+}
+
+/* A peer must not make the target ask the system for all that it claims. */
+static int place(void *user, const char *name, size_t index, struct trl_tensor *tensor)
+{
+    (void)user, (void)name, (void)index;
+    return tensor->size > SIZE_MAX_LENT ? TRL_ENOMEM : TRL_OK;
+}
+
+static const struct trl_placement placement = {.struct_size = sizeof(placement), .place = place};
+
+static void post(uint8_t code)
+{
+    uint64_t size = take_byte(&input) * UINT64_C(32), step = code >> 2 & 3;
+    struct trl_tensor tensor = TRL_INIT(trl_tensor, .data = source, .size = size);
+    struct trl_payload payload =
+        TRL_INIT(trl_payload, .attachments = &tensor, .attachment_count = 1);
+    if (op_count == OPS_MAX)
+        return;
+    trl_op **op = &ops[op_count].handle;
+    ops[op_count].reply = NULL;
+    ops[op_count].tensor = TRL_INIT(
+        trl_tensor, .data = size ? destination + sizeof(destination) - size : NULL, .size = size);
+    if (code % 4 == 0)
+        op_count += !trl_rendezvous_send(rendezvous, step, "k", &tensor, NULL, op);
+    else if (code % 4 == 1)
+        op_count += !trl_rendezvous_recv(
+            rendezvous,
+            &TRL_INIT(trl_receive, .peer = peer, .step = step, .keys = (const char *[]){"k"},
+                      .count = 1, .tensors = &ops[op_count].tensor, .placement = &placement),
+            NULL, op);
+    else
+        op_count +=
+            !trl_rpc_call(rpc,
+                          &TRL_INIT(trl_request, .peer = peer, .method = "a", .payload = &payload,
+                                    .placement = &placement, .reply = &ops[op_count].reply),
+                          NULL, op);
+}
+
+static void meddle(uint8_t code)
+{
+    if (code < op_count)
+        trl_op_cancel(ops[code].handle);
+    else if (code == OPS_MAX && deferred_count)
+        echo(deferred[--deferred_count]);
+    else if (code == OPS_MAX + 1)
+        trl_rendezvous_abort(rendezvous, take_byte(&input) % 4, "the input says so");
+    else if (code == OPS_MAX + 2)
+        trl_rendezvous_end(rendezvous, take_byte(&input) % 4);
+    else if (code == OPS_MAX + 3)
+        trl_rpc_start(rpc);
+    else
+        now += 10 * TRL_MSEC * take_byte(&input);
+}
+
+static void open_services(bool start)
+{
+    require(
+        !trl_rendezvous_open(node, &TRL_INIT(trl_rendezvous_opts, .max_requests = 4),
+                             &rendezvous) &&
+            !trl_rpc_open(node, &TRL_INIT(trl_rpc_opts, .max_calls = 4, .max_bytes = 16384), &rpc),
+        "the services open");
+    for (int i = 0; i < 2; i++)
+        require(
+            !trl_rpc_serve(rpc, &TRL_INIT(trl_method, .flags = TRL_METHOD_INLINE,
+                                          .name = i ? "b" : "a", .handler = handle,
+                                          .user = i ? deferred : NULL, .placement = &placement)),
+            "a method is served");
+    require(!start || !trl_rpc_start(rpc), "the server starts");
+}
+
+static void close_all(void)
+{
+    trl_rendezvous_close(rendezvous);
+    trl_rpc_close(rpc);
+    while (deferred_count)
+        trl_call_fail(deferred[--deferred_count], 1, "too late");
+    for (; op_count; op_count--) {
+        require(ops[op_count - 1].handle->phase == TRL_OP_ENDED, "every op ends");
+        trl_op_release(ops[op_count - 1].handle);
+        inspect(ops[op_count - 1].reply);
+        trl_parcel_release(ops[op_count - 1].reply);
+        if (ops[op_count - 1].tensor.flags & TRL_TENSOR_OWNED)
+            trl_region_release(ops[op_count - 1].tensor.region);
+    }
+    trl_enter(node);
+    trl_peer_doom(peer, trl_fail(TRL_EPEERLOST, "the input has ended"));
+    trl_leave(node, TRL_OK);
+    trl_peer_release(peer);
+    require(node->refs == 1 && !node->core.callers && !node->core.grants.count,
+            "no handle, peer or grant is left");
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    static void (*const steps[])(uint8_t) = {send_frame, serve_reads, post, meddle};
+    input = (struct input){data, size};
+    open_services(take_byte(&input) % 8 != 1);
+    connect_peer();
+    for (int i = 0; i < STEPS_MAX && input.size; i++) {
+        uint8_t code = take_byte(&input);
+        steps[code % 4](code >> 2 & 15);
+        drive();
+    }
+    close_all();
+    return 0;
+}
+
+static void ignore_peer(struct trl_peer *unused)
+{
+    (void)unused;
+}
+
+int LLVMFuzzerInitialize(int *argc, char ***argv)
+{
+    /* Were this file's idea of the wire wrong, no frame would get past its first check. */
+    static const uint8_t honest_call[] = {0, 4, TRL_FRAME_CALL, 0, 100, 0, 2, 6, 9, 3, 9, 1};
+    static struct trl_core_hooks hooks;
+    (void)argc, (void)argv;
+    require(!trl_node_open(&TRL_INIT(trl_node_opts, .rails = "mock"), &node), "the node opens");
+    hooks = *node->core.hooks;
+    hooks.parted = ignore_peer; /* it came through no handshake */
+    node->core.hooks = &hooks;
+    LLVMFuzzerTestOneInput(honest_call, sizeof(honest_call));
+    require(handled == 1, "an honest call reaches its handler");
+    return 0;
+}
