@@ -384,3 +384,53 @@ CASE(services_outlive_their_node, .start = ALONE)
     trl_parcel_release(reply);
     trl_peer_release(s->peer);
 }
+
+/* The second connection has a wrong token. */
+CASE(services_used_while_connecting, .start = ALONE)
+{
+    s->node = node_new(s);
+    trl_rendezvous *rendezvous = rendezvous_new(s->node);
+    struct desk *desk = desk_new(s, NULL);
+    char *address = strdup(trl_node_address(s->node)), *token = strchr(address, '/') + 1;
+    defer(free, address);
+    expect_ok(send_empty(rendezvous, 1));
+    for (int wrong = 0; wrong < 2; wrong++) {
+        trl_peer *peer = NULL;
+        expect_ok(trl_connect_start(s->node, address, PATIENCE, &peer));
+        expect_status(fetch(rendezvous, peer, 1, "x", blanks(1)), wrong ? TRL_EAUTH : TRL_OK);
+        trl_peer_release(peer);
+        expect_ok(trl_connect_start(s->node, address, PATIENCE, &peer));
+        expect_status(invoke(desk, peer, "echo", text_of(""), NULL), wrong ? TRL_EAUTH : TRL_OK);
+        trl_peer_release(peer);
+        *token = *token == '0' ? '1' : '0';
+    }
+}
+
+static void leave_for_later(void *count, trl_call *call)
+{
+    expect_status(trl_call_wait(call, 0), TRL_EAGAIN);
+    ++*(atomic_uint *)count;
+}
+
+static void answer_twice(void *count, trl_call *call)
+{
+    expect_ok(trl_call_fail(call, 1, "given up"));
+    expect_error(trl_call_reply(call, NULL, NULL, NULL), TRL_EINVAL, "already");
+    ++*(atomic_uint *)count;
+}
+
+CASE(services_call_is_answered_when_it_is_cancelled, .start = ALONE)
+{
+    connect_to_itself(s);
+    atomic_uint *count = scratch(sizeof(*count));
+    struct desk *desk = desk_new(s, NULL);
+    expect_ok(
+        trl_rpc_serve(desk->rpc, &TRL_INIT(trl_method, .name = "later", .handler = leave_for_later,
+                                           .cancelled = answer_twice, .user = count)));
+    trl_op *op = call(desk, s->peer, "later", text_of(""), NULL);
+    eventually(*count == 1);
+    trl_op_cancel(op);
+    expect_status(trl_op_finish(op, NULL), TRL_ECANCELLED);
+    expect_ok(trl_rpc_drain(desk->rpc, PATIENCE));
+    expect_eq(*count, 2);
+}
