@@ -72,7 +72,7 @@ elseif(TRL_SANITIZE)
   conformance(shm small cpu cpu shm_ptrace=0)
   conformance(shm tiny emulated emulated shm_device_ipc=0)
 else()
-  foreach(check exports dependencies pkg_config cmake cxx relocation)
+  foreach(check exports dependencies pkg_config cmake cxx relocation nccl)
     add_test(NAME package.${check}
              COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check ${PROJECT_BINARY_DIR} ${check})
   endforeach()

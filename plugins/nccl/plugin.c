@@ -19,12 +19,12 @@ static void note_exit(void *unused)
     exiting = true;
 }
 
-/* On exit NCCL's threads may still be at work, so then everything stays. */
+/* On exit NCCL's threads may still be at work, so the devices stay. The library's threads must
+ * stop logging in any case, since a later exit handler may be what unloads this code. */
 __attribute__((destructor)) static void unload(void)
 {
-    if (exiting)
-        return;
-    devices_free();
+    if (!exiting)
+        devices_free();
     log_stop();
 }
 

@@ -5,6 +5,7 @@
  */
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 
 #include "plugin.h"
@@ -12,6 +13,7 @@
 #define SPOOL_SIZE (UINT32_C(8) << 20)
 #define EARNED_AFTER (UINT64_C(4) << 20) /* bytes that a comm has carried */
 #define ALIGNMENT 128
+#define HUGE_PAGE (UINT32_C(2) << 20)
 /* Spooling costs a copy, so the sender first waits this long for a receiver that keeps up. */
 #define STALL_NS 100000
 
@@ -42,9 +44,10 @@ void spool_consider(struct comm *comm, struct spool *spool, size_t size)
         device->spool_bytes + SPOOL_SIZE > device->spool_limit)
         return;
     spool->carried = 0;
-    spool->bytes = aligned_alloc(ALIGNMENT, SPOOL_SIZE);
+    spool->bytes = aligned_alloc(HUGE_PAGE, SPOOL_SIZE);
     if (!spool->bytes)
         return;
+    madvise(spool->bytes, SPOOL_SIZE, MADV_HUGEPAGE); /* the copy out of it sets the pace */
     device->spool_bytes += SPOOL_SIZE;
     if (open_spool(comm, spool))
         spool_close(device, spool);

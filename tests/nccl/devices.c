@@ -56,6 +56,22 @@ CASE(no_gpu_pointers_without_gpudirect, .start = APART, .settings = "gpudirect=0
     }
 }
 
+/* For a libfabric provider that reaches the side's device. */
+CASE(ofi_offers_gpu_pointers_only_without_ll128, .start = ALONE)
+{
+    static const char *const safe[] = {"simple", "LL,Simple", "^ll128"};
+    static const char *const unsafe[] = {"", "LL128", "^LL", "Simple;allreduce:LL128"};
+    net_configure(s);
+    for (size_t i = 0; i < COUNT(safe) + COUNT(unsafe); i++) {
+        bool offered = i < COUNT(safe);
+        setenv("NCCL_PROTO", offered ? safe[i] : unsafe[i - COUNT(safe)], 1);
+        net_load(s, NEWEST);
+        expect_eq(!!(properties_of(0).pointers & NCCL_CUDA), offered);
+        expect_eq(logged(NCCL_WARN, "NCCL_PROTO=^LL128"), !offered);
+        net_unload();
+    }
+}
+
 /* The devices' names, with a space after each. */
 static void expect_devices(struct side *s, const char *name, const char *value, const char *want)
 {

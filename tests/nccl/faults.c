@@ -105,13 +105,11 @@ CASE(messages_outlast_their_sender, .start = APART)
     net_unload();
 }
 
-/* Streams each way, a comm that waits for a buffer, and a listener, all meet the same death. */
-CASE(a_killed_peer_is_a_remote_error, .start = APART, .own_network = true)
+/* Streams each way, and a comm that waits for a buffer, all meet the same death. */
+CASE(a_killed_peer_is_a_remote_error, .start = APART)
 {
     int stride = s->scale == SCALE_TINY ? NEWEST - OLDEST : 1;
     for (int wanted = OLDEST + (int)s->life * stride; wanted <= NEWEST; wanted += stride) {
-        char handle[NCCL_HANDLE_SIZE];
-        void *out;
         net_load(s, wanted);
         struct link *idle = link_open(s, 64 * KIB), *back = link_new(s, scaled(s, 8 * MIB));
         back->sends = !s->client;
@@ -119,25 +117,33 @@ CASE(a_killed_peer_is_a_remote_error, .start = APART, .own_network = true)
         struct flow flows[] = {{.link = link_open(s, scaled(s, 8 * MIB)), .count = ENDLESS},
                                {.link = back, .count = ENDLESS},
                                {.link = idle, .count = ENDLESS}};
-        if (!s->client) {
-            expect_eq(net_listen(0, handle, &out), NCCL_OK);
-            tell(handle, sizeof(handle));
-            spin_until(!flow_runs(&flows[0]) || !flow_runs(&flows[1]));
-        }
-        hear(handle, sizeof(handle));
-        spin_until(flow_runs(&flows[0]) && flow_runs(&flows[1]) && flows[1].done > 10);
+        spin_until(flow_runs(&flows[0]) && flow_runs(&flows[1]) && s->client && flows[1].done > 10);
         (wanted == NEWEST ? kill_other : restart_other)();
         for (size_t i = 0; i < COUNT(flows); i++) {
             expect_eq(run_to_failure(&flows[i]), NCCL_REMOTE_ERROR);
             link_close(flows[i].link);
         }
         expect(logged(NCCL_WARN, "127.0.0.1"));
-        /* The next life may have been given the same port, but it has another token. */
-        nccl_result result;
-        spin_until((result = net_connect(0, handle, &out)) || out);
-        expect_eq(result, NCCL_REMOTE_ERROR);
         net_unload();
     }
+}
+
+CASE(tcp_connect_to_a_dead_rank_fails, .start = APART, .own_network = true)
+{
+    char handle[NCCL_HANDLE_SIZE];
+    nccl_result result;
+    void *out;
+    net_load(s, NEWEST);
+    if (!s->client) {
+        expect_eq(net_listen(0, handle, &out), NCCL_OK);
+        tell(handle, sizeof(handle));
+        await_death();
+    }
+    hear(handle, sizeof(handle));
+    kill_other();
+    spin_until((result = net_connect(0, handle, &out)) || out);
+    expect_eq(result, NCCL_REMOTE_ERROR);
+    net_unload();
 }
 
 /* A host that loses power closes no socket. */
@@ -155,6 +161,38 @@ CASE(a_silent_peer_is_a_remote_error, .start = APART)
     expect(logged(NCCL_WARN, "peer_timeout"));
     kill_other();
     link_close(link);
+    net_unload();
+}
+
+/* The peer is not lost yet, but nothing reaches it. */
+CASE(requests_have_a_deadline, .start = APART)
+{
+    net_configure(s);
+    if (!s->client)
+        setenv("TENSORRAIL_TIMEOUT", "3s", 1);
+    net_load(s, NEWEST);
+    struct link *in = link_open(s, KIB), *out = link_new(s, KIB);
+    out->sends = !s->client;
+    link_connect(out);
+    if (s->client) {
+        void *first = post_receive(out, 0, KIB);
+        post_receive(out, 0, KIB);
+        finish(post_send(in, 0, KIB, RANK));
+        finish(first);
+        meet();
+        await_death();
+    }
+    /* The message comes after both adverts. */
+    finish(post_receive(in, 0, KIB));
+    finish(post_send(out, 0, KIB, RANK));
+    meet();
+    pause_other();
+    void *receive = post_receive(in, 0, KIB), *send = post_send(out, 0, KIB, RANK);
+    expect(outcome(receive, NULL) == NCCL_REMOTE_ERROR && outcome(send, NULL) == NCCL_REMOTE_ERROR);
+    expect(logged(NCCL_WARN, "a receive failed") && logged(NCCL_WARN, "passed its deadline"));
+    kill_other();
+    link_close(in);
+    link_close(out);
     net_unload();
 }
 
@@ -182,12 +220,10 @@ static void stream_through_cuts(struct side *s, int device, cut_fn *cut)
 
 static void cut_cable(int rail, bool cut)
 {
-    if (cut) {
-        expect(cable_bytes_received(rail) > 0);
+    if (cut)
         cable_cut(rail, SILENT);
-    } else {
+    else
         cable_mend(rail);
-    }
 }
 
 static void lay_cables(struct side *s)
@@ -199,11 +235,24 @@ static void lay_cables(struct side *s)
     setenv("NCCL_SOCKET_IFNAME", "rail", 1);
 }
 
+static bool has_striped(const struct side *s)
+{
+    bool striped = cable_bytes_received(0) > MIB && cable_bytes_received(1) > MIB;
+    if (s->client)
+        hear(&striped, sizeof(striped));
+    else
+        tell(&striped, sizeof(striped));
+    return striped;
+}
+
 CASE(cable_cut_in_mid_stream, .start = APART, .own_network = true, .settings = "link_timeout=200ms")
 {
     lay_cables(s);
     net_load(s, OLDEST);
     expect_eq(net_devices(), 1);
+    struct link *striped = link_open(s, 4 * MIB);
+    eventually((flow_through(striped, 10), has_striped(s)));
+    link_close(striped);
     stream_through_cuts(s, 0, cut_cable);
     expect(logged(NCCL_WARN, "rail0 is down"));
     net_unload();
@@ -228,7 +277,7 @@ static void cut_soft_roce(int rail, bool cut)
 }
 
 /* For the Soft-RoCE guest. */
-CASE(verbs_rail_cut_in_mid_stream, .start = APART)
+CASE(verbs_rail_cut_in_mid_stream, .start = APART, .settings = "link_timeout=1")
 {
     s->rails = "verbs";
     net_configure(s);

@@ -26,6 +26,13 @@ _Static_assert(sizeof(struct nccl_net_v6) == 136 && sizeof(struct nccl_net_v8) =
                    sizeof(struct nccl_net_v10) == 160 && sizeof(struct nccl_net_v12) == 176,
                "the sizes of the tables");
 
+/* libfabric 1.17 leaks a little with each endpoint. */
+__attribute__((visibility("default"))) const char *__lsan_default_suppressions(void);
+const char *__lsan_default_suppressions(void)
+{
+    return "leak:libfabric.so\n";
+}
+
 int version;
 _Thread_local void *context;
 
@@ -106,6 +113,8 @@ void net_configure(struct side *s)
     setenv("TENSORRAIL_RAILS", s->rails, 1);
     if (strcmp(s->device, "cpu"))
         setenv("TENSORRAIL_NCCL_GPU", s->device, 1);
+    if (!strncmp(s->rails, "ofi", 3))
+        setenv("NCCL_PROTO", "^LL128", 1);
     export_settings(s->settings);
 }
 

@@ -34,8 +34,9 @@ except ImportError:
 
 MIB = 1 << 20
 SIZES = [4, 60, 1024, 16388, 262144, MIB + 12, 16 * MIB, 100 * MIB + 4, 1024 * MIB]
+PLUGIN = os.environ.get("NCCL_NET_PLUGIN", "tensorrail")
 TRANSPORTS = {
-    "Tensorrail": {"NCCL_NET": "Tensorrail", "NCCL_NET_PLUGIN": "tensorrail"},
+    "Tensorrail": {"NCCL_NET": "Tensorrail", "NCCL_NET_PLUGIN": PLUGIN},
     "Socket": {"NCCL_NET": "Socket", "NCCL_NET_PLUGIN": "none"},
 }
 
