@@ -105,7 +105,10 @@ static void tick(struct trl_peer *peer)
                                      "%s has been silent on every path for %.1f s (peer_timeout)",
                                      peer->name, (double)peer->silence / TRL_SEC));
 
-    watch(&peer->control, witness, interval_of(peer, true));
+    /* A peer that pings and never answers is running, and all its links work only one way. A new
+     * control link can then bear witness against them. */
+    watch(&peer->control, witness || peer->pings, interval_of(peer, true));
+    peer->pings = false;
     trl_each_path (path, peer)
         watch(path, witness, interval_of(peer, true));
     if (peer->dialled && peer->state == TRL_PEER_READY &&

@@ -161,7 +161,7 @@ static bool take(struct trl_path *path, const struct trl_packet *head, const cha
             trl_stream_receive(path, head->seq, body, size);
         return path->port != NULL;
     case TRL_PACKET_PING:
-        path->owes_pong = peer->owes = true;
+        path->owes_pong = peer->owes = peer->pings = true;
         trl_peer_touch(peer);
         return true;
     case TRL_PACKET_PONG:

@@ -85,6 +85,7 @@ struct trl_peer {
     bool chores; /* a link, a signal or the peer itself needs attention */
     bool owes;   /* a path owes a ping or a pong */
     bool heard;  /* since the last tick */
+    bool pings;  /* it has pinged since the last tick */
     bool alert;  /* ticks come fast */
     bool dialled, was_ready, leaving, said_bye, sealed, checksum;
     struct trl_list dirty;
