@@ -80,9 +80,8 @@ static int fail_host(const struct verbs_port *port, const struct trl_mem *mem, i
 {
     if (error == EFAULT || error == EOPNOTSUPP)
         return trl_fail(TRL_ENOTSUP,
-                        "%s cannot pin this mapping, which may be a shared file, a device or "
-                        "read-only; use anonymous memory, or a private mapping",
-                        port->name);
+                        "the kernel cannot pin this mapping, which may be a shared file, a device "
+                        "or read-only; use anonymous memory, or a private mapping");
     if (mem->size > port->device.max_mr_size)
         return trl_fail(TRL_ELIMIT, "%s registers at most %llu bytes at once; use smaller regions",
                         port->name, (unsigned long long)port->device.max_mr_size);
