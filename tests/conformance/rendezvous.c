@@ -270,6 +270,7 @@ CASE(rendezvous_batch_that_fails_in_part)
     expect(got[0].flags & TRL_TENSOR_RECEIVED && !got[1].flags && !got[2].flags);
     expect_tensor(&got[0], LENT, CLIENT_SEED);
     trl_region_release(got[0].region);
+    meet();
 
     trl_op *late = offer(rendezvous, 1, keys[2], value);
     expect_value(rendezvous, s->peer, 1, keys[1], LENT, CLIENT_SEED);
