@@ -191,9 +191,21 @@ static int probe(struct ofi_rail *rail)
     return status;
 }
 
+/* Up to 2.6, rxm posts a buffer to a connection that it has just freed, if a message arrived as the
+ * endpoint closed. A shared receive queue avoids that, and only the environment can ask for one. */
+static bool would_crash_on_closing(const struct fi_info *info)
+{
+    const char *shared = getenv("FI_OFI_RXM_USE_SRX");
+    return ofi_provider_is(info, "verbs;ofi_rxm") && trl_fi.version() < FI_VERSION(2, 7) &&
+           !(shared && !strcmp(shared, "1"));
+}
+
 static int start(struct ofi_rail *rail, bool rdma, unsigned ordinal)
 {
     struct fi_info *info = rail->info;
+    if (would_crash_on_closing(info))
+        return trl_fail(TRL_ENOTSUP, "this libfabric's rxm can crash when a link closes; set "
+                                     "FI_OFI_RXM_USE_SRX=1, or use the verbs rail");
     if (info->ep_attr->max_msg_size < OFI_WORK_SLOT)
         return trl_fail(TRL_ENOTSUP, "the provider's messages hold %zu bytes, and %d are needed",
                         info->ep_attr->max_msg_size, OFI_WORK_SLOT);
