@@ -54,14 +54,18 @@ static void pump(struct trl_node *node, struct trl_service *service)
     service->pumping = true;
     for (int i = 0; (i < EVENTS_PER_PUMP || node->halted) && has_events(service); i++) {
         take_event(service, &event);
+        int status = TRL_OK;
         pthread_mutex_unlock(&node->mutex);
         if (event.kind == ENDED)
             hooks->ended(service->context, &event.result);
         else if (event.kind == CALLED)
-            hooks->called(service->context, event.id);
+            status = hooks->called(service->context, event.id);
         else
             hooks->signal(service->context, event.id, event.result.status);
         trl_lock(node);
+        /* Nothing would announce the waiting frames again. */
+        if (status == TRL_ENOMEM)
+            trl_peer_doom(service->caller, status);
         if (service->caller)
             trl_peer_unref(service->caller);
         service->caller = NULL;

@@ -20,7 +20,7 @@ struct trl_service_hooks {
     /* An op that was posted to the service's queue has ended. */
     void (*ended)(void *context, const struct trl_result *result);
     /* The peer has sent on the service's channel, which is not open. */
-    void (*called)(void *context, uint64_t peer_id);
+    int (*called)(void *context, uint64_t peer_id);
     /* The task is to fail with this status. With TRL_OK, its stream has passed, or it was poked.
      * It may have ended meanwhile. */
     void (*signal)(void *context, uint64_t task_id, int status);

@@ -82,6 +82,8 @@ struct trl_batch {
     struct trl_list copies; /* wants that have a value of this node's */
     uint64_t peer_id;       /* 0 for this node */
     uint32_t op_flags;
+    const trl_region *region; /* whose release cancels the op */
+    struct trl_berth kept;    /* that region, if it is temporary and its want has ended */
     bool started, stopping;
     size_t count, left;
     char *tensors; /* the user's */

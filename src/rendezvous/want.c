@@ -13,6 +13,7 @@ static void unref_batch(struct trl_batch *batch)
         return;
     trl_list_remove(&batch->entry);
     trl_step_unref(batch->rendezvous, batch->step);
+    trl_berth_drop(&batch->kept);
     trl_job_end(&batch->rendezvous->hub, &batch->job, &batch->outcome);
     free(batch);
 }
@@ -44,6 +45,11 @@ void trl_want_end(struct trl_want *want, int status)
         trl_claim_withdraw(rendezvous, want->claim);
     else if (want->claim)
         trl_value_end(want->claim->value, TRL_OK);
+    if (want->sink.berth.temporary && want->sink.berth.region &&
+        want->sink.berth.region == batch->region) {
+        batch->kept = want->sink.berth;
+        want->sink.berth.region = NULL;
+    }
     batch->left += trl_sink_close(&rendezvous->hub, &want->sink, !status, on_unplaced);
 
     want->tensor.flags |=
@@ -308,6 +314,7 @@ static int begin_batch(struct trl_batch *batch, const struct trl_receive *receiv
         return status;
     }
     batch->op_flags = opts->flags;
+    batch->region = region;
     trl_list_append(&batch->step->batches, &batch->entry);
     /* A struct that is used again must not claim to have arrived. */
     for (size_t i = 0; batch->stride >= offsetof(struct trl_tensor, dtype) && i < batch->count; i++)

@@ -75,12 +75,11 @@ static void on_ended(void *context, const struct trl_result *result)
     trl_hub_unlock(context, TRL_OK);
 }
 
-static void on_called(void *context, uint64_t peer_id)
+static int on_called(void *context, uint64_t peer_id)
 {
     struct trl_tie *tie;
     trl_hub_lock(context);
-    trl_tie_get(context, peer_id, &tie);
-    trl_hub_unlock(context, TRL_OK);
+    return trl_hub_unlock(context, trl_tie_get(context, peer_id, &tie));
 }
 
 static void on_signal(void *context, uint64_t task_id, int status)

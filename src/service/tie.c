@@ -78,6 +78,8 @@ int trl_tie_get(struct trl_hub *hub, uint64_t peer_id, struct trl_tie **out)
     if (!status)
         status = listen(tie, BUFFER_MIN);
     if (status) {
+        if (tie->channel)
+            trl_service_drop_peer(tie->peer, status); /* closing drops its frames */
         trl_tie_lose(tie, status);
         return status;
     }

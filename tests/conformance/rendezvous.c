@@ -3,7 +3,6 @@
 #include <stdio.h>
 
 #include "services.h"
-#include "traffic.h"
 
 #define THREADS 4
 
@@ -169,6 +168,8 @@ CASE(rendezvous_placement)
 CASE(rendezvous_unregistered_memory)
 {
     trl_rendezvous *rendezvous = rendezvous_new(s->node);
+    struct trl_region_info unpinned = TRL_INIT(trl_region_info, .reserved = 0);
+    expect_ok(trl_region_describe(buffer_new(s, MIB, NO_PIN)->region, &unpinned));
     for (uint64_t i = 0; i < 3; i++) {
         struct trl_result mine = TRL_INIT(trl_result, .status = 0), theirs;
         uint64_t size = i ? MIB + 1 : 10;
@@ -189,8 +190,28 @@ CASE(rendezvous_unregistered_memory)
         tell(&mine, sizeof(mine));
         hear(&theirs, sizeof(theirs));
         expect_eq(mine.flags, theirs.flags);
-        expect(!i || !on_a_nic(s) || mine.flags & TRL_RESULT_STAGED);
+        expect(!i || !(mine.rails & ~unpinned.direct_rails) || mine.flags & TRL_RESULT_STAGED);
     }
+}
+
+/* The first key's arrival must not take the batch's claim on its memory with it. */
+CASE(rendezvous_batch_into_unregistered_memory, .start = ALONE)
+{
+    s->node = node_new(s);
+    trl_rendezvous *rendezvous = rendezvous_new(s->node);
+    const char *keys[] = {"a", "b"};
+    struct trl_tensor got[] = {TRL_INIT(trl_tensor, .data = scratch(9), .size = 9),
+                               TRL_INIT(trl_tensor, .data = scratch(9), .size = 9)};
+    trl_op *op = NULL;
+    expect_ok(trl_rendezvous_recv(
+        rendezvous, &TRL_INIT(trl_receive, .keys = keys, .count = 2, .tensors = got), NULL, &op));
+    for (uint64_t i = 0; i < 2; i++) {
+        expect_status(trl_op_wait(op, TRL_MSEC, NULL), TRL_EAGAIN);
+        expect_ok(trl_op_finish(offer(rendezvous, 0, keys[i], seeded(s, 9, i)), NULL));
+    }
+    expect_ok(trl_op_finish(op, NULL));
+    expect_tensor(&got[0], 9, 0);
+    expect_tensor(&got[1], 9, 1);
 }
 
 /* Both ops say so when a tensor, even a small one, left a device through the host. */

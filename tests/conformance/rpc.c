@@ -376,7 +376,7 @@ CASE(rpc_serves_two_kinds_of_rail_at_once, .start = APART)
     if (!s->client) {
         third_start(s, call_over_tcp);
         snprintf(rails, sizeof(rails), "%s,tcp", s->rails);
-        if (!strstr(s->rails, "tcp") && strcmp(s->rails, "auto"))
+        if (strncmp(s->rails, "tcp", 3) && !strstr(s->rails, ",tcp") && strcmp(s->rails, "auto"))
             s->rails = rails;
     }
     side_connect(s);
