@@ -304,8 +304,8 @@ def bandwidth(options: Options) -> Iterator[str]:
         for name in rounds[0][0]:
             ours, theirs = ([round(pair[side][name], 3) for pair in rounds] for side in (0, 1))
             yield f"{ranks} ranks, {name} of 256 MiB, GB/s: Tensorrail {ours}, Socket {theirs}"
-            # Beyond two ranks, a ring's pace follows the order of their turns on the GPU, which
-            # differs from launch to launch.
+            # Beyond two ranks, a ring on one GPU runs at one of a few paces on either transport,
+            # and which one differs from launch to launch.
             fair = ranks == 2 or name != "all-reduce"
             if fair and statistics.median(ours) < statistics.median(theirs):
                 slower.append(f"{name} with {ranks} ranks")
