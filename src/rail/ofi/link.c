@@ -42,7 +42,10 @@ static void wake(struct trl_watch *watch, uint32_t events)
 static int open_lanes(struct ofi_link *link)
 {
     struct ofi_rail *rail = link->rail;
-    uint32_t work_slot = rail->address.rdma ? OFI_ANNOUNCEMENT_SLOT : OFI_WORK_SLOT;
+    /* rxm cuts a larger message up, and never returns from closing with half of one received. */
+    bool rxm = rail->info->ep_attr->protocol == FI_PROTO_RXM;
+    uint32_t request_slot = rxm ? OFI_PACKET_SLOT : OFI_WORK_SLOT;
+    uint32_t work_slot = rail->address.rdma ? OFI_ANNOUNCEMENT_SLOT : request_slot;
     unsigned count = rail->address.rdma ? OFI_REPLIES : OFI_LANES;
     uint64_t size = 2 * OFI_SLOTS * (OFI_PACKET_SLOT + (count - 1) * work_slot);
     struct trl_mem buffers;
