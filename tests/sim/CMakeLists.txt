@@ -17,6 +17,8 @@ endforeach()
 add_test(NAME sim.seeds COMMAND trl-sim --seeds 2000)
 add_test(NAME sim.replay COMMAND trl-sim --seed 2001 --seeds 50 --twice)
 add_test(NAME sim.each_allocation COMMAND trl-sim --seeds 4 --each-allocation)
+add_test(NAME sim.services COMMAND trl-sim --services --seeds 300)
+add_test(NAME sim.services.each_allocation COMMAND trl-sim --services --each-allocation)
 
 # notices(SAFEGUARD COMPLAINT): without it, some seed must fail with that complaint.
 function(notices safeguard complaint)
