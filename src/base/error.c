@@ -24,7 +24,7 @@ const char *trl_status_name(int status)
         [-TRL_ELIMIT] = "limit reached",
         [-TRL_ENOTSUP] = "not supported",
         [-TRL_ESYSTEM] = "system error",
-        [-TRL_ESTOPPED] = "node stopped",
+        [-TRL_ESTOPPED] = "stopped",
         [-TRL_ECONNECT] = "cannot connect",
         [-TRL_EAUTH] = "authentication failed",
         [-TRL_EPROTO] = "protocol error",
