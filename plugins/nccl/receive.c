@@ -195,7 +195,7 @@ nccl_result receive_post(void *handle, int count, void **data, const size_t *siz
 static nccl_result check_advert(struct receive *receive)
 {
     int status = receive->base.op ? trl_op_wait(receive->base.op, 0, NULL) : TRL_EAGAIN;
-    if (status == TRL_EDEADLINE)
+    if (status == TRL_EDEADLINE || status == TRL_ENOMEM || status == TRL_ELIMIT)
         return comm_halt(receive->base.comm, fail_call(status, "a receive failed"));
     if (status != TRL_EAGAIN)
         request_end_op(&receive->base);

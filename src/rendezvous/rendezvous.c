@@ -18,6 +18,10 @@ static bool on_frame(struct trl_tie *tie, struct trl_reader *frame)
     case TRL_FRAME_REQUEST:
         return trl_on_request(tie, head.id, frame);
     case TRL_FRAME_OFFER:
+        /* Our withdrawal may have been lost with an earlier life of this service. */
+        if (!want)
+            trl_frame_tell(tie, (struct trl_frame_head){TRL_FRAME_WITHDRAWN, TRL_OK, head.id}, NULL,
+                           0);
         return !want || trl_on_offer(want, head.status, frame);
     case TRL_FRAME_REFUSAL:
         if (want)

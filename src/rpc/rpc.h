@@ -71,6 +71,7 @@ struct trl_call {
     struct trl_rpc *rpc;
     enum trl_call_stage stage;
     unsigned refs;
+    bool dropped;          /* before any handler saw it */
     struct trl_list entry; /* early, or queued */
     struct trl_job watch;  /* has the caller's deadline, until the call is answered or unwanted */
     struct trl_outcome outcome;

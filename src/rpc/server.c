@@ -5,6 +5,10 @@
 #include "base/os.h"
 #include "rpc/rpc.h"
 
+/* A reply leaves its call's limits once it is queued, so the queue needs one of its own. */
+#define REPLY_BACKLOG_MAX (512 * TRL_MIB)
+#define SMALL_REPLY_MAX (4 * TRL_KIB)
+
 static void unref(struct trl_call *call)
 {
     struct trl_rpc *rpc = call->rpc;
@@ -45,16 +49,31 @@ static void end_delivery(struct trl_call *call, bool staged)
     unref(call);
 }
 
+/* A handler that has the call hears of it. Otherwise its placement gets the buffers back. */
 static void tell_method(struct trl_errand *errand)
 {
     struct trl_call *call = trl_container(errand, struct trl_call, errand);
     struct trl_rpc *rpc = call->rpc;
-    call->served->method.cancelled(call->served->method.user, call);
+    const struct trl_placement *placement = &call->served->placer.placement;
+    const struct trl_parcel *parcel = call->request.parcel;
+    if (!call->dropped)
+        call->served->method.cancelled(call->served->method.user, call);
+    for (size_t i = 0; call->dropped && i < parcel->count; i++)
+        if (parcel->attachments[i].size && !parcel->pooled[i])
+            placement->unplace(placement->user, &parcel->attachments[i]);
     trl_hub_lock(&rpc->hub);
     rpc->errands--;
     trl_hub_notify(&rpc->hub);
     unref(call);
     trl_hub_unlock(&rpc->hub, TRL_OK);
+}
+
+static void tell_method_later(struct trl_call *call)
+{
+    call->refs++;
+    call->rpc->errands++;
+    call->errand.run = tell_method;
+    trl_list_append(&call->rpc->hub.errands, &call->errand.entry);
 }
 
 void trl_call_stop(struct trl_call *call, int status, bool tell)
@@ -70,17 +89,16 @@ void trl_call_stop(struct trl_call *call, int status, bool tell)
         end_delivery(call, false);
     } else if (call->stage == TRL_CALL_HANDLED) {
         trl_hub_notify(&rpc->hub);
-        if (first && call->served->method.cancelled) {
-            call->refs++;
-            rpc->errands++;
-            call->errand.run = tell_method;
-            trl_list_append(&rpc->hub.errands, &call->errand.entry);
-        }
+        if (first && call->served->method.cancelled)
+            tell_method_later(call);
     } else if (call->request.pending) {
         trl_inbound_cancel(&call->request);
     } else {
         rpc->queued_count -= call->stage == TRL_CALL_QUEUED;
         trl_list_remove(&call->entry);
+        call->dropped = true;
+        if (call->request.parcel && call->served->placer.placement.unplace)
+            tell_method_later(call);
         unref(call);
     }
 }
@@ -253,6 +271,10 @@ static int begin_delivery(struct trl_call *call, const struct trl_payload *paylo
                               (struct trl_frame_head){kind, verdict, call->exchange.id}, code, 0);
     if (status)
         return status;
+    if (call->exchange.tie && call->exchange.tie->backlog > REPLY_BACKLOG_MAX &&
+        (call->reply.count || call->reply.frame->size > SMALL_REPLY_MAX))
+        return trl_fail(TRL_EOVERLOADED, "overloaded: 512 MiB of replies wait to be sent to this "
+                                         "caller; make fewer calls at once");
     /* Most replies are gone at once, and need no op. */
     if (!op && !given && !call->reply.count)
         return TRL_OK;
