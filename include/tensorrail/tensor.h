@@ -64,7 +64,7 @@ struct trl_placement {
      * `name` is the key or method, and `index` counts the batch's or the call's tensors. Any result
      * but 0 refuses the tensor. Not called for one that is dead or empty. */
     int (*place)(void *user, const char *name, size_t index, struct trl_tensor *tensor);
-    /* Gives back what `place` chose, if the tensor then failed to arrive, before the op ends. */
+    /* Gives back what `place` chose, if no receiver or handler then gets it, before the op ends. */
     void (*unplace)(void *user, const struct trl_tensor *tensor);
     void *user;
     const char *device; /* of the node's pool, which serves the rest; default "cpu" */

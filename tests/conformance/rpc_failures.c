@@ -232,3 +232,40 @@ CASE(rpc_close_with_calls_in_progress)
     meet();
     expect_ok(invoke(desk, s->peer, "echo", text_of(""), NULL));
 }
+
+static void occupy(void *user, trl_call *held)
+{
+    struct desk *desk = user;
+    desk->held++;
+    expect_status(trl_call_wait(held, PATIENCE), TRL_ECANCELLED);
+    trl_call_reply(held, NULL, NULL, NULL);
+}
+
+CASE(rpc_dropped_in_the_queue_is_unplaced)
+{
+    struct warehouse *warehouse = warehouse_new(s);
+    struct desk *desk = desk_new(s, &TRL_INIT(trl_rpc_opts, .workers = 1));
+    struct trl_tensor tensor = seeded(s, 10, 0);
+    trl_op *ops[2] = {NULL, NULL};
+    expect_ok(
+        trl_rpc_serve(desk->rpc, &TRL_INIT(trl_method, .name = "occupy", .handler = occupy,
+                                           .user = desk, .placement = &warehouse->placement)));
+    meet();
+    if (s->client) {
+        ops[0] = call(desk, s->peer, "occupy", text_of(""), NULL);
+        ops[1] = call(desk, s->peer, "occupy", attached(&tensor, 1), NULL);
+        expect_ok(invoke(desk, s->peer, "echo_inline", text_of(""), NULL));
+    } else {
+        eventually(desk->held == 1 && warehouse->placed == 1);
+    }
+    meet();
+    for (int i = 2; s->client && i-- > 0;) {
+        trl_op_cancel(ops[i]);
+        expect_status(trl_op_finish(ops[i], NULL), TRL_ECANCELLED);
+    }
+    if (!s->client) {
+        eventually(warehouse->unplaced == 1);
+        expect_eq(desk->held, 1);
+    }
+    meet();
+}
