@@ -13,5 +13,5 @@ endfunction()
 # CPU costs the least, but races with the kernel's copying need two.
 if(TRL_SANITIZE MATCHES address)
   boot(conformance 1 host device staged flush two_rails many_blocks many_ops check)
-  boot(faults 2 info cases no_windows faults nccl)
+  boot(faults 2 info cases no_windows faults nccl ofi)
 endif()

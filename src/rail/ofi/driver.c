@@ -104,9 +104,8 @@ static int query(const struct search *search, bool *rdma, struct fi_info **list)
         code = choose(settings, "net", rdma, list);
     if (code == -FI_ENODATA)
         code = choose(settings, search->provider, rdma, list);
-    int status = code ? trl_fi_fail(code, "cannot list libfabric's domains") : TRL_OK;
-    if (code != -FI_ENODATA || status == TRL_ELIMIT)
-        return status;
+    if (code != -FI_ENODATA)
+        return code ? trl_fi_fail(code, "cannot list libfabric's domains") : TRL_OK;
     return trl_fail(TRL_ENOTSUP,
                     "libfabric %u.%u has no provider \"%s\" with a device and tagged reliable "
                     "datagrams%s; see `fi_info -t FI_EP_RDM`, FI_PROVIDER and FI_LOG_LEVEL=warn",
@@ -172,7 +171,9 @@ static int open_domains(const struct search *search)
     /* On an old kernel, the efa provider aborts at a fork unless libibverbs was prepared. */
     if (!strcmp(search->provider, "efa"))
         trl_ibv_load();
-    int status = trl_fi_load();
+    int status = trl_fi_check_descriptors();
+    if (!status)
+        status = trl_fi_load();
     if (!status)
         status = query(search, &rdma, &list);
     if (status)

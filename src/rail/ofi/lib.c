@@ -10,7 +10,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#define SPARE_DESCRIPTORS 16
+#define SPARE_DESCRIPTORS 32
 #define SYMBOL(member, version)                                                                    \
     {                                                                                              \
         offsetof(struct trl_fi, member), "fi_" #member, version                                    \
@@ -56,8 +56,7 @@ int trl_fi_load(void)
     return *failure ? trl_fail(TRL_ENOTSUP, "%s", failure) : TRL_OK;
 }
 
-/* Providers report a lack of descriptors as all sorts of errors, once they have freed theirs. */
-static bool short_of_descriptors(void)
+int trl_fi_check_descriptors(void)
 {
     int fds[SPARE_DESCRIPTORS], count = 0;
     while (count < SPARE_DESCRIPTORS && (fds[count] = open("/", O_PATH | O_CLOEXEC)) >= 0)
@@ -65,7 +64,7 @@ static bool short_of_descriptors(void)
     bool short_of = count < SPARE_DESCRIPTORS && errno == EMFILE;
     while (count)
         close(fds[--count]);
-    return short_of;
+    return short_of ? trl_fail_errno(EMFILE, "libfabric needs more descriptors") : TRL_OK;
 }
 
 int trl_fi_fail(ssize_t code, const char *format, ...)
@@ -75,8 +74,6 @@ int trl_fi_fail(ssize_t code, const char *format, ...)
     va_start(args, format);
     vsnprintf(what, sizeof(what), format, args);
     va_end(args);
-    if (short_of_descriptors())
-        code = -FI_EMFILE;
     if (-code < FI_ERRNO_OFFSET)
         return trl_fail_errno((int)-code, "%s", what);
     return trl_fail(TRL_ENOTSUP, "%s: %s", what, trl_fi.strerror((int)-code));

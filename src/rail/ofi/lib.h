@@ -42,6 +42,8 @@ struct trl_fi {
 extern struct trl_fi trl_fi;
 
 int trl_fi_load(void);
+/* Ask before opening anything: providers that run out of descriptors misreport it, or crash. */
+int trl_fi_check_descriptors(void);
 /* Like trl_fail_errno, for libfabric's negative codes. */
 int trl_fi_fail(ssize_t code, const char *format, ...) TRL_PRINTF(2);
 

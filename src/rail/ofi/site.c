@@ -108,7 +108,9 @@ int trl_ofi_site_open(struct ofi_rail *rail, unsigned count, struct ofi_site *si
     sigfillset(&all);
     pthread_sigmask(SIG_BLOCK, &all, &mask);
     *site = (struct ofi_site){.count = count, .wait_fd = -1};
-    int status = open_domain(rail, site);
+    int status = trl_fi_check_descriptors();
+    if (!status)
+        status = open_domain(rail, site);
     if (!status)
         status = open_queues(rail, site);
     for (unsigned role = 0; !status && role < count; role++)
