@@ -11,6 +11,7 @@
 
 #include <jansson.h>
 
+#include "base/dl.h"
 #include "base/error.h"
 #include "cluster/spec.h"
 
@@ -27,13 +28,10 @@
     X(json_string_value)                                                                           \
     X(json_integer_value)
 
-#define MEMBER(name) __typeof__(name) *name; /* NOLINT(bugprone-macro-parentheses) */
-#define ENTRY(name) {#name, offsetof(struct library, name)},
-
 #define FAULTS_NAMED 8
 
 static struct library {
-    JANSSON_SYMBOLS(MEMBER)
+    JANSSON_SYMBOLS(TRL_DL_MEMBER)
 } lib;
 static char failure[TRL_ERROR_MAX];
 
@@ -47,17 +45,8 @@ struct reader {
 
 static void load(void)
 {
-    static const struct {
-        const char *name;
-        size_t offset;
-    } symbols[] = {JANSSON_SYMBOLS(ENTRY)};
-    void *library = dlopen("libjansson.so.4", RTLD_NOW | RTLD_LOCAL);
-    void *address = library;
-    for (size_t i = 0; address && i < TRL_COUNT(symbols); i++) {
-        address = dlsym(library, symbols[i].name);
-        memcpy((char *)&lib + symbols[i].offset, (const void *)&address, sizeof(address));
-    }
-    if (!address)
+    static const struct trl_dl_symbol symbols[] = {JANSSON_SYMBOLS(TRL_DL_SYMBOL)};
+    if (!trl_dl_load("libjansson.so.4", symbols, TRL_COUNT(symbols), &lib))
         snprintf(failure, sizeof(failure),
                  "cannot load jansson (%s); install it (on Debian: libjansson4)", dlerror());
 }

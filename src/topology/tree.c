@@ -13,6 +13,7 @@
 #include <hwloc.h>
 
 #include "base/abi.h"
+#include "base/dl.h"
 
 #define HWLOC_SYMBOLS(X)                                                                           \
     X(hwloc_topology_init)                                                                         \
@@ -27,32 +28,20 @@
     X(hwloc_bitmap_weight)                                                                         \
     X(hwloc_bitmap_first)
 
-#define MEMBER(name) __typeof__(name) *name; /* NOLINT(bugprone-macro-parentheses) */
-#define ENTRY(name) {#name, offsetof(struct library, name)},
-
 #define VENDOR_NVIDIA 0x10de
 #define VENDOR_AMD 0x1002
 #define CLASS_DISPLAY 0x03
 #define CLASS_ACCELERATOR 0x12
 
 static struct library {
-    HWLOC_SYMBOLS(MEMBER)
+    HWLOC_SYMBOLS(TRL_DL_MEMBER)
 } lib;
 static char failure[TRL_ERROR_MAX];
 
 static void load(void)
 {
-    static const struct {
-        const char *name;
-        size_t offset;
-    } symbols[] = {HWLOC_SYMBOLS(ENTRY)};
-    void *library = dlopen("libhwloc.so.15", RTLD_NOW | RTLD_LOCAL);
-    void *address = library;
-    for (size_t i = 0; address && i < TRL_COUNT(symbols); i++) {
-        address = dlsym(library, symbols[i].name);
-        memcpy((char *)&lib + symbols[i].offset, (const void *)&address, sizeof(address));
-    }
-    if (!address)
+    static const struct trl_dl_symbol symbols[] = {HWLOC_SYMBOLS(TRL_DL_SYMBOL)};
+    if (!trl_dl_load("libhwloc.so.15", symbols, TRL_COUNT(symbols), &lib))
         snprintf(failure, sizeof(failure),
                  "cannot load hwloc (%s); install hwloc 2 (on Debian: libhwloc15)", dlerror());
 }

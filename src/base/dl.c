@@ -1,0 +1,16 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "base/dl.h"
+
+#include <dlfcn.h>
+#include <string.h>
+
+bool trl_dl_load(const char *file, const struct trl_dl_symbol *symbols, size_t count, void *table)
+{
+    void *library = dlopen(file, RTLD_NOW | RTLD_LOCAL);
+    void *address = library;
+    for (size_t i = 0; address && i < count; i++) {
+        address = dlsym(library, symbols[i].name);
+        memcpy((char *)table + symbols[i].offset, (const void *)&address, sizeof(address));
+    }
+    return address;
+}
