@@ -92,8 +92,9 @@ CASE(failover_to_tcp_and_back, DEFAULT_TIMEOUT)
             await_down(s, rail);
         await_rail_in_use(s->peer, TCP);
         eventually(warned("falling back to tcp, since verbs:rxe"));
-        expect_in_time("the longest round", traffic_await(traffic), RESUMED_WITHIN);
+        int64_t longest = traffic_await(traffic);
         change_network("rail 0 mend & rail 1 mend && wait $!");
+        expect_in_time("the longest round", longest, RESUMED_WITHIN);
     }
     if (s->client)
         await_all_in_use(s);
