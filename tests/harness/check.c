@@ -42,8 +42,10 @@ void fail_at(const char *file, int line, const char *format, ...)
 
 void skip_case(const char *format, ...)
 {
-    /* If the other side got here first, its exit ends the case. */
-    if (atomic_flag_test_and_set(&this_run->skipping))
+    /* If the other side got here first, its exit ends the case. A third process has its parent's
+     * rails and device, so it leaves the skip to that. */
+    if (getpid() != this_run->processes[this_role].pid ||
+        atomic_flag_test_and_set(&this_run->skipping))
         await_death();
     va_list args;
     va_start(args, format);
