@@ -186,7 +186,9 @@ static int probe(struct ofi_rail *rail)
         trl_ofi_site_close(&site);
     }
     if (status && status != TRL_ELIMIT && !strncmp(rail->address.provider, "verbs", 5))
-        return trl_fail(status, "%s; if the device's queues are small, set FI_UNIVERSE_SIZE=16",
+        return trl_fail(status,
+                        "%s; check the memlock limit (`ulimit -l`), and if the device's queues are "
+                        "small, set FI_UNIVERSE_SIZE=16",
                         trl_last_error());
     return status;
 }
