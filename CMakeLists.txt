@@ -72,7 +72,7 @@ endif()
 
 include(cmake/install.cmake)
 
-set(folders cli plugins/nccl)
+set(folders cli plugins/nccl bench)
 if(TRL_TESTS)
   enable_testing()
   list(APPEND folders tests tests/sim tests/fuzz tests/verbs tests/ofi tests/gpu tests/examples tests/nccl)
