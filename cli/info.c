@@ -6,6 +6,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <tensorrail/observe.h>
 #include <tensorrail/topology.h>
 
 #include "traffic.h"
@@ -88,6 +89,27 @@ static json_t *choice(const struct survey *survey, bool same_host)
     return names;
 }
 
+static json_t *settings_json(void)
+{
+    json_t *all = json_array();
+    struct trl_setting_info info = {.struct_size = sizeof(info)};
+    for (int i = 0; i < trl_setting_count() && !trl_setting_describe(i, &info); i++)
+        json_array_append_new(all, json_pack("{s:s, s:s, s:s, s:s, s:s, s:s}", "variable",
+                                             info.variable, "name", info.name, "value", info.value,
+                                             "default", info.fallback, "range", info.range,
+                                             "meaning", info.meaning));
+    return all;
+}
+
+static void print_settings(void)
+{
+    puts("\nSettings; * marks those that the environment changes");
+    struct trl_setting_info info = {.struct_size = sizeof(info)};
+    for (int i = 0; i < trl_setting_count() && !trl_setting_describe(i, &info); i++)
+        printf("%c %-27s %-6s %s\n", strcmp(info.value, info.fallback) ? '*' : ' ', info.variable,
+               info.value, info.meaning);
+}
+
 static int print_json(const struct survey *survey)
 {
     json_t *gpus = json_array(), *rails = json_array();
@@ -108,11 +130,12 @@ static int print_json(const struct survey *survey)
     }
     json_t *memlock =
         survey->memlock == RLIM_INFINITY ? json_null() : json_integer((json_int_t)survey->memlock);
-    return trl_json_print(json_pack(
-        "{s:s, s:i, s:o, s:o, s:s?, s:o, s:o, s:o, s:o}", "version", trl_version(), "cores",
-        survey->cores, "memlock", memlock, "gpus", gpus, "no_gpu_reason",
-        *survey->no_gpu ? survey->no_gpu : NULL, "rails", rails, "same_host", choice(survey, true),
-        "between_hosts", choice(survey, false), "topology", json_string(survey->tree)));
+    return trl_json_print(
+        json_pack("{s:s, s:i, s:o, s:o, s:s?, s:o, s:o, s:o, s:o, s:o}", "version", trl_version(),
+                  "cores", survey->cores, "memlock", memlock, "gpus", gpus, "no_gpu_reason",
+                  *survey->no_gpu ? survey->no_gpu : NULL, "rails", rails, "same_host",
+                  choice(survey, true), "between_hosts", choice(survey, false), "topology",
+                  json_string(survey->tree), "settings", settings_json()));
 }
 
 static void print_choice(const char *title, json_t *names)
@@ -156,6 +179,8 @@ static void print_text(const struct survey *survey)
         printf("  %.*s\n", length, line);
         line += length;
     }
+
+    print_settings();
 
     puts("\nChosen for a peer with the same rails");
     print_choice("on this host", choice(survey, true));

@@ -1,9 +1,12 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include <fcntl.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <unistd.h>
+
+#include <tensorrail/observe.h>
 
 #include "session.h"
 
@@ -36,6 +39,16 @@ static const struct trl_command *find_command(const char *name)
     return NULL;
 }
 
+static void warn_of_strays(void)
+{
+    char *text = NULL, *rest = NULL;
+    if (trl_setting_warnings(&text))
+        return;
+    for (char *line = strtok_r(text, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest))
+        trl_cli_note("%s", line);
+    free(text);
+}
+
 static int prepare_process(void)
 {
     /* With a standard descriptor closed, messages would land in the next file to be opened. */
@@ -53,6 +66,7 @@ static int prepare_process(void)
         if (!getrlimit(resources[i], &limit))
             setrlimit(resources[i], &(struct rlimit){limit.rlim_max, limit.rlim_max});
     }
+    warn_of_strays();
     return trl_signals_start();
 }
 

@@ -3,7 +3,7 @@
 # Usage: [MODEL=path] examples/demo.sh
 # One process serves a model, another pulls it, and the copy is compared with the source.
 set -euo pipefail
-tensorrail=${TENSORRAIL_BIN:-$(dirname "$0")/../build/tensorrail}
+tensorrail=${TRL_PROGRAM:-$(dirname "$0")/../build/tensorrail}
 scratch=$(mktemp -d)
 server=
 

@@ -20,6 +20,7 @@ static int draw_random(struct trl_core *core, uint64_t *value)
 
 static const struct trl_core_hooks hooks = {
     .random = draw_random,
+    .clock = trl_now,
     .inbox = trl_inbox_changed,
     .redial = trl_handshake_redial,
     .parted = trl_handshake_part,
@@ -125,6 +126,7 @@ int trl_node_open(const struct trl_node_opts *given, trl_node **out)
     if (!node)
         return trl_fail_memory();
     trl_watch_forks();
+    trl_settings_log_strays();
     pthread_mutex_init(&node->mutex, NULL);
     pthread_mutex_init(&node->turnstile, NULL);
     trl_cond_init(&node->nap);
@@ -196,12 +198,11 @@ static bool is_over(const struct trl_node *node)
 int trl_node_join(trl_node *node, int64_t timeout_ns)
 {
     if (timeout_ns < TRL_FOREVER)
-        return trl_fail(TRL_EINVAL, "the timeout is negative; use 0, a duration or TRL_FOREVER");
+        return trl_fail_timeout();
     int status = node ? trl_enter(node) : trl_fail_null("the node");
     if (status)
         return status;
-    bool forever = timeout_ns == TRL_FOREVER || timeout_ns >= TRL_NEVER - node->core.now;
-    int64_t until = forever ? TRL_NEVER : node->core.now + timeout_ns;
+    int64_t until = trl_until(node->core.now, timeout_ns);
     node->refs++;
     while (!node->halted && node->core.now < until)
         trl_bell_wait(node, &node->halting, until);

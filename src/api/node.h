@@ -143,6 +143,7 @@ void trl_node_destroy(struct trl_node *node);
 
 /* rails.c */
 int trl_rails_open(struct trl_node *node, const char *list);
+int trl_rails_check_index(const struct trl_node *node, int index);
 
 /* service.c. Drops the lock while the services hear their news. */
 void trl_services_pump(struct trl_node *node);

@@ -45,9 +45,8 @@ static int dial(struct trl_node *node, const char *address, int64_t timeout, str
     char name[TRL_ENDPOINT_TEXT];
     int64_t began = trl_now();
     if (timeout < TRL_FOREVER)
-        return trl_fail(TRL_EINVAL, "the timeout is negative; use 0, a duration or TRL_FOREVER");
+        return trl_fail_timeout();
     timeout = timeout ? timeout : node->core.settings.timeout;
-    bool forever = timeout == TRL_FOREVER || timeout >= TRL_NEVER - began;
     struct trl_line *line = calloc(1, sizeof(*line));
     int status = line ? parse_address(node, address, line, name) : trl_fail_memory();
     if (!status)
@@ -58,8 +57,7 @@ static int dial(struct trl_node *node, const char *address, int64_t timeout, str
     }
     status = trl_progress_start(node);
     if (!status)
-        status =
-            trl_peer_create(&node->core, true, name, forever ? TRL_NEVER : began + timeout, out);
+        status = trl_peer_create(&node->core, true, name, trl_until(began, timeout), out);
     if (status) {
         free(line);
         trl_leave(node, status);

@@ -6,22 +6,12 @@
 #define LOCKED_BLOCKS_MAX 65536
 /* Larger ops gain nothing from sharing a packet. */
 #define BURST_SIZE_MAX (64 * TRL_KIB)
-/* The coarse clock's lag is lost in a default deadline as far off as this. */
-#define COARSE_TIMEOUT_MIN (10 * TRL_SEC)
 
 static inline int begin(struct trl_node *node, const struct trl_op_opts *given,
                         struct trl_op_opts *opts)
 {
-    struct trl_core *core = &node->core;
     int status = trl_import(trl_op_opts, opts, given);
-    if (trl_likely(!status))
-        status = trl_enter_briefly(node);
-    if (trl_unlikely(status))
-        return status;
-    bool coarse = opts->timeout_ns <= 0 && core->settings.timeout >= COARSE_TIMEOUT_MIN;
-    int64_t now = coarse ? trl_now_coarse() : trl_now();
-    core->now = now > core->now ? now : core->now;
-    return TRL_OK;
+    return trl_likely(!status) ? trl_enter_briefly(node) : status;
 }
 
 static inline int finish(struct trl_node *node, int status, bool small, struct trl_op **handle)

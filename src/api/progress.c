@@ -203,7 +203,7 @@ int trl_wait(struct trl_node *node, trl_condition_fn *condition, const void *sub
 {
     struct trl_core *core = &node->core;
     if (trl_unlikely(timeout_ns < TRL_FOREVER))
-        return trl_fail(TRL_EINVAL, "the timeout is negative; use 0, a duration or TRL_FOREVER");
+        return trl_fail_timeout();
     if (condition(subject))
         return TRL_OK;
     int status = trl_likely(node->started) || core->stopped ? TRL_OK : trl_progress_start(node);
@@ -218,8 +218,7 @@ int trl_wait(struct trl_node *node, trl_condition_fn *condition, const void *sub
         return condition(subject) ? TRL_OK : TRL_EAGAIN;
     }
 
-    bool forever = timeout_ns == TRL_FOREVER || timeout_ns >= TRL_NEVER - core->now;
-    int64_t until = forever ? TRL_NEVER : core->now + timeout_ns;
+    int64_t until = trl_until(core->now, timeout_ns);
     struct trl_waiter self = {.condition = condition, .subject = subject, .thread = pthread_self()};
     trl_list_append(&node->waiters, &self.entry);
     do {

@@ -106,30 +106,38 @@ int trl_node_rail_count(const trl_node *node)
     return node ? (int)node->core.port_count : trl_fail_null("the node");
 }
 
+int trl_rails_check_index(const struct trl_node *node, int index)
+{
+    if (index >= 0 && (unsigned)index < node->core.port_count)
+        return TRL_OK;
+    return trl_fail(TRL_EINVAL, "there is no rail %d; the node's are numbered 0 to %u", index,
+                    node->core.port_count - 1);
+}
+
 static int describe(struct trl_node *node, struct trl_peer *peer, int index,
                     struct trl_rail_info *out)
 {
     int status = trl_export_check(out, "trl_rail_info");
-    if (!status && (index < 0 || (unsigned)index >= node->core.port_count))
-        status = trl_fail(TRL_EINVAL, "there is no rail %d; the node's are numbered 0 to %u", index,
-                          node->core.port_count - 1);
+    if (!status)
+        status = trl_rails_check_index(node, index);
     if (!status)
         status = trl_enter(node);
     if (status)
         return status;
     const struct trl_port *port = &node->core.ports[index];
-    const struct trl_tally *tally = peer ? &peer->tallies[index] : &port->tally;
+    struct trl_tally tally;
+    trl_tally_read(&node->core, peer, index, &tally);
     struct trl_rail_info info = {
         .state = port->rail ? TRL_RAIL_STANDBY : TRL_RAIL_UNUSABLE,
-        .bytes_sent = tally->sent,
-        .bytes_received = tally->received,
-        .bytes_staged = tally->staged,
-        .resets = tally->resets,
+        .bytes_sent = tally.sent,
+        .bytes_received = tally.received,
+        .bytes_staged = tally.staged,
+        .resets = tally.resets,
     };
     snprintf(info.name, sizeof(info.name), "%s", port->name);
     snprintf(info.detail, sizeof(info.detail), "%s", port->rail ? port->rail->detail : "");
     snprintf(info.reason, sizeof(info.reason), "%s", port->reason);
-    snprintf(info.staging, sizeof(info.staging), "%s", tally->staging);
+    snprintf(info.staging, sizeof(info.staging), "%s", tally.staging);
     info.numa_node = port->rail ? port->rail->caps.numa_node : -1;
     if (port->rail) {
         info.guid = port->rail->nic.guid;

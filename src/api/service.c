@@ -154,13 +154,6 @@ int trl_service_channel(struct trl_service *service, uint64_t peer_id, trl_chann
                                            : trl_fail(TRL_EPEERLOST, "the peer has left"));
 }
 
-void trl_service_hang_up(trl_channel *channel)
-{
-    struct trl_node *node = enter(channel->peer->core);
-    trl_channel_drop(channel);
-    trl_leave_released(node);
-}
-
 int trl_service_check_peer(struct trl_service *service, trl_peer *peer)
 {
     if (peer->core != service->core)
@@ -290,7 +283,6 @@ int trl_task_begin(struct trl_service *service, const struct trl_op_opts *opts, 
     struct trl_node *node = enter(core);
     struct trl_view nothing = {core->registry.anywhere, NULL, 0};
     struct trl_op *op;
-    core->now = trl_now();
     int status = trl_core_check(core);
     if (!status && region)
         status = trl_region_check(region, core, false);
@@ -301,7 +293,8 @@ int trl_task_begin(struct trl_service *service, const struct trl_op_opts *opts, 
         op->service = service;
         op->serial = ++core->last_task;
         trl_list_append(&service->tasks, &op->peer_entry);
-        *task = (struct trl_task){op, op->serial, op->deadline, op->mark != NULL};
+        *task =
+            (struct trl_task){op, op->serial, trl_until(op->began, op->timeout), op->mark != NULL};
         trl_op_launched(op, handle);
         node->refs += handle != NULL;
     }

@@ -41,7 +41,6 @@ int trl_service_check_generation(unsigned generation);
 /* Opens the service's channel with a peer. `*peer` is no handle, and lasts as the channel does. */
 int trl_service_channel(struct trl_service *service, uint64_t peer_id, trl_channel **channel,
                         trl_peer **peer);
-void trl_service_hang_up(trl_channel *channel);
 /* Fails unless the peer is this node's, and takes ops. */
 int trl_service_check_peer(struct trl_service *service, trl_peer *peer);
 const char *trl_service_peer_name(const trl_peer *peer);

@@ -17,6 +17,8 @@ void trl_error_set_plain(const char *text);
 /* Sets "<what>: <strerror>", adds the limit behind EMFILE and its kin, and picks the status. */
 int trl_fail_errno(int error, const char *format, ...) TRL_PRINTF(2) __attribute__((cold));
 #define trl_fail_memory() trl_fail(TRL_ENOMEM, "out of memory")
+#define trl_fail_timeout()                                                                         \
+    trl_fail(TRL_EINVAL, "the timeout is negative; use 0, a duration or TRL_FOREVER")
 #define trl_fail_forked()                                                                          \
     trl_fail(TRL_EFORKED,                                                                          \
              "this handle belongs to the parent process; after a fork, open a new node")

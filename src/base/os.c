@@ -13,21 +13,11 @@
 
 #include "base/error.h"
 
-static int64_t read_clock(clockid_t clock)
-{
-    struct timespec now;
-    clock_gettime(clock, &now);
-    return now.tv_sec * TRL_SEC + now.tv_nsec;
-}
-
 int64_t trl_now(void)
 {
-    return read_clock(CLOCK_MONOTONIC);
-}
-
-int64_t trl_now_coarse(void)
-{
-    return read_clock(CLOCK_MONOTONIC_COARSE);
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * TRL_SEC + now.tv_nsec;
 }
 
 /* The first line of the file that starts with `prefix`, without the prefix. */

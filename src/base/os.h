@@ -6,10 +6,8 @@
 
 #include "base/util.h"
 
-/* Monotonic nanoseconds. The coarse clock is cheaper, and lags by up to TRL_COARSE_LAG. */
+/* Monotonic nanoseconds. */
 int64_t trl_now(void);
-int64_t trl_now_coarse(void);
-#define TRL_COARSE_LAG INT64_C(10000000)
 
 /* The cores that this process may use: the lesser of its affinity and its cgroup quota. */
 unsigned trl_cpu_budget(void);

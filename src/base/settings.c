@@ -7,7 +7,9 @@
 #include <string.h>
 #include <strings.h>
 
-#include "base/error.h"
+#include <tensorrail/observe.h>
+
+#include "base/abi.h"
 #include "base/os.h"
 
 #define WORKERS_BY_DEFAULT_MAX 8
@@ -49,18 +51,21 @@ static const struct setting table[] = {
     {FIELD(linger), &duration, "1s", "0", "3600s", "how long a close waits for sent messages"},
     {FIELD(spin), &duration, "50us", "0", "10s", "how long a thread polls before it sleeps"},
     {FIELD(nap), &duration, "1ms", "20us", "10ms",
-     "how often the progress thread checks that other threads still poll"},
+     "how often the progress thread checks that other threads still poll; it takes over within two "
+     "naps"},
     {FIELD(max_peers), &count, "4096", "1", "1000000", "connections that a node accepts"},
     {FIELD(checksum), &flag, "0", "0", "1", "check every op from end to end"},
     {FIELD(workers), &count, "0", "0", "64", "bulk threads of a rail; 0 is one a core, up to 8"},
-    {FIELD(stage_size), &bytes, "2M", "64K", "64M", "size of one staging buffer"},
+    {FIELD(stage_size), &bytes, "2M", "64K", "64M",
+     "size of one staging buffer; two peers use the smaller of theirs"},
     {FIELD(stage_limit), &bytes, "256M", "64K", "64G",
      "staging memory for the node's own ops, and as much again for its peers'"},
     {FIELD(gpudirect), &flag, "1", "0", "1", "register GPU memory with the NIC"},
     {FIELD(force_flush), &flag, "0", "0", "1", "flush after RDMA into any GPU memory"},
 
     {FIELD(tcp_streams), &count, "0", "0", "64", "bulk sockets of a TCP link; 0 is one a worker"},
-    {FIELD(tcp_near), &bytes, "256K", "0", "1M", "largest piece that is not given to a worker"},
+    {FIELD(tcp_near), &bytes, "256K", "0", "1M",
+     "largest piece that the waiting thread copies itself, and not a worker"},
 
     {FIELD(shm_ptrace), &flag, "1", "0", "1", "read a peer's memory with process_vm_readv"},
     {FIELD(shm_device_ipc), &flag, "1", "0", "1", "map a peer's GPU memory"},
@@ -71,6 +76,22 @@ static const struct setting table[] = {
     {FIELD(ofi_rdma), &count, "-1", "-1", "1", "1 is RDMA, 0 send/receive, -1 the best there is"},
     {FIELD(ofi_endpoints), &count, "2", "1", "2", "endpoints of a link; 2 gives packets their own"},
     {FIELD(ofi_eager), &bytes, "8K", "0", "64K", "largest message that is sent without an advert"},
+};
+
+/* Variables that are read where they are needed. */
+static const struct text_setting {
+    const char *variable, *standard, *meaning;
+} texts[] = {
+    {"RAILS", "auto",
+     "auto, or a list of shm, tcp[:INTERFACE], verbs[:DEVICE[:PORT]] and ofi[:PROVIDER[:DOMAIN]]"},
+    {"SECRET", "", "a shared secret, in place of the token in an address"},
+    {"LOG", "", "error, warn, info or debug: log to stderr, unless the program takes the log"},
+    {"CLUSTER", "", "the file that describes a cluster"},
+    {"TASK", "", "this process's task in the cluster"},
+    {"DIRECTORY", "", "where the ranks of a launcher meet"},
+    {"NCCL_SPEED", "", "Mbit/s that NCCL is told for each rail; by default the link's, or 10000"},
+    {"NCCL_SPOOL_MIB", "256", "spool memory of the plugin's TCP devices; 0 turns it off"},
+    {"NCCL_GPU", "", "the GPU, as cuda:N, on which the plugin probes for GPUDirect"},
 };
 
 static bool parse(const struct form *form, const char *text, int64_t *value)
@@ -111,13 +132,18 @@ static int assign(struct trl_settings *settings, const struct setting *setting, 
     return TRL_OK;
 }
 
+static void name_variable(char *to, size_t capacity, const char *name)
+{
+    snprintf(to, capacity, "TENSORRAIL_%s", name);
+    for (char *c = to; *c; c++)
+        if (*c >= 'a' && *c <= 'z')
+            *c = (char)(*c - 'a' + 'A');
+}
+
 static int load_variable(struct trl_settings *settings, const struct setting *setting)
 {
     char name[64];
-    snprintf(name, sizeof(name), "TENSORRAIL_%s", setting->name);
-    for (char *c = name; *c; c++)
-        if (*c >= 'a' && *c <= 'z')
-            *c = (char)(*c - 'a' + 'A');
+    name_variable(name, sizeof(name), setting->name);
     const char *text = getenv(name);
     return assign(settings, setting, name, text && *text ? text : setting->standard);
 }
@@ -133,7 +159,7 @@ static int load_override(struct trl_settings *settings, const char *item, size_t
     for (size_t i = 0; i < TRL_COUNT(table); i++)
         if (!strcasecmp(name, table[i].name))
             return assign(settings, &table[i], name, value);
-    return trl_fail(TRL_EINVAL, "there is no setting \"%s\"; docs/settings.md lists them", name);
+    return trl_fail(TRL_EINVAL, "there is no setting \"%s\"; `tensorrail info` lists them", name);
 }
 
 int trl_settings_load(struct trl_settings *settings, const char *overrides)
@@ -151,4 +177,40 @@ int trl_settings_load(struct trl_settings *settings, const char *overrides)
     if (!status && !settings->workers)
         settings->workers = (int64_t)trl_min(trl_cpu_budget(), WORKERS_BY_DEFAULT_MAX);
     return status;
+}
+
+int trl_setting_count(void)
+{
+    return (int)(TRL_COUNT(texts) + TRL_COUNT(table));
+}
+
+int trl_setting_describe(int index, struct trl_setting_info *out)
+{
+    int status = trl_export_check(out, "trl_setting_info");
+    if (status)
+        return status;
+    if (index < 0 || index >= trl_setting_count())
+        return trl_fail(TRL_EINVAL, "there is no setting %d; they are numbered 0 to %d", index,
+                        trl_setting_count() - 1);
+    struct trl_setting_info info = {0};
+    struct text_setting text;
+    if ((size_t)index < TRL_COUNT(table)) {
+        const struct setting *setting = &table[index];
+        text = (struct text_setting){setting->name, setting->standard, setting->meaning};
+        snprintf(info.name, sizeof(info.name), "%s", setting->name);
+        snprintf(info.range, sizeof(info.range), "%s to %s", setting->least, setting->most);
+    } else {
+        text = texts[(size_t)index - TRL_COUNT(table)];
+    }
+    name_variable(info.variable, sizeof(info.variable), text.variable);
+    snprintf(info.fallback, sizeof(info.fallback), "%s", text.standard);
+    snprintf(info.meaning, sizeof(info.meaning), "%s", text.meaning);
+    const char *value = getenv(info.variable);
+    if (!value || !*value)
+        value = text.standard;
+    else if (!strcmp(text.variable, "SECRET"))
+        value = "(set)";
+    trl_text_copy(info.value, sizeof(info.value), value, strlen(value));
+    trl_export(out, out->struct_size, &info, sizeof(info));
+    return TRL_OK;
 }

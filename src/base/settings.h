@@ -35,3 +35,5 @@ struct trl_settings {
 };
 
 int trl_settings_load(struct trl_settings *settings, const char *overrides);
+/* Warns of each TENSORRAIL_ variable that is no setting. */
+void trl_settings_log_strays(void);

@@ -37,6 +37,13 @@ static inline int64_t trl_sooner(int64_t a, int64_t b)
     return a < b ? a : b;
 }
 
+/* When a wait ends. A negative timeout lasts for ever. */
+static inline int64_t trl_until(int64_t now, int64_t timeout)
+{
+    int64_t until;
+    return timeout < 0 || __builtin_add_overflow(now, timeout, &until) ? TRL_NEVER : until;
+}
+
 /* `unit` is a power of two. */
 static inline uint64_t trl_round_up(uint64_t value, uint64_t unit)
 {

@@ -327,7 +327,7 @@ int trl_cluster_connect(trl_cluster *cluster, const char *job, int index, int64_
     if (!cluster || !job || !peer)
         return trl_fail_null("the cluster, the job and the result");
     if (timeout_ns < TRL_FOREVER)
-        return trl_fail(TRL_EINVAL, "the timeout is negative; use 0, a duration or TRL_FOREVER");
+        return trl_fail_timeout();
     if (is_forked(cluster))
         return trl_fail_forked();
     if (!cluster->node)
@@ -335,8 +335,7 @@ int trl_cluster_connect(trl_cluster *cluster, const char *job, int index, int64_
     int position = trl_spec_find(&cluster->spec, job, index);
     if (position < 0)
         return position;
-    int64_t now = trl_now(), timeout = timeout_ns ? timeout_ns : cluster->default_timeout;
-    bool forever = timeout == TRL_FOREVER || timeout >= TRL_NEVER - now;
-    int status = reach(cluster, position, forever ? TRL_NEVER : now + timeout, peer, restarts);
+    int64_t until = trl_until(trl_now(), timeout_ns ? timeout_ns : cluster->default_timeout);
+    int status = reach(cluster, position, until, peer, restarts);
     return status ? trl_fail(status, "%s:%d: %s", job, index, trl_last_error()) : TRL_OK;
 }

@@ -30,6 +30,7 @@ void trl_core_init(struct trl_core *core, const struct trl_core_hooks *hooks)
     trl_list_init(&core->copying);
     trl_list_init(&core->gated);
     trl_list_init(&core->peers);
+    trl_list_init(&core->counted);
     trl_list_init(&core->services);
     trl_list_init(&core->registry.arenas);
     trl_list_init(&core->registry.pools);
@@ -91,6 +92,7 @@ void trl_core_settle(struct trl_core *core)
 
 enum trl_rail_mood trl_core_arm(struct trl_core *core)
 {
+    core->untimed = 0; /* `now` will grow stale */
     bool busy = !trl_list_empty(&core->copying) || !trl_list_empty(&core->gated);
     for (unsigned i = 0; i < core->port_count; i++)
         if (core->ports[i].links)
@@ -152,5 +154,6 @@ void trl_core_free(struct trl_core *core)
     trl_map_free(&core->peer_ids);
     trl_map_free(&core->grants);
     trl_timers_free(&core->timers);
+    free(core->trace);
     trl_freelist_empty(&core->freelist);
 }

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
  * The core: peers, grants, ops and channels, over any rails. It has no socket, thread or clock.
- * Its shell sets `now`, calls in under one lock, and calls trl_core_settle before it unlocks.
+ * Its shell tells the time, calls in under one lock, and calls trl_core_settle before it unlocks.
  *
  * Calls and upcalls only change state and mark peers as dirty. Whatever closes a link or hands
  * something to one happens in trl_core_settle, so no list changes under a rail that is walking it.
@@ -13,11 +13,8 @@
 #include "base/freelist.h"
 #include "base/map.h"
 #include "base/timer.h"
+#include "core/observe.h"
 #include "rail/rail.h"
-
-#define TRL_REASON_MAX 256
-
-struct trl_core;
 
 /* Things that a user waits for. */
 struct trl_inbox {
@@ -27,17 +24,15 @@ struct trl_inbox {
 
 struct trl_core_hooks {
     int (*random)(struct trl_core *core, uint64_t *value);
+    /* Optional. For posts, before which the shell need not set `now`, and for ops that are timed.
+     */
+    int64_t (*clock)(void);
     /* An inbox that has a descriptor has become empty, or has ceased to be. */
     void (*inbox)(struct trl_inbox *inbox);
     /* The dialled peer needs a new control link. Repeated until it has one. */
     void (*redial)(struct trl_peer *peer);
     /* The peer has ended, and takes no further control link. */
     void (*parted)(struct trl_peer *peer);
-};
-
-struct trl_tally {
-    uint64_t sent, received, staged, resets;
-    char staging[TRL_REASON_MAX]; /* the latest reason */
 };
 
 /* One of the node's rails. */
@@ -47,9 +42,9 @@ struct trl_port {
     unsigned index;
     unsigned links;
     bool named; /* by the user, so its failures are errors and not fallbacks */
-    struct trl_tally tally;
     char name[64];
     char reason[TRL_REASON_MAX];
+    struct trl_tally retired; /* of peers that are gone */
 };
 
 /* Staging buffers. Ours and our peers' are apart, so that neither can starve the other. */
@@ -74,6 +69,7 @@ struct trl_core {
     bool hungry; /* a stock may be able to serve a waiting piece */
     bool due;    /* a service has something to hear */
     bool stopped;
+    unsigned untimed;        /* small ops that may yet go without a look at the clock */
     struct trl_list dirty;   /* peers */
     struct trl_list copying; /* pieces on a device's copier */
     struct trl_list gated;   /* ops that wait for a stream */
@@ -98,6 +94,12 @@ struct trl_core {
     struct trl_stock own_stock, lent_stock;
     struct trl_copiers copiers;
     struct trl_freelist freelist;
+
+    int64_t window_at; /* since when `window_ops` ops were timed */
+    unsigned window_ops;
+    struct trl_trace *trace;
+    struct trl_list counted; /* peers, until they are freed */
+    struct trl_tally retired;
 
     unsigned port_count;
     struct trl_port ports[TRL_RAILS_MAX];
@@ -124,6 +126,12 @@ void trl_core_stop(struct trl_core *core);
 void trl_core_close(struct trl_core *core);
 /* After the close, and the release of the last handle. */
 void trl_core_free(struct trl_core *core);
+
+static inline void trl_core_read_clock(struct trl_core *core)
+{
+    if (core->hooks->clock)
+        core->now = core->hooks->clock();
+}
 
 static inline int trl_core_check(const struct trl_core *core)
 {

@@ -9,7 +9,8 @@
  * theirs. */
 #define DRAIN (100 * TRL_MSEC)
 
-static const char *const type_names[] = {"read", "write", "notification", "send", "receive"};
+const char *const trl_op_type_names[] = {"read", "write",   "notification",
+                                         "send", "receive", "service"};
 
 static void fence(struct trl_op *op)
 {
@@ -43,7 +44,7 @@ static void on_timer(struct trl_timer *timer)
         trl_op_fail(op, trl_fail(TRL_EDEADLINE, "the op passed its deadline"));
     else
         trl_op_fail(op, trl_fail(TRL_EDEADLINE, "a %s with %s passed its deadline: %s",
-                                 type_names[op->type], op->peer->name, hold_up(op)));
+                                 trl_op_type_names[op->type], op->peer->name, hold_up(op)));
 }
 
 static int check_options(const struct trl_core *core, enum trl_op_type type,
@@ -56,18 +57,10 @@ static int check_options(const struct trl_core *core, enum trl_op_type type,
         return trl_fail(TRL_EINVAL,
                         "the flag TRL_OP_CHECKSUM belongs on the send, not the receive");
     if (trl_unlikely(opts->timeout_ns < TRL_FOREVER))
-        return trl_fail(TRL_EINVAL, "the timeout is negative; use 0 or TRL_FOREVER");
+        return trl_fail_timeout();
     if (trl_unlikely(opts->queue && opts->queue->core != core))
         return trl_fail(TRL_EINVAL, "the queue belongs to another node; create one on this node");
     return TRL_OK;
-}
-
-static int64_t deadline_of(const struct trl_core *core, int64_t timeout)
-{
-    if (!timeout)
-        timeout = core->settings.timeout;
-    return timeout == TRL_FOREVER || timeout >= TRL_NEVER - core->now ? TRL_NEVER
-                                                                      : core->now + timeout;
 }
 
 static struct trl_copier *copier_of(const struct trl_op *op)
@@ -130,7 +123,11 @@ int trl_op_alloc(struct trl_core *core, enum trl_op_type type, const struct trl_
     op->core = core;
     op->type = (uint8_t)type;
     op->flags = opts->flags;
-    op->deadline = deadline_of(core, opts->timeout_ns);
+    op->timeout = opts->timeout_ns ? opts->timeout_ns : core->settings.timeout;
+    if (core->untimed && (uint64_t)op->timeout >= TRL_SAMPLED_TIMEOUT && type != TRL_OP_TASK)
+        core->untimed--;
+    else
+        trl_op_stamp(op);
     op->user = opts->user;
     op->view = *view;
     trl_list_init(&op->entry);
@@ -211,15 +208,23 @@ void trl_op_scrap(struct trl_op *op)
 
 void trl_op_launched(struct trl_op *op, struct trl_op **handle)
 {
-    if (op->phase != TRL_OP_ENDED && !op->status && op->deadline != TRL_NEVER) {
-        int status = trl_timer_set(&op->core->timers, &op->timer, op->deadline);
-        if (trl_unlikely(status))
-            trl_op_abort(op, status);
-    }
+    if (op->phase != TRL_OP_ENDED && !op->status)
+        trl_op_watch(op);
     if (handle)
         *handle = op;
     else
         trl_op_drop(op);
+}
+
+static inline void observe(const struct trl_op *op)
+{
+    if (trl_unlikely(op->began || op->status || op->core->trace || !op->peer || !op->rails ||
+                     op->rails & (op->rails - 1))) {
+        trl_observe_fully(op);
+        return;
+    }
+    op->peer->overall.ops++;
+    op->peer->tallies[__builtin_ctzll(op->rails)].ops++;
 }
 
 void trl_op_end(struct trl_op *op)
@@ -233,6 +238,7 @@ void trl_op_end(struct trl_op *op)
         trl_inline_abandon(op);
     if (op->peer && trl_unlikely(op->peer->leaving || (op->channel && op->status)))
         trl_peer_touch(op->peer); /* it may have held others up */
+    observe(op);
     let_go(op);
     core->news = true;
     if (op->queue && op->queue->released) {

@@ -37,6 +37,8 @@ enum trl_op_type {
     TRL_OP_TASK /* a service's own, with no peer */
 };
 
+extern const char *const trl_op_type_names[];
+
 enum trl_op_phase {
     TRL_OP_FRESH,
     TRL_OP_ANNOUNCED, /* a send that waits for its advert */
@@ -55,6 +57,7 @@ struct trl_op {
     bool stage_source; /* the reader could not map it */
     bool moves_inline;
     bool staged;
+    bool swept;
     uint32_t flags;
     int status; /* once set, no new piece starts */
     uint32_t notify_size;
@@ -62,7 +65,8 @@ struct trl_op {
     struct trl_list entry; /* in whichever queue it waits */
     struct trl_list peer_entry, region_entry, gate_entry, tag_entry;
     struct trl_timer timer;
-    int64_t deadline;
+    int64_t timeout;
+    int64_t began; /* 0 if it is not timed */
     struct trl_queue *queue;
     void *user, *mark;
     char *message;
@@ -165,6 +169,20 @@ int trl_ops_poll_gates(struct trl_core *core);
 int trl_queue_new(struct trl_core *core, struct trl_queue **out);
 bool trl_queue_take(struct trl_queue *queue, struct trl_result *result);
 void trl_queue_drop(struct trl_queue *queue);
+
+/* deadline.c. Ops up to this size, and with at least this timeout, may go untimed. */
+#define TRL_SAMPLED_MAX (64 * TRL_KIB)
+#define TRL_SAMPLED_TIMEOUT TRL_SEC
+void trl_op_stamp(struct trl_op *op);
+/* Sees to the deadline of an op that outlives its post. */
+void trl_op_watch(struct trl_op *op);
+void trl_ops_sweep(struct trl_timer *timer);
+
+/* The most that it may move. */
+static inline uint64_t trl_op_extent(const struct trl_op *op)
+{
+    return op->type == TRL_OP_RECV ? op->view.size : op->size;
+}
 
 /* plan.c. Needs no lock unless it is given a freelist. */
 int trl_plan_make(struct trl_freelist *freelist, const struct trl_block *blocks, size_t count,

@@ -80,9 +80,13 @@ void trl_pairing_failed(struct trl_path *path)
             return;
         path->tried = 0;
     }
-    if (!path->faulted && path->port)
+    if (!path->faulted && path->port) {
+        struct trl_tally *tally = &peer->tallies[path->port->index];
         trl_log(TRL_LOG_WARN, "%s: rail %s is down: %s", peer->name, path->port->name,
                 path->reason);
+        if (path->proven)
+            trl_tally_setback(peer->core, tally, &tally->failovers, path->reason);
+    }
     path->faulted = true;
     path->retry_at = peer->core->now + trl_sooner(BACKOFF_MIN << trl_min(path->failures++, 16),
                                                   path->proven ? BACKOFF_PROVEN_MAX : BACKOFF_MAX);
@@ -145,6 +149,8 @@ static void log_choice(struct trl_peer *peer)
     peer->logged_type = port->type;
     trl_each_path (path, peer) {
         if (path->faulted && path->port && path->port->type < port->type) {
+            struct trl_tally *tally = &peer->tallies[path->port->index];
+            trl_tally_setback(peer->core, tally, &tally->fallbacks, path->reason);
             trl_log(TRL_LOG_WARN, "%s: falling back to %s, since %s is down: %s", peer->name,
                     port->name, path->port->name, path->reason);
             return;

@@ -96,10 +96,7 @@ void trl_path_close(struct trl_path *path)
     if (!path->port)
         return;
     path->port->links--;
-    if (was_up && !peer->status) {
-        path->port->tally.resets++;
-        peer->tallies[path->port->index].resets++;
-    }
+    peer->tallies[path->port->index].resets += was_up && !peer->status;
     choose_active(peer);
     trl_grants_forget_link(path);
     if (trl_pieces_recall(path))

@@ -32,8 +32,10 @@ int trl_peer_create(struct trl_core *core, bool dialled, const char *name, int64
     peer->ticked_at = core->now;
     peer->tick_at = TRL_NEVER;
     peer->timer.fire = trl_health_tick;
+    peer->sweep.fire = trl_ops_sweep;
     trl_text_copy(peer->name, sizeof(peer->name), name, TRL_HOST_MAX);
     init_lists(peer);
+    trl_list_append(&core->counted, &peer->counted);
     trl_path_init(&peer->control, peer, 0);
 
     int status = trl_channel_get(peer, TRL_CHANNEL_NOTES, &peer->notes);
@@ -176,6 +178,7 @@ static void end(struct trl_peer *peer)
     trl_stream_free(peer);
 
     trl_timer_unset(&core->timers, &peer->timer);
+    trl_timer_unset(&core->timers, &peer->sweep);
     trl_list_remove(&peer->dirty);
     trl_list_remove(&peer->entry);
     trl_map_remove(&core->peer_ids, peer->id);
@@ -257,6 +260,7 @@ void trl_peer_unref(struct trl_peer *peer)
 {
     if (--peer->refs)
         return;
+    trl_tally_retire(peer);
     trl_channels_free(peer);
     struct trl_map *maps[] = {&peer->asks,  &peer->holds,     &peer->leases,
                               &peer->sends, &peer->announced, &peer->channel_ids};
@@ -265,20 +269,4 @@ void trl_peer_unref(struct trl_peer *peer)
     free(peer->paths);
     free(peer->rails);
     free(peer);
-}
-
-static void add(struct trl_tally *tally, bool sent, uint64_t bytes, const char *staging)
-{
-    *(sent ? &tally->sent : &tally->received) += bytes;
-    if (staging) {
-        tally->staged += bytes;
-        memccpy(tally->staging, staging, '\0', sizeof(tally->staging) - 1);
-    }
-}
-
-void trl_peer_count(struct trl_peer *peer, struct trl_port *port, bool sent, uint64_t bytes,
-                    const char *staging)
-{
-    add(&port->tally, sent, bytes, staging);
-    add(&peer->tallies[port->index], sent, bytes, staging);
 }

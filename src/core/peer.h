@@ -122,7 +122,7 @@ struct trl_peer {
     unsigned open_channels;
     uint64_t credit_used, credit_held;
 
-    struct trl_timer timer;
+    struct trl_timer timer, sweep;
     int64_t deadline; /* of connecting, or of leaving */
     int64_t ticked_at, tick_at, silence, first_up_at;
     uint64_t prodded; /* the end of the stream when an ack was last asked for */
@@ -130,7 +130,7 @@ struct trl_peer {
 
     uint64_t id, incarnation;
     unsigned refs, handles;
-    struct trl_list entry, arrival;
+    struct trl_list entry, arrival, counted;
     void *shell;
     struct trl_endpoint endpoint;
     uint32_t stage_size;
@@ -140,6 +140,7 @@ struct trl_peer {
     struct trl_path control;
     char name[TRL_ENDPOINT_TEXT];
     char message[TRL_ERROR_MAX];
+    struct trl_tally overall;   /* its ops, whatever their rails */
     struct trl_tally tallies[]; /* by port */
 };
 
@@ -188,9 +189,16 @@ void trl_peer_review_arrival(struct trl_peer *peer);
 void trl_peer_hold(struct trl_peer *peer);
 void trl_peer_drop(struct trl_peer *peer);
 void trl_peer_unref(struct trl_peer *peer);
+
 /* `staging` is why the bytes were staged, or NULL. */
-void trl_peer_count(struct trl_peer *peer, struct trl_port *port, bool sent, uint64_t bytes,
-                    const char *staging);
+static inline void trl_peer_count(struct trl_peer *peer, struct trl_port *port, bool sent,
+                                  uint64_t bytes, const char *staging)
+{
+    struct trl_tally *tally = &peer->tallies[port->index];
+    *(sent ? &tally->sent : &tally->received) += bytes;
+    if (trl_unlikely(staging))
+        trl_tally_staged(peer->core, tally, bytes, staging);
+}
 
 /* packet.c. False if the link cannot take it now. */
 bool trl_packet_send(struct trl_path *path, enum trl_packet_kind kind, uint64_t seq,

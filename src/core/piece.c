@@ -303,6 +303,8 @@ bool trl_pieces_recall(struct trl_path *path)
     for (struct trl_piece *piece;
          (piece = trl_list_first(&path->pieces, struct trl_piece, path_entry));) {
         if (piece->op) {
+            path->peer->tallies[path->port->index].retries +=
+                !piece->op->status && !path->peer->status;
             piece->op->recalled |= trl_bit(path->port->index);
             trl_piece_redo(piece);
         } else {

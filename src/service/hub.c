@@ -30,11 +30,9 @@ int trl_hub_unlock(struct trl_hub *hub, int status)
 
 int trl_hub_until(int64_t timeout_ns, int64_t *until)
 {
-    int64_t now = trl_now();
     if (timeout_ns < TRL_FOREVER)
-        return trl_fail(TRL_EINVAL, "the timeout is negative; use 0, a duration or TRL_FOREVER");
-    *until =
-        timeout_ns == TRL_FOREVER || timeout_ns >= TRL_NEVER - now ? TRL_NEVER : now + timeout_ns;
+        return trl_fail_timeout();
+    *until = trl_until(trl_now(), timeout_ns);
     return TRL_OK;
 }
 

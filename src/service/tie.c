@@ -134,7 +134,7 @@ void trl_tie_lose(struct trl_tie *tie, int status)
     trl_map_remove(&hub->tie_ids, tie->peer_id);
     trl_list_remove(&tie->entry);
     if (tie->channel)
-        trl_service_hang_up(tie->channel);
+        trl_channel_close(tie->channel);
     trl_hub_notify(hub);
     trl_tie_unref(tie);
     trl_error_set_plain(message);

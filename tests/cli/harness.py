@@ -15,7 +15,7 @@ import safetensors
 from safetensors.numpy import save_file
 
 ROOT = Path(__file__).resolve().parents[2]
-BIN = os.path.abspath(os.environ.get("TENSORRAIL_BIN", ROOT / "build" / "tensorrail"))
+BIN = os.path.abspath(os.environ.get("TRL_PROGRAM", ROOT / "build" / "tensorrail"))
 INDEX = "model.safetensors.index.json"
 MIB = 1 << 20
 PATIENCE = 120  # seconds; only a hang reaches it

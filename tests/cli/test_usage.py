@@ -79,8 +79,44 @@ def test_a_result_that_cannot_be_printed_is_a_failure():
 def test_demo(tmp_path, source):
     if source == "a folder":
         write_shards(tmp_path / source)
-    env = os.environ | {"TENSORRAIL_BIN": BIN, "MODEL": source and str(tmp_path / source)}
+    env = os.environ | {"TRL_PROGRAM": BIN, "MODEL": source and str(tmp_path / source)}
     done = subprocess.run(
         [ROOT / "examples" / "demo.sh"], env=env, capture_output=True, text=True, timeout=PATIENCE
     )
     assert (done.returncode == 0) == ("Verified" in done.stdout) == (source != "absent"), done
+
+
+def test_the_settings_page_is_current():
+    subprocess.run([ROOT / "scripts" / "settings_table.py", "--check", BIN], check=True)
+
+
+def test_info_shows_settings_but_no_secret(monkeypatch):
+    monkeypatch.setenv("TENSORRAIL_TIMEOUT", "7s")
+    monkeypatch.setenv("TENSORRAIL_SECRET", "hush-hush-hush-hush")
+    result = run("info", "--json")
+    settings = {each["variable"]: each for each in json.loads(result.stdout)["settings"]}
+    assert settings["TENSORRAIL_TIMEOUT"]["value"] == "7s"
+    assert settings["TENSORRAIL_TIMEOUT"]["default"] == "30s"
+    text = run("info").stdout
+    assert "* TENSORRAIL_TIMEOUT" in text
+    assert "hush" not in text + result.stdout
+    assert not result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("TENSORRAIL_RAIL", "did you mean TENSORRAIL_RAILS?"),
+        ("TENSORRAIL_TIMOEUT", "did you mean TENSORRAIL_TIMEOUT?"),
+        ("tensorrail_checksum", "did you mean TENSORRAIL_CHECKSUM?"),
+        ("TENSORRAIL_", "lists the settings"),
+        ("TENSORRAIL_\x1b[2J" + "X" * 5000, "lists the settings"),
+    ],
+    ids=["short", "swapped", "lower", "empty", "hostile"],
+)
+def test_a_misspelt_variable_draws_a_warning(monkeypatch, name, words):
+    monkeypatch.setenv(name, "hush")
+    warning = run("info").stderr
+    assert words in warning
+    assert "hush" not in warning
+    assert "\x1b" not in warning

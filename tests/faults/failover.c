@@ -3,6 +3,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <tensorrail/observe.h>
+
 #include "cables.h"
 #include "faults.h"
 
@@ -37,8 +39,11 @@ static int64_t cut_and_mend(struct side *s, struct traffic *traffic, int cable, 
     struct trl_rail_info info;
     eventually((info = rail_of(s->peer, cable)).state == TRL_RAIL_DOWN);
     expect(info.resets > resets && *info.reason);
+    struct trl_stats stats = {.struct_size = sizeof(stats)};
     nap(away);
     int64_t longest = traffic_await(traffic); /* which shows that one cable is enough */
+    eventually(!trl_peer_stats(s->peer, cable, &stats) && stats.failovers);
+    expect(*stats.fallback_reason);
 
     cable_mend(cable);
     int64_t began = now();

@@ -32,7 +32,7 @@ target_link_options(fuzz-frames PRIVATE LINKER:--wrap=trl_mem_kinds)
 
 fuzzer(services 20000 -max_len=256)
 target_link_libraries(fuzz-services PRIVATE fuzz_library)
-foreach(symbol trl_now trl_now_coarse trl_progress_start trl_cond_wait_until)
+foreach(symbol trl_now trl_progress_start trl_cond_wait_until)
   target_link_options(fuzz-services PRIVATE LINKER:--wrap=${symbol})
 endforeach()
 

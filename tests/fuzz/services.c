@@ -42,7 +42,6 @@ static unsigned op_count, deferred_count;
 
 int __wrap_trl_progress_start(struct trl_node *unused);
 int64_t __wrap_trl_now(void);
-int64_t __wrap_trl_now_coarse(void);
 void __wrap_trl_cond_wait_until(pthread_cond_t *cond, pthread_mutex_t *mutex, int64_t until);
 
 int __wrap_trl_progress_start(struct trl_node *unused)
@@ -52,11 +51,6 @@ int __wrap_trl_progress_start(struct trl_node *unused)
 }
 
 int64_t __wrap_trl_now(void)
-{
-    return now;
-}
-
-int64_t __wrap_trl_now_coarse(void)
 {
     return now;
 }

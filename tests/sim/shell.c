@@ -13,11 +13,6 @@ WRAP(int64_t, trl_now, void)
     return world.now;
 }
 
-WRAP(int64_t, trl_now_coarse, void)
-{
-    return world.now;
-}
-
 WRAP(void, trl_progress_publish, struct trl_node *node)
 {
     if (!node->burst || node->core.urgent || one_in(2))

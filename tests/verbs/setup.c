@@ -6,6 +6,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <tensorrail/observe.h>
+
 #include "lab.h"
 
 static void expect_all_carry(struct side *s)
@@ -100,6 +102,9 @@ CASE(tcp_serves_a_peer_whose_rdma_is_dropped, .start = APART, .settings = "link_
     expect_tcp_because(s, TRL_RAIL_DOWN, "");
     if (s->client) {
         eventually(warned("falling back to tcp, since verbs:rxe0:1 is down"));
+        struct trl_stats stats = {.struct_size = sizeof(stats)};
+        expect_ok(trl_peer_stats(s->peer, 0, &stats));
+        expect(stats.fallbacks == 1 && *stats.fallback_reason);
         change_network("rail 0 mend");
         eventually(rail_of(s->peer, 0).state == TRL_RAIL_ACTIVE);
     }
