@@ -23,6 +23,7 @@ enum trl_option {
     TRL_OPT_MEMORY,
     TRL_OPT_OUTPUT,
     TRL_OPT_ONLY,
+    TRL_OPT_NAME,
     TRL_OPT_TIMEOUT,
     TRL_OPT_OP,
     TRL_OPT_SIZE,
@@ -36,7 +37,7 @@ enum trl_option {
 struct trl_options {
     unsigned given;      /* OPTION bits */
     const char *operand; /* the path or address, if there is one */
-    const char *rails, *listen, *device, *peer_device, *memory, *output, *op;
+    const char *rails, *listen, *device, *peer_device, *memory, *output, *op, *name;
     const char *globs[TRL_CLI_GLOBS_MAX];
     size_t glob_count;
     uint64_t size, blocks, depth;

@@ -24,6 +24,7 @@ static const struct option table[TRL_OPTIONS + 1] = {
     ROW(MEMORY, "memory", required_argument),
     ROW(OUTPUT, "output", required_argument),
     ROW(ONLY, "only", required_argument),
+    ROW(NAME, "name", required_argument),
     ROW(TIMEOUT, "timeout", required_argument),
     ROW(OP, "op", required_argument),
     ROW(SIZE, "size", required_argument),
@@ -96,6 +97,8 @@ static int assign(struct trl_options *options, enum trl_option id, const char *t
         return parse_text(name, text, &options->listen);
     case TRL_OPT_OUTPUT:
         return parse_text(name, text, &options->output);
+    case TRL_OPT_NAME:
+        return parse_text(name, text, &options->name);
     case TRL_OPT_OP:
         return parse_text(name, text, &options->op);
     case TRL_OPT_DEVICE:

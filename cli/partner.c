@@ -81,8 +81,11 @@ int trl_partner_listen(const struct trl_options *options, trl_attend_fn *attend)
     while (!status) {
         trl_peer *peer;
         status = trl_cli_try(trl_accept(node, TRL_FOREVER, &peer), "cannot accept");
-        if (!status)
-            attend(options, node, peer);
+        if (status)
+            break;
+        trl_talk_leave_notice(peer, TRL_NOTICE_CHANNEL,
+                              "this address belongs to `tensorrail bench` or `tensorrail check`");
+        attend(options, node, peer);
     }
     trl_session_close(node);
     return trl_signals_caught() ? 0 : status;

@@ -50,7 +50,7 @@ int trl_talk_connect(struct trl_talk *talk, trl_node *node, const char *address)
         return trl_cli_fail("%s (the address is the first line that `tensorrail %s` prints, and "
                             "is new each time it starts)",
                             trl_last_error(), talk->service->command);
-    return trl_cli_try(trl_channel_open(talk->peer, TRL_TALK_CHANNEL, &talk->channel),
+    return trl_cli_try(trl_channel_open(talk->peer, talk->channel_id, &talk->channel),
                        "cannot open a channel");
 }
 
@@ -58,6 +58,15 @@ void trl_talk_close(struct trl_talk *talk)
 {
     trl_channel_close(talk->channel);
     trl_peer_release(talk->peer);
+}
+
+void trl_talk_leave_notice(trl_peer *peer, uint64_t channel_id, const char *text)
+{
+    trl_channel *channel;
+    if (trl_channel_open(peer, channel_id, &channel))
+        return;
+    trl_send(channel, 0, NULL, text, strlen(text), NULL, NULL);
+    trl_channel_close(channel);
 }
 
 int trl_talk_send(const struct trl_talk *talk, json_t *message)
@@ -116,11 +125,16 @@ json_t *trl_talk_answer(const struct trl_talk *talk)
     return trl_talk_unless_refused(trl_talk_receive(talk, talk->timeout_ns));
 }
 
-int trl_talk_request(const struct trl_talk *talk, json_t *request)
+json_t *trl_talk_stamp(const struct trl_talk *talk, json_t *request)
 {
     json_object_set_new(request, "service", json_string(talk->service->name));
     json_object_set_new(request, "version", json_integer(talk->service->version));
-    return trl_talk_send(talk, request);
+    return request;
+}
+
+int trl_talk_request(const struct trl_talk *talk, json_t *request)
+{
+    return trl_talk_send(talk, trl_talk_stamp(talk, request));
 }
 
 json_t *trl_talk_ask(const struct trl_talk *talk, json_t *request)

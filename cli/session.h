@@ -29,6 +29,8 @@ int trl_session_announce(trl_node *node);
 
 /* Commands talk in JSON objects, one a message, on this channel. */
 #define TRL_TALK_CHANNEL 0
+/* On this one, a listener tells each client what it is, in case the client wants a model. */
+#define TRL_NOTICE_CHANNEL 1000
 #define TRL_TALK_MAX (16 * MIB)
 
 struct trl_service {
@@ -41,11 +43,16 @@ struct trl_talk {
     const struct trl_service *service;
     trl_peer *peer;
     trl_channel *channel;
-    int64_t timeout_ns; /* 0 is the node's default */
+    int64_t timeout_ns;  /* 0 is the node's default */
+    uint64_t channel_id; /* that trl_talk_connect opens; by default TRL_TALK_CHANNEL */
 };
 
 int trl_talk_connect(struct trl_talk *talk, trl_node *node, const char *address);
 void trl_talk_close(struct trl_talk *talk);
+/* Leaves a short message for a client that may have come to the wrong command. It never waits. */
+void trl_talk_leave_notice(trl_peer *peer, uint64_t channel_id, const char *text);
+/* Adds the service and its version to a request, and returns it. */
+json_t *trl_talk_stamp(const struct trl_talk *talk, json_t *request);
 /* These take over `message` and `request`, which may be NULL after a failed json_pack. */
 int trl_talk_send(const struct trl_talk *talk, json_t *message);
 /* Stamps the request with the service, and sends it. */

@@ -1,23 +1,36 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The exchange between `serve` and `pull`. docs/cli.md describes it for other implementations. */
+/* The exchange between `serve` and `pull`, which tensorrail.weights speaks too. See docs/cli.md. */
 #pragma once
+
+#include <tensorrail/rpc.h>
 
 #include "model/folder.h"
 #include "session.h"
 
+#define TRL_MODEL_METHOD "tensorrail.model"
+
 extern const struct trl_service trl_model_service;
+
+/* A stretch of a file that one ticket reads. */
+struct trl_file_piece {
+    uint64_t begin, end; /* in the file */
+    uint64_t offset;     /* in the grant */
+    struct trl_ticket ticket;
+};
 
 struct trl_manifest_file {
     const char *name;
     bool is_index;
     uint64_t size;
-    struct trl_ticket ticket; /* reads the whole file */
+    struct trl_file_piece *pieces; /* end to end */
+    size_t piece_count;
 };
 
 struct trl_manifest {
     bool folder;
     struct trl_manifest_file *files;
     size_t count;
+    json_int_t model_version;
     json_t *json; /* holds the strings */
 };
 
@@ -35,8 +48,21 @@ char *trl_manifest_encode(const struct trl_model *model, trl_grant *const *grant
                           const char *device, const char *staging);
 #define TRL_MANIFEST_CONFIRMED "{\"unchanged\":true}"
 
-/* The client's side. Every file name is safe to create. Free the manifest even if this fails. */
-int trl_manifest_fetch(const struct trl_talk *talk, struct trl_manifest *manifest);
+/* The client's side. */
+struct trl_model_client {
+    struct trl_talk talk; /* on its channel, a command that serves no model says so */
+    trl_rpc *rpc;
+};
+
+/* `client` has its timeout. Close it whether or not this succeeds. */
+int trl_model_client_open(struct trl_model_client *client, trl_node *node, const char *address);
+void trl_model_client_close(struct trl_model_client *client);
+/* `name` may be NULL. Every file name is safe to create. Free the manifest even if this fails. */
+int trl_manifest_fetch(const struct trl_model_client *client, const char *name,
+                       struct trl_manifest *manifest);
 void trl_manifest_free(struct trl_manifest *manifest);
-/* Succeeds if everything that has been read so far came from the files as first opened. */
-int trl_manifest_confirm(const struct trl_talk *talk);
+/* The piece that holds this byte of the file. */
+const struct trl_file_piece *trl_manifest_piece(const struct trl_manifest_file *file,
+                                                uint64_t offset);
+/* Succeeds if everything that has been read so far came from the model as it was offered. */
+int trl_manifest_confirm(const struct trl_model_client *client);

@@ -45,7 +45,7 @@ static bool could_be_dtype(struct trl_text name)
     return width && name.size <= 32;
 }
 
-static int parse_dtype(struct trl_cursor *cursor, struct trl_tensor *tensor)
+static int parse_dtype(struct trl_cursor *cursor, struct trl_entry *tensor)
 {
     if (trl_cursor_peek(cursor) != '{')
         return trl_cursor_string(cursor, &tensor->dtype);
@@ -78,7 +78,7 @@ static int parse_numbers(struct trl_cursor *cursor, uint64_t first[2], size_t *c
     return more;
 }
 
-static int parse_field(struct trl_cursor *cursor, enum field field, struct trl_tensor *tensor)
+static int parse_field(struct trl_cursor *cursor, enum field field, struct trl_entry *tensor)
 {
     if (field == DTYPE)
         return parse_dtype(cursor, tensor);
@@ -102,7 +102,7 @@ static int parse_field(struct trl_cursor *cursor, enum field field, struct trl_t
 }
 
 /* The library takes the three fields by name, or in order in a list. */
-static int parse_tensor(struct trl_cursor *cursor, struct trl_tensor *tensor)
+static int parse_tensor(struct trl_cursor *cursor, struct trl_entry *tensor)
 {
     bool list = trl_cursor_peek(cursor) == '[', seen[FIELDS + 1] = {false};
     struct trl_string key;
@@ -127,14 +127,14 @@ static int parse_tensor(struct trl_cursor *cursor, struct trl_tensor *tensor)
 
 static int add_tensor(struct trl_cursor *cursor, struct trl_string name, struct trl_header *header)
 {
-    struct trl_tensor tensor = {.name = name};
+    struct trl_entry tensor = {.name = name};
     if (parse_tensor(cursor, &tensor))
         return trl_cli_fail("tensor %.*s: %s", TEXT_ARGS(name.raw), trl_cli_error());
     tensor.bits = bits_of(tensor.dtype.text);
     if (!tensor.bits && !could_be_dtype(tensor.dtype.text))
         return trl_cli_fail("tensor %.*s has the unknown dtype %.*s", TEXT_ARGS(name.raw),
                             TEXT_ARGS(tensor.dtype.raw));
-    struct trl_tensor *tensors = trl_cli_grow(header->tensors, header->count, sizeof(tensor));
+    struct trl_entry *tensors = trl_cli_grow(header->tensors, header->count, sizeof(tensor));
     if (!tensors)
         return -1;
     header->tensors = tensors;
@@ -167,7 +167,7 @@ static int add_metadata(struct trl_cursor *cursor, struct trl_string key, bool *
 {
     /* The library writes a tensor of this name without complaint. */
     struct trl_cursor trial = *cursor;
-    if (!parse_tensor(&trial, &(struct trl_tensor){0}))
+    if (!parse_tensor(&trial, &(struct trl_entry){0}))
         return add_tensor(cursor, key, header);
     if (*seen)
         return trl_cli_fail("it has __metadata__ twice");
@@ -178,7 +178,7 @@ static int add_metadata(struct trl_cursor *cursor, struct trl_string key, bool *
     return 0;
 }
 
-static int check_size(const struct trl_tensor *tensor)
+static int check_size(const struct trl_entry *tensor)
 {
     const char *shape = tensor->shape.at;
     struct trl_cursor cursor = {.start = shape, .at = shape, .end = shape + tensor->shape.size};
@@ -197,10 +197,10 @@ static int check_size(const struct trl_tensor *tensor)
     return 0;
 }
 
-int trl_tensor_by_offset(const void *left, const void *right)
+int trl_entry_by_offset(const void *left, const void *right)
 {
-    const struct trl_tensor *a = *(struct trl_tensor *const *)left;
-    const struct trl_tensor *b = *(struct trl_tensor *const *)right;
+    const struct trl_entry *a = *(struct trl_entry *const *)left;
+    const struct trl_entry *b = *(struct trl_entry *const *)right;
     if (a->begin != b->begin)
         return a->begin < b->begin ? -1 : 1;
     if (a->end != b->end)
@@ -209,11 +209,11 @@ int trl_tensor_by_offset(const void *left, const void *right)
 }
 
 /* The tensors must cover the data exactly. */
-static int check_layout(const struct trl_tensor *const *order, size_t count, uint64_t data_size)
+static int check_layout(const struct trl_entry *const *order, size_t count, uint64_t data_size)
 {
     uint64_t covered = 0;
     for (size_t i = 0; i < count; i++) {
-        const struct trl_tensor *tensor = order[i];
+        const struct trl_entry *tensor = order[i];
         if (tensor->end < tensor->begin)
             return trl_cli_fail("the offsets of tensor %.*s run backwards",
                                 TEXT_ARGS(tensor->name.raw));
@@ -250,12 +250,12 @@ int trl_header_parse(struct trl_text json, uint64_t data_size, struct trl_header
         return trl_cli_fail("in its header, %s", trl_cli_error());
     header->count = trl_names_settle(header->tensors, header->count, sizeof(*header->tensors));
 
-    const struct trl_tensor **order = trl_cli_alloc(header->count, sizeof(void *));
+    const struct trl_entry **order = trl_cli_alloc(header->count, sizeof(void *));
     if (!order)
         return -1;
     for (size_t i = 0; i < header->count; i++)
         order[i] = &header->tensors[i];
-    qsort(order, header->count, sizeof(void *), trl_tensor_by_offset);
+    qsort(order, header->count, sizeof(void *), trl_entry_by_offset);
     int status = check_layout(order, header->count, data_size);
     free(order);
     return status;

@@ -8,7 +8,7 @@
 #define TRL_HEADER_MAX 100000000 /* the safetensors library's own limit */
 #define TRL_SNIFF_SIZE 512
 
-struct trl_tensor {
+struct trl_entry {
     struct trl_string name;
     struct trl_string dtype;
     struct trl_text shape; /* as written */
@@ -23,7 +23,7 @@ struct trl_pair {
 
 /* It points into the JSON that it was parsed from. */
 struct trl_header {
-    struct trl_tensor *tensors; /* sorted by name */
+    struct trl_entry *tensors; /* sorted by name */
     size_t count;
     struct trl_pair *metadata; /* sorted by key */
     size_t metadata_count;
@@ -39,7 +39,7 @@ int trl_header_length(const void *first, size_t size, uint64_t file_size, uint64
 int trl_header_parse(struct trl_text json, uint64_t data_size, struct trl_header *header);
 void trl_header_free(struct trl_header *header);
 /* For qsort, on an array of pointers to tensors. */
-int trl_tensor_by_offset(const void *left, const void *right);
+int trl_entry_by_offset(const void *left, const void *right);
 
 /* What these first bytes are and what to do about it, as "is ...; ...", or NULL. */
 const char *trl_sniff(const void *first, size_t size);

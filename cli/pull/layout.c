@@ -8,7 +8,7 @@
 #include <stdlib.h>
 
 struct pick {
-    const struct trl_tensor *tensor; /* first, for trl_tensor_by_offset */
+    const struct trl_entry *tensor; /* first, for trl_entry_by_offset */
     const struct trl_source *source;
 };
 
@@ -50,7 +50,7 @@ static int select_tensors(const struct trl_source *sources, size_t count,
     struct trl_text example = {"none", 4};
     for (const struct trl_source *source = sources; source < sources + count; source++) {
         for (size_t i = 0; i < source->header.count; i++) {
-            const struct trl_tensor *tensor = &source->header.tensors[i];
+            const struct trl_entry *tensor = &source->header.tensors[i];
             int wanted = options->glob_count ? match(options, tensor->name.text, used) : 1;
             if (wanted < 0)
                 return -1;
@@ -74,7 +74,7 @@ static int by_name(const void *left, const void *right)
     return order ? order : (a->source > b->source) - (a->source < b->source);
 }
 
-static unsigned alignment(const struct trl_tensor *tensor)
+static unsigned alignment(const struct trl_entry *tensor)
 {
     uint64_t size = (tensor->end - tensor->begin) | 8;
     return tensor->bits ? (unsigned)trl_cli_max(tensor->bits / 8, 1) : (unsigned)(size & -size);
@@ -88,7 +88,7 @@ static int by_place(const void *left, const void *right)
         return alignment(a->tensor) > alignment(b->tensor) ? -1 : 1;
     if (a->source != b->source)
         return a->source < b->source ? -1 : 1;
-    return trl_tensor_by_offset(a, b);
+    return trl_entry_by_offset(a, b);
 }
 
 static int add_extent(struct trl_part *part, const struct trl_source *source, uint64_t begin,
@@ -172,7 +172,7 @@ static int build_part(struct trl_part *part, struct picks picks, const struct tr
     bool comma = put_metadata(to, sources, count);
     int status = 0;
     for (size_t i = 0; !status && i < picks.count; i++) {
-        const struct trl_tensor *tensor = picks.items[i].tensor;
+        const struct trl_entry *tensor = picks.items[i].tensor;
         put(to, comma || i ? "," : "", tensor->name.raw);
         put(to, ":{\"dtype\":", tensor->dtype.raw);
         put(to, ",\"shape\":", tensor->shape);

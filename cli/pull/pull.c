@@ -14,7 +14,7 @@
 struct pull {
     const struct trl_options *options;
     trl_node *node;
-    struct trl_talk talk;
+    struct trl_model_client client;
     struct trl_manifest manifest;
     struct trl_source *sources; /* one for each file of the manifest */
     uint64_t head_bytes;
@@ -61,8 +61,8 @@ static int seek_cause(struct pull *pull)
 {
     char symptom[2048];
     snprintf(symptom, sizeof(symptom), "%s", trl_cli_error());
-    bool reachable = !pull->reader.stalled && !trl_peer_wait(pull->talk.peer, 0);
-    if (reachable && trl_manifest_confirm(&pull->talk))
+    bool reachable = !pull->reader.stalled && !trl_peer_wait(pull->client.talk.peer, 0);
+    if (reachable && trl_manifest_confirm(&pull->client))
         return trl_cli_fail("%s (%s)", trl_cli_error(), symptom);
     return trl_cli_fail("%s", symptom);
 }
@@ -78,11 +78,11 @@ static int survey(struct pull *pull)
         pull->sources[i].file = &manifest->files[i];
         bytes += manifest->files[i].size;
     }
-    pull->reader.peer = pull->talk.peer;
+    pull->reader.peer = pull->client.talk.peer;
     pull->reader.traffic = &pull->traffic;
-    pull->reader.patience_ns = pull->talk.timeout_ns;
+    pull->reader.patience_ns = pull->client.talk.timeout_ns;
     pull->reader.op_flags = pull->options->given & OPTION(VERIFY) ? TRL_OP_CHECKSUM : 0;
-    trl_traffic_start(&pull->traffic, pull->node, pull->talk.peer);
+    trl_traffic_start(&pull->traffic, pull->node, pull->client.talk.peer);
     if (trl_reader_open(&pull->reader, pull->node, pull->options->device, bytes))
         return -1;
     for (size_t i = 0; i < manifest->count; i++)
@@ -126,7 +126,7 @@ static int move_tensors(struct pull *pull, struct trl_progress *progress)
         return seek_cause(pull);
     trl_traffic_update(&pull->traffic);
     trl_traffic_explain(&pull->traffic, pull->manifest.json);
-    if (trl_manifest_confirm(&pull->talk))
+    if (trl_manifest_confirm(&pull->client))
         return -1;
     if (!pull->writing)
         return 0;
@@ -138,7 +138,7 @@ static int move_tensors(struct pull *pull, struct trl_progress *progress)
 static int transfer(struct pull *pull)
 {
     struct trl_progress progress;
-    trl_traffic_start(&pull->traffic, pull->node, pull->talk.peer);
+    trl_traffic_start(&pull->traffic, pull->node, pull->client.talk.peer);
     trl_progress_start(&progress, pull->layout.bytes);
     int status = move_tensors(pull, &progress);
     pull->seconds = (double)(trl_cli_now() - progress.started) / 1e9;
@@ -158,6 +158,7 @@ static int report(const struct pull *pull)
                       (json_int_t)layout->tensors, "bytes", (json_int_t)layout->bytes, "seconds",
                       pull->seconds, "gbytes_per_s", rate, "device", options->device, "verified",
                       verified, "output", pull->writing ? trl_json_text(options->output) : NULL);
+        trl_json_with(line, "model_version", (uint64_t)pull->manifest.model_version);
         trl_traffic_to_json(&pull->traffic, line);
         return trl_json_print(line);
     }
@@ -166,6 +167,8 @@ static int report(const struct pull *pull)
     trl_traffic_print_rails(&pull->traffic, stdout);
     printf(" into %s memory%s\n", options->device, pull->traffic.staged ? "" : ", not staged");
     trl_traffic_print_notes(&pull->traffic);
+    if (pull->manifest.model_version)
+        printf("  version %lld\n", (long long)pull->manifest.model_version);
     if (verified)
         puts("  verified: the checksums of every read matched");
     char path[PATH_MAX];
@@ -181,7 +184,7 @@ static void release(struct pull *pull)
 {
     if (pull->writing)
         trl_output_close(&pull->output);
-    trl_talk_close(&pull->talk);
+    trl_model_client_close(&pull->client);
     trl_session_close(pull->node);
     trl_reader_close(&pull->reader);
     trl_layout_free(&pull->layout);
@@ -202,12 +205,11 @@ static int run(const struct trl_options *options)
     if (!pull)
         return -1;
     pull->options = options;
-    pull->talk.service = &trl_model_service;
-    pull->talk.timeout_ns = options->timeout_ns ? options->timeout_ns : DEFAULT_TIMEOUT;
+    pull->client.talk.timeout_ns = options->timeout_ns ? options->timeout_ns : DEFAULT_TIMEOUT;
     bool failed = trl_session_open(options, &pull->node) ||
-                  trl_talk_connect(&pull->talk, pull->node, options->operand) ||
-                  trl_manifest_fetch(&pull->talk, &pull->manifest) || survey(pull) ||
-                  prepare_output(pull) || transfer(pull) || report(pull);
+                  trl_model_client_open(&pull->client, pull->node, options->operand) ||
+                  trl_manifest_fetch(&pull->client, options->name, &pull->manifest) ||
+                  survey(pull) || prepare_output(pull) || transfer(pull) || report(pull);
     release(pull);
     return failed ? -1 : 0;
 }
@@ -217,12 +219,14 @@ const struct trl_command trl_pull_command = {
     .summary = "read the model that `tensorrail serve` offers",
     .operand = "ADDRESS",
     .options = OPTION(OUTPUT) | OPTION(ONLY) | OPTION(DEVICE) | OPTION(RAILS) | OPTION(TIMEOUT) |
-               OPTION(VERIFY) | OPTION(JSON),
+               OPTION(VERIFY) | OPTION(JSON) | OPTION(NAME),
     .help = "Usage: tensorrail pull ADDRESS [OPTION]...\n"
-            "Reads the model at the address that `tensorrail serve` printed.\n\n"
+            "Reads the model at the address that `tensorrail serve` printed, or at that of a\n"
+            "node that publishes with tensorrail.weights.\n\n"
             "  -o, --output PATH  a file or a folder, which appears only when complete; a name\n"
             "                     that ends in .safetensors merges shards; default: discard\n"
             "  --only GLOB        only the tensors whose names match; may be repeated\n"
+            "  --name NAME        which model, if a Python program publishes several\n"
             "  --device D         where the bytes land: cpu (the default), cuda:N or emulated\n"
             "  --rails LIST       auto, or some of shm, tcp[:NIC], verbs[:NIC], ofi[:PROVIDER]\n"
             "  --verify           compare checksums of every read, made at both ends\n"

@@ -52,29 +52,34 @@ static bool more_to_post(struct trl_reader *reader)
     return reader->part < reader->part_count;
 }
 
-/* Fills the next slot from one source, for one part. */
+/* Fills the next slot from one piece of one source, for one part. */
 static int post(struct trl_reader *reader)
 {
     const struct trl_part *part = &reader->parts[reader->part];
     uint64_t index = reader->posted % TRL_READER_SLOTS;
     struct trl_slot *slot = &reader->slots[index];
     *slot = (struct trl_slot){.source = part->extents[reader->extent].source, .part = reader->part};
+    const struct trl_manifest_file *file = slot->source->file;
+    const struct trl_file_piece *piece =
+        trl_manifest_piece(file, part->extents[reader->extent].offset + reader->offset);
     size_t count = 0;
     while (count < TRL_READER_BLOCKS && slot->size < reader->slot_size &&
-           reader->extent < part->extent_count &&
-           part->extents[reader->extent].source == slot->source) {
+           reader->extent < part->extent_count) {
         const struct trl_extent *extent = &part->extents[reader->extent];
-        uint64_t size = trl_cli_min(extent->size - reader->offset, reader->slot_size - slot->size);
+        uint64_t at = extent->offset + reader->offset;
+        if (extent->source != slot->source || at < piece->begin || at >= piece->end)
+            break;
+        uint64_t size = trl_cli_min(trl_cli_min(extent->size - reader->offset, piece->end - at),
+                                    reader->slot_size - slot->size);
         reader->blocks[count++] = (struct trl_block){index * reader->slot_size + slot->size,
-                                                     extent->offset + reader->offset, size};
+                                                     piece->offset + (at - piece->begin), size};
         slot->size += size;
         reader->offset = (reader->offset + size) % extent->size;
         reader->extent += !reader->offset;
     }
-    const struct trl_manifest_file *file = slot->source->file;
     struct trl_transfer transfer =
-        TRL_INIT(trl_transfer, .region = reader->ring, .ticket = file->ticket.bytes,
-                 .ticket_size = file->ticket.size, .blocks = reader->blocks, .block_count = count);
+        TRL_INIT(trl_transfer, .region = reader->ring, .ticket = piece->ticket.bytes,
+                 .ticket_size = piece->ticket.size, .blocks = reader->blocks, .block_count = count);
     /* A slow link is not a fault, so the limit is on silence rather than on each read. */
     struct trl_op_opts opts =
         TRL_INIT(trl_op_opts, .flags = reader->op_flags, .timeout_ns = TRL_FOREVER);

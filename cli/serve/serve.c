@@ -1,119 +1,61 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* `tensorrail serve`. The library serves the bytes. This loop only answers requests, and never
- * waits for any one client. */
-#include <errno.h>
+/* `tensorrail serve`. The library serves the bytes, and one RPC worker answers the requests. */
 #include <inttypes.h>
-#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/queue.h>
 
 #include "model/manifest.h"
 #include "serve/store.h"
 
-#define TICK_MS 200
-#define BATCH 64
-
-/* It always has one op running: the receive of a request, or the send of its answer. */
-struct client {
-    LIST_ENTRY(client) entry;
-    trl_peer *peer;
-    trl_channel *channel;
-    bool answering;
-    char *refusal; /* the answer being sent, if it was made for this client */
-    char request[1024];
-};
+#define TRIM_NS (200 * TRL_MSEC)
+#define REQUEST_BYTES_MAX (64 * MIB) /* of all requests in progress */
 
 struct server {
     trl_node *node;
-    trl_queue *queue;
+    trl_rpc *rpc;
     struct trl_store store;
     char *manifest;
-    LIST_HEAD(, client) clients;
 };
 
-static void drop(struct client *client)
+/* While RPC is open, only this uses the command's error message. */
+static void answer(void *user, trl_call *call)
 {
-    LIST_REMOVE(client, entry);
-    trl_channel_close(client->channel);
-    trl_peer_release(client->peer);
-    free(client->refusal);
-    free(client);
-}
-
-static int await_request(struct server *server, struct client *client)
-{
-    struct trl_op_opts opts =
-        TRL_INIT(trl_op_opts, .timeout_ns = TRL_FOREVER, .queue = server->queue, .user = client);
-    free(client->refusal);
-    client->refusal = NULL;
-    client->answering = false;
-    return trl_recv(client->channel, TRL_ANY_TAG, NULL, client->request, sizeof(client->request),
-                    &opts, NULL);
-}
-
-static int answer(struct server *server, struct client *client, size_t size)
-{
-    enum trl_model_question question = trl_manifest_question(client->request, size);
+    struct server *server = user;
+    size_t size;
+    const char *request = trl_parcel_body(trl_call_request(call), &size);
+    enum trl_model_question question = trl_manifest_question(request, size);
     const char *text = question == TRL_ASK_MANIFEST ? server->manifest : TRL_MANIFEST_CONFIRMED;
+    char *refusal = NULL;
     if (question == TRL_ASK_REFUSED || trl_store_check(&server->store)) {
-        json_t *refusal = trl_talk_refusal();
-        text = client->refusal = json_dumps(refusal, JSON_COMPACT);
-        json_decref(refusal);
+        json_t *json = trl_talk_refusal();
+        text = refusal = json_dumps(json, JSON_COMPACT);
+        json_decref(json);
     }
-    struct trl_op_opts opts = TRL_INIT(trl_op_opts, .queue = server->queue, .user = client);
-    client->answering = true;
-    return text ? trl_send(client->channel, 0, NULL, text, strlen(text), &opts, NULL) : TRL_ENOMEM;
-}
-
-static void admit(struct server *server, trl_peer *peer)
-{
-    struct client *client = trl_cli_alloc(1, sizeof(*client));
-    if (!client) {
-        trl_peer_release(peer);
-        return;
-    }
-    client->peer = peer;
-    LIST_INSERT_HEAD(&server->clients, client, entry);
-    if (trl_channel_open(peer, TRL_TALK_CHANNEL, &client->channel) || await_request(server, client))
-        drop(client);
-}
-
-static int step(struct server *server)
-{
-    trl_peer *peer;
-    for (int i = 0; i < BATCH && !trl_accept(server->node, 0, &peer); i++)
-        admit(server, peer);
-
-    struct trl_result results[BATCH] = {{.struct_size = sizeof(results[0])}};
-    int count = trl_queue_poll(server->queue, results, BATCH, 0);
-    for (int i = 0; i < count; i++) {
-        struct client *client = results[i].user;
-        if (results[i].status || (client->answering ? await_request(server, client)
-                                                    : answer(server, client, results[i].size)))
-            drop(client);
-    }
-    return trl_cli_try(count, "cannot serve");
+    if (text)
+        trl_call_reply(call, &TRL_INIT(trl_payload, .body = text, .body_size = strlen(text)), NULL,
+                       NULL);
+    else
+        trl_call_fail(call, TRL_ENOMEM, "out of memory for the answer");
+    free(refusal);
 }
 
 static int serve(struct server *server)
 {
-    struct pollfd watched[] = {
-        {.fd = trl_accept_fd(server->node), .events = POLLIN},
-        {.fd = trl_queue_fd(server->queue), .events = POLLIN},
-        {.fd = trl_signals_fd(), .events = POLLIN},
-    };
-    if (watched[0].fd < 0 || watched[1].fd < 0)
-        return trl_cli_fail("cannot serve: %s", trl_last_error());
-    while (!trl_signals_caught()) {
-        bool trimming = server->store.oversized && !LIST_EMPTY(&server->clients);
-        if (poll(watched, COUNT(watched), trimming ? TICK_MS : -1) < 0 && errno != EINTR)
-            return trl_cli_fail("cannot wait for clients: %s", strerror(errno));
-        if (step(server) && !trl_signals_caught())
-            return -1;
+    int status = trl_rpc_start(server->rpc);
+    while (!status || status == TRL_EAGAIN) {
+        trl_peer *peer;
+        status = trl_accept(server->node, server->store.oversized ? TRIM_NS : TRL_FOREVER, &peer);
+        if (!status) {
+            /* `bench` and `check` take it for the answer to their first request. */
+            trl_talk_leave_notice(peer, TRL_TALK_CHANNEL,
+                                  "{\"error\":\"this address belongs to `tensorrail serve`\"}");
+            trl_peer_release(peer);
+        }
         trl_store_trim(&server->store);
     }
-    return 0;
+    trl_rpc_close(server->rpc);
+    server->rpc = NULL;
+    return trl_signals_caught() ? 0 : trl_cli_fail("cannot serve: %s", trl_status_name(status));
 }
 
 static void describe(const struct trl_store *store, const struct trl_options *options)
@@ -134,9 +76,13 @@ static void describe(const struct trl_store *store, const struct trl_options *op
 static int start(struct server *server, const struct trl_options *options)
 {
     struct trl_store *store = &server->store;
+    struct trl_rpc_opts opts = TRL_INIT(trl_rpc_opts, .workers = 1, .max_bytes = REQUEST_BYTES_MAX);
+    struct trl_method method =
+        TRL_INIT(trl_method, .name = TRL_MODEL_METHOD, .handler = answer, .user = server);
     if (trl_model_open(options->operand, &store->model) ||
         trl_session_open(options, &server->node) || trl_store_open(store, server->node, options) ||
-        trl_cli_try(trl_queue_create(server->node, &server->queue), "cannot make a queue"))
+        trl_cli_try(trl_rpc_open(server->node, &opts, &server->rpc), "cannot start RPC") ||
+        trl_cli_try(trl_rpc_serve(server->rpc, &method), "cannot start RPC"))
         return -1;
     server->manifest =
         trl_manifest_encode(&store->model, store->grants, options->device, store->staging);
@@ -150,12 +96,8 @@ static int run(const struct trl_options *options)
 {
     struct server server = {0};
     int status = start(&server, options) ? -1 : serve(&server);
-    trl_session_close(server.node); /* which ends the clients' ops */
-    for (struct client *client = LIST_FIRST(&server.clients), *next; client; client = next) {
-        next = LIST_NEXT(client, entry);
-        drop(client);
-    }
-    trl_queue_release(server.queue);
+    trl_rpc_close(server.rpc);
+    trl_session_close(server.node);
     trl_store_close(&server.store);
     free(server.manifest);
     return status;

@@ -56,7 +56,7 @@ static void check_header(const struct trl_header *header, uint64_t data_size)
 {
     uint64_t left = data_size;
     for (size_t i = 0; i < header->count; i++) {
-        const struct trl_tensor *tensor = &header->tensors[i];
+        const struct trl_entry *tensor = &header->tensors[i];
         check_string(tensor->name);
         check_string(tensor->dtype);
         require(trl_names_find(header->tensors, header->count, sizeof(*tensor),
@@ -64,7 +64,7 @@ static void check_header(const struct trl_header *header, uint64_t data_size)
                 "a tensor is found, and is unique");
         require(tensor->begin <= tensor->end && tensor->end <= data_size,
                 "a tensor lies in the data");
-        for (const struct trl_tensor *other = header->tensors; other < tensor; other++)
+        for (const struct trl_entry *other = header->tensors; other < tensor; other++)
             require(other->end <= tensor->begin || tensor->end <= other->begin,
                     "no tensors overlap");
         left -= tensor->end - tensor->begin;
