@@ -329,7 +329,7 @@ static int advance(struct trl_handshake *shake, struct trl_line *line)
     return TRL_EAGAIN;
 }
 
-/* While any rail works, only the peer's own word that the connection is over ends it. */
+/* While any link answers, only the peer's own word that the connection is over ends it. */
 static void give_up(struct trl_peer *peer, int status)
 {
     struct trl_line *line = peer->shell;
@@ -342,6 +342,8 @@ static void give_up(struct trl_peer *peer, int status)
         trl_peer_doom(peer, named ? status
                                   : trl_fail(status, "cannot connect to %s: %s", peer->name,
                                              trl_last_error()));
+    } else {
+        peer->hangup.shunned |= status == TRL_ECONNECT || status == TRL_EAUTH;
     }
 }
 
@@ -374,7 +376,8 @@ static void address_timed_out(struct trl_timer *timer)
 void trl_handshake_dial(struct trl_peer *peer)
 {
     struct trl_line *line = peer->shell;
-    line->attempted_at = peer->core->now;
+    if (peer->control.proven)
+        line->redialled_at = peer->core->now;
     int fd = trl_net_dial(&line->endpoints[line->endpoint_at], NULL);
     int status =
         fd < 0 ? fd : create(trl_node_of(peer->core), fd, EPOLLOUT, dial_ready, &line->attempt);
@@ -392,7 +395,7 @@ void trl_handshake_dial(struct trl_peer *peer)
 void trl_handshake_redial(struct trl_peer *peer)
 {
     struct trl_line *line = peer->shell;
-    if (peer->core->now - line->attempted_at < (line->attempt ? REDIAL_TIMEOUT : REDIAL_EVERY))
+    if (peer->core->now - line->redialled_at < (line->attempt ? REDIAL_TIMEOUT : REDIAL_EVERY))
         return;
     if (line->attempt)
         discard(line->attempt, true);

@@ -14,7 +14,7 @@ struct trl_line {
     struct trl_endpoint endpoints[TRL_DIAL_ENDPOINTS];
     int endpoint_count, endpoint_at;
     struct trl_handshake *attempt;
-    int64_t attempted_at;
+    int64_t redialled_at;
 };
 
 /* handshake.c */

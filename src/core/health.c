@@ -4,6 +4,8 @@
  * Silence counts against a link only while another one answers, so a peer that is merely paused or
  * starved keeps its links. Time is counted in ticks, so a pause of this process counts for little.
  */
+#include <string.h>
+
 #include "core/peer.h"
 
 #define TICKS_PER_LINK_TIMEOUT 5
@@ -44,6 +46,25 @@ void trl_health_arm(struct trl_peer *peer)
         trl_peer_doom(peer, TRL_ENOMEM);
 }
 
+void trl_health_hung_up(struct trl_peer *peer)
+{
+    memset(&peer->hangup, 0, sizeof(peer->hangup));
+    trl_each_path (path, peer)
+        if (path->link && trl_path_has(path, TRL_RAIL_NO_HANGUP))
+            peer->tick_at = peer->core->now;
+}
+
+/* What a silent tick counts for, with no control link and no witness. A hang-up is most often a
+ * death, and surely so if nobody answers at the address, unless a relay has gone and the links
+ * work. */
+static int64_t doubt_after_hangup(const struct trl_path *path, int64_t tick)
+{
+    const struct trl_peer *peer = path->peer;
+    if (peer->hangup.survived || !trl_path_has(path, TRL_RAIL_NO_HANGUP))
+        return tick / PATIENCE;
+    return peer->hangup.shunned ? TICKS_PER_LINK_TIMEOUT * tick : tick;
+}
+
 /* A link whose pings are answered can still have a bulk stream that has died. Each time that the
  * link was merely slow, it gets twice as long, until it proves fast again. */
 static void watch_work(struct trl_path *path, int64_t tick)
@@ -73,7 +94,7 @@ static void watch(struct trl_path *path, bool witness, int64_t tick)
     else if (witness && path->pinged)
         path->doubt += tick;
     else if (!peer->control.link && path->pinged)
-        path->doubt += tick / PATIENCE;
+        path->doubt += doubt_after_hangup(path, tick);
 
     if (path->state == TRL_PATH_OPENING && path->doubt >= PATIENCE * limit)
         trl_path_break(path, "the link was set up but carries nothing; check routes, firewalls "
@@ -97,6 +118,9 @@ static void tick(struct trl_peer *peer)
     bool witness = peer->control.answered;
     trl_each_path (path, peer)
         witness |= path->answered;
+    /* Answers in the first two ticks may have been sent before the hang-up. */
+    if (!peer->control.link && ++peer->hangup.ticks > 2)
+        peer->hangup.survived |= witness;
 
     peer->silence = peer->heard ? 0 : peer->silence + passed;
     peer->heard = false;

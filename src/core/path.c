@@ -234,8 +234,10 @@ void trl_path_take_signal(struct trl_peer *peer, const struct trl_packet *head,
 
 void trl_paths_chores(struct trl_peer *peer)
 {
-    if (peer->control.broken)
+    if (peer->control.broken) {
         trl_path_close(&peer->control);
+        trl_health_hung_up(peer);
+    }
     trl_each_path (path, peer) {
         if (path->broken) {
             trl_path_close(path);

@@ -125,7 +125,12 @@ struct trl_peer {
     struct trl_timer timer, sweep;
     int64_t deadline; /* of connecting, or of leaving */
     int64_t ticked_at, tick_at, silence, first_up_at;
-    uint64_t prodded; /* the end of the stream when an ack was last asked for */
+    struct {
+        unsigned ticks;
+        bool shunned;  /* a redial was turned away */
+        bool survived; /* a link has answered a later ping */
+    } hangup;          /* since the control link closed */
+    uint64_t prodded;  /* the end of the stream when an ack was last asked for */
     enum trl_rail_type logged_type;
 
     uint64_t id, incarnation;
@@ -276,5 +281,7 @@ void trl_pairing_describe(const struct trl_peer *peer, const struct trl_port *po
 
 /* health.c */
 void trl_health_tick(struct trl_timer *timer);
+/* The control link has closed, which may be the only sign that the peer has died. */
+void trl_health_hung_up(struct trl_peer *peer);
 /* Sets the timer for whatever is next due. */
 void trl_health_arm(struct trl_peer *peer);

@@ -120,6 +120,8 @@ enum trl_rail_flags {
     TRL_RAIL_PULL_ONLY = 1U << 1,
     /* It reaches only memory that `reg` has accepted, and that locks the pages. */
     TRL_RAIL_PINS = 1U << 2,
+    /* Its links may stay open and silent when the peer's process dies. */
+    TRL_RAIL_NO_HANGUP = 1U << 3,
 };
 
 /* How the core cuts ops into work for one link. */
