@@ -118,7 +118,7 @@ static void set_caps(struct ofi_rail *rail)
     struct trl_rail_caps *caps = &rail->base.caps;
     bool rdma = rail->address.rdma;
     uint64_t piece_max = trl_min(TRL_MIB, rdma ? rail->info->ep_attr->max_msg_size : TRL_MIB);
-    caps->flags = rdma && rail->pins ? TRL_RAIL_PINS : TRL_RAIL_SOFT;
+    caps->flags = TRL_RAIL_NO_HANGUP | (rdma && rail->pins ? TRL_RAIL_PINS : TRL_RAIL_SOFT);
     caps->kinds = rdma ? (1U << TRL_MEM_KINDS) - 1 : 1U << TRL_MEM_HOST;
     caps->packet_max = OFI_PACKET_SLOT - sizeof(struct ofi_header);
     caps->eager_max = (uint32_t)rail->base.env->settings->ofi_eager;
@@ -160,6 +160,9 @@ static void learn_abilities(struct ofi_rail *rail, bool rdma)
 {
     struct fi_info *info = rail->info;
     info->tx_attr->op_flags = 0; /* each operation gives its own */
+    /* Providers size each endpoint's pools by these, and their defaults suit thousands of peers. */
+    info->tx_attr->size = trl_min(info->tx_attr->size, OFI_TX_DEPTH);
+    info->rx_attr->size = trl_min(info->rx_attr->size, OFI_RX_DEPTH);
     rail->pins = ofi_provider_pins(info);
     rail->gated = ofi_provider_is(info, "shm");
     rail->iov_max = (unsigned)trl_max(

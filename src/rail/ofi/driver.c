@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/listener.h"
 #include "rail/ofi/ofi.h"
@@ -106,6 +107,10 @@ static int query(const struct search *search, bool *rdma, struct fi_info **list)
         code = choose(settings, search->provider, rdma, list);
     if (code != -FI_ENODATA)
         return code ? trl_fi_fail(code, "cannot list libfabric's domains") : TRL_OK;
+    if (!strcmp(search->provider, "shm"))
+        return trl_fail(TRL_ENOTSUP, "libfabric's shm provider is missing, or /dev/shm lacks the "
+                                     "16 MiB for each core that it wants; enlarge that, or use the "
+                                     "shm rail");
     return trl_fail(TRL_ENOTSUP,
                     "libfabric %u.%u has no provider \"%s\" with a device and tagged reliable "
                     "datagrams%s; see `fi_info -t FI_EP_RDM`, FI_PROVIDER and FI_LOG_LEVEL=warn",
@@ -162,6 +167,20 @@ static int fail_absent(const struct search *search, const struct fi_info *list)
                     search->provider, names);
 }
 
+/* librdmacm opens each device once for good, and the kernel takes no commands for it from a child.
+ */
+static int check_fork(const char *provider)
+{
+    static atomic_int opener;
+    int first = 0;
+    if (strncmp(provider, "verbs", 5) != 0 ||
+        atomic_compare_exchange_strong(&opener, &first, getpid()) || first == getpid())
+        return TRL_OK;
+    return trl_fail(TRL_ENOTSUP, "libfabric's verbs provider does not work after a fork if the "
+                                 "parent has used it; start the child with exec, or use the verbs "
+                                 "rail");
+}
+
 /* Fails only if it has not called `found`. */
 static int open_domains(const struct search *search)
 {
@@ -171,7 +190,9 @@ static int open_domains(const struct search *search)
     /* On an old kernel, the efa provider aborts at a fork unless libibverbs was prepared. */
     if (!strcmp(search->provider, "efa"))
         trl_ibv_load();
-    int status = trl_fi_check_descriptors();
+    int status = check_fork(search->provider);
+    if (!status)
+        status = trl_fi_check_descriptors();
     if (!status)
         status = trl_fi_load();
     if (!status)

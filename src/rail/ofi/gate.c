@@ -38,6 +38,9 @@ int trl_ofi_gate_open(struct ofi_link *link)
     if (!link->rail->gated)
         return TRL_OK;
     int fd = shm_open(name_of(link, name), O_RDWR | (link->dialled ? O_CREAT | O_EXCL : 0), 0600);
+    if (fd < 0 && errno == EACCES)
+        return trl_fail(TRL_ENOTSUP, "libfabric's shm provider reaches only processes of the same "
+                                     "user; use the shm rail");
     if (fd < 0)
         return trl_fail_errno(errno, "cannot share /dev/shm with the peer");
     int error = link->dialled ? posix_fallocate(fd, 0, sizeof(*link->gate)) : 0;

@@ -2,6 +2,7 @@
 /* Opening a link, and closing it, which is the fence. */
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "base/os.h"
 #include "rail/ofi/ofi.h"
@@ -39,6 +40,33 @@ static void wake(struct trl_watch *watch, uint32_t events)
     ofi_activate(link);
 }
 
+/* Where nothing pins them, only the pages that messages have touched cost memory. */
+static int map_buffers(struct ofi_link *link, uint64_t size)
+{
+    struct trl_mem buffers = {.fd = -1, .size = size};
+    int status = TRL_OK;
+    if (link->rail->pins) {
+        status = trl_mem_kinds[TRL_MEM_HOST]->alloc(0, trl_round_up(size, 2 * TRL_MIB),
+                                                    link->rail->base.caps.numa_node, &buffers);
+    } else {
+        buffers.addr = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (buffers.addr == MAP_FAILED)
+            return trl_fail_memory();
+        madvise(buffers.addr, size, MADV_NOHUGEPAGE);
+    }
+    if (!status)
+        link->buffers = buffers;
+    return status;
+}
+
+static void unmap_buffers(struct ofi_link *link)
+{
+    if (link->buffers.addr && link->rail->pins)
+        trl_mem_kinds[TRL_MEM_HOST]->free(&link->buffers);
+    else if (link->buffers.addr)
+        munmap(link->buffers.addr, link->buffers.size);
+}
+
 static int open_lanes(struct ofi_link *link)
 {
     struct ofi_rail *rail = link->rail;
@@ -48,13 +76,8 @@ static int open_lanes(struct ofi_link *link)
     uint32_t work_slot = rail->address.rdma ? OFI_ANNOUNCEMENT_SLOT : request_slot;
     unsigned count = rail->address.rdma ? OFI_REPLIES : OFI_LANES;
     uint64_t size = 2 * OFI_SLOTS * (OFI_PACKET_SLOT + (count - 1) * work_slot);
-    struct trl_mem buffers;
-    int status = trl_mem_kinds[TRL_MEM_HOST]->alloc(0, trl_round_up(size, 2 * TRL_MIB),
-                                                    rail->base.caps.numa_node, &buffers);
-    if (status)
-        return status;
-    link->buffers = buffers;
-    for (char *at = buffers.addr; !status && link->lane_count < count; at += size) {
+    int status = map_buffers(link, size);
+    for (char *at = link->buffers.addr; !status && link->lane_count < count; at += size) {
         unsigned id = link->lane_count++;
         struct ofi_lane *lane = &link->lanes[id];
         lane->link = link;
@@ -208,8 +231,7 @@ void trl_ofi_disconnect(struct trl_link *base)
     trl_list_each (window, &link->windows, struct ofi_window, entry)
         free(window);
     trl_map_free(&link->keys);
-    if (link->buffers.addr)
-        trl_mem_kinds[TRL_MEM_HOST]->free(&link->buffers);
+    unmap_buffers(link);
     trl_list_remove(&link->active_entry);
     free(link);
 }

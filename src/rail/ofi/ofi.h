@@ -19,6 +19,8 @@ enum {
     OFI_WORK_SLOT = 32 << 10,   /* for the send/receive protocol */
     OFI_ANNOUNCEMENT_SLOT = 64, /* for the RDMA protocol */
     OFI_RMA_DEPTH = 128,
+    OFI_RX_DEPTH = 4 * OFI_SLOTS, /* every lane's receives, as a power of two */
+    OFI_TX_DEPTH = OFI_RX_DEPTH + OFI_RMA_DEPTH,
     OFI_IOV_MAX = 4,
     OFI_NAME_MAX = 80,
     OFI_REASON_MAX = 192,

@@ -8,8 +8,9 @@
 /* Every message and RMA operation of a link, and each write that its peer has announced. */
 #define COMPLETIONS ((2 * OFI_LANES + 1) * OFI_SLOTS + OFI_RMA_DEPTH)
 
-/* Registrations belong to a domain, so where they are slow all links share one. Elsewhere a domain
- * is where the provider makes progress, and sharing it would wake every link for each event. */
+/* Registrations belong to a domain, so where they are slow all links share one. Elsewhere they
+ * cannot: a tcp domain that outlives an endpoint uses it after it is freed, if a connection to it
+ * was half accepted. */
 static int open_domain(const struct ofi_rail *rail, struct ofi_site *site)
 {
     struct fid_domain *domain = rail->domain;
