@@ -1,6 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Bytes that are damaged on their way give TRL_ECHECKSUM, and never a success. */
 #include <stdio.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "faults.h"
 
@@ -143,23 +145,44 @@ static bool scribble(void *buffer)
     return true;
 }
 
-/* No relay fits into shared memory or a NIC, so here a stray writer damages the destination. It
- * has to strike between the landing and the check, which may take some tries. */
+/* Maps a page of a pool a second time, at `to` or else anywhere. */
+static char *alias_page(char *page, char *to)
+{
+    char *alias =
+        mremap(page, 0, (size_t)getpagesize(), MREMAP_MAYMOVE | (to ? MREMAP_FIXED : 0), to);
+    expect(alias != MAP_FAILED);
+    return alias;
+}
+
+/* No relay fits into shared memory or a NIC, so here the destination is damaged. In host memory,
+ * two of its pages become one, so that each one's bytes stray onto the other's. On a device, a
+ * thread has to strike between the landing and the check, which may take some tries. */
 CASE(checksum_catches_a_stray_writer)
 {
     const struct trl_block block = {0, 0, bulk_size(s) / 3};
+    const size_t page_size = (size_t)getpagesize();
     struct loan *loan = loan_new(s, block.size, POOL);
     trl_channel *channel = channel_new(s, 1);
+    char *page = loan->buffer->addr + -(uintptr_t)loan->buffer->addr % page_size;
     for (enum carrier carrier = BY_WRITE; carrier < CARRIERS; carrier++) {
+        struct chore *stray = NULL;
+        char *kept = NULL;
         int status;
         note("carrier %d", carrier);
         fill(loan->buffer, CLIENT_SEED);
-        struct chore *stray = is_source(s, carrier) ? NULL : chore_start(scribble, loan->buffer);
+        if (!is_source(s, carrier) && strcmp(s->device, "cpu")) {
+            stray = chore_start(scribble, loan->buffer);
+        } else if (!is_source(s, carrier)) {
+            kept = alias_page(page, NULL);
+            alias_page(page + page_size, page);
+        }
         meet();
-        eventually((status = carry(s, loan, channel, carrier, &block, 1, TRL_OP_CHECKSUM)));
+        eventually((status = carry(s, loan, channel, carrier, &block, 1, TRL_OP_CHECKSUM)) || kept);
         expect_status(status, TRL_ECHECKSUM);
         if (stray)
             chore_stop(stray);
+        if (kept)
+            expect(alias_page(kept, page) && !munmap(kept, page_size));
         meet();
         expect_ok(carry(s, loan, channel, carrier, &block, 1, TRL_OP_CHECKSUM));
         expect_pattern(loan->buffer, CLIENT_SEED);

@@ -8,6 +8,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <stddef.h>
+#include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -50,8 +51,11 @@ static void drop_capabilities(void)
 CASE(host_with_a_full_dev_shm, .start = APART, .own_shm = true)
 {
     if (s->client)
-        expect(!run_shell("head -c 1M /dev/zero >/dev/shm/filler 2>/dev/null"));
+        expect(!mount(NULL, "/dev/shm", NULL, MS_REMOUNT, "nr_blocks=1") &&
+               !run_shell("head -c 1M /dev/zero >/dev/shm/filler 2>/dev/null"));
     meet();
+    if (rails_are(s, "ofi:shm"))
+        skip_as_refused(s, NULL, "/dev/shm");
     side_connect(s);
     expect_all_to_work(s);
 }
@@ -99,6 +103,14 @@ CASE(host_is_not_root, .start = APART)
 CASE(host_is_another_user_than_its_peer, .start = APART)
 {
     become(NOBODY - s->client);
+    if (rails_are(s, "ofi:shm")) {
+        s->node = node_new(s);
+        swap_addresses(s->node, s->address);
+        if (s->client)
+            skip_as_refused(s, s->address, "same user");
+        expect(trl_accept_fd(s->node) >= 0); /* which starts it */
+        await_death();
+    }
     side_connect(s);
     expect_staged_on_shm(s, expect_all_to_work(s));
 }

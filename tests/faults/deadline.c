@@ -205,7 +205,7 @@ CASE(deadline_with_the_peer_stopped, .settings = SETTINGS)
 CASE(deadline_with_the_peer_cut_off, .start = APART, .own_network = true, .settings = SETTINGS)
 {
     cables_lay(s);
-    s->rails = "tcp";
+    s->rails = socket_rail(s);
     side_connect(s);
     outlast(s, CUT_OFF);
 }

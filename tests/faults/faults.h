@@ -70,5 +70,9 @@ size_t relay_recording(const struct relay *relay, unsigned connection, const uin
 bool relay_sever(struct relay *relay, unsigned connection);
 /* Drops all that it carries from now on. */
 void relay_mute(struct relay *relay, unsigned connection);
+/* Refuses new connections from now on. */
+void relay_refuse(struct relay *relay);
 /* Both sides call it: s->peer becomes a TCP connection through a relay, which the client gets. */
 struct relay *connect_by_relay(struct side *s);
+/* The same with this side's own rails, which may go past the relay. */
+struct relay *shake_hands_by_relay(struct side *s);

@@ -43,7 +43,7 @@ static _Noreturn void be_the_child(struct side *s, struct loan *loan, trl_channe
     trl_node_close(s->node);
 
     /* A sanitizer's allocator may have been locked by another thread at the fork. */
-    if (!SANITIZED && !strcmp(s->device, "cpu")) {
+    if (!SANITIZED && !strcmp(s->device, "cpu") && !rails_are(s, "ofi:verbs")) {
         trl_node *own = node_new(s);
         expect_ok(trl_connect(own, s->address, PATIENCE, &peer));
         trl_node_close(own);
@@ -71,6 +71,19 @@ CASE(host_forks_in_mid_transfer)
     expect_ok(trl_op_finish(op, NULL));
     EACH_DIRECTION (way)
         move_checked(s, loan, way, &(struct trl_block){0, 0, MIB}, 1, NULL);
+}
+
+/* The parent's node is closed, so this can run under a sanitizer too. */
+CASE(host_forks_and_the_child_starts_afresh, .start = APART)
+{
+    trl_node *node = NULL;
+    expect_ok(trl_node_open(&TRL_INIT(trl_node_opts, .rails = s->rails), &node));
+    trl_node_close(node);
+    become_a_child();
+    if (rails_are(s, "ofi:verbs"))
+        skip_as_refused(s, NULL, "fork");
+    side_connect(s);
+    expect_healthy(s);
 }
 
 /* A child that outlives this process, and does nothing until the client has ended. */

@@ -161,10 +161,15 @@ void relay_mute(struct relay *relay, unsigned connection)
         relay->flows[connection][way].muted = true;
 }
 
+void relay_refuse(struct relay *relay)
+{
+    shutdown(relay->port, SHUT_RDWR);
+}
+
 static void relay_stop(void *thing)
 {
     struct relay *relay = thing;
-    shutdown(relay->port, SHUT_RDWR);
+    relay_refuse(relay);
     chore_join(relay->acceptor);
     close(relay->port);
     for (unsigned i = 0; i < relay->count; i++) {
@@ -227,8 +232,13 @@ size_t relay_recording(const struct relay *relay, unsigned connection, const uin
 
 struct relay *connect_by_relay(struct side *s)
 {
-    struct relay *relay = NULL;
     s->rails = "tcp";
+    return shake_hands_by_relay(s);
+}
+
+struct relay *shake_hands_by_relay(struct side *s)
+{
+    struct relay *relay = NULL;
     if (!s->node)
         s->node = node_new(s);
     swap_addresses(s->node, s->address);

@@ -126,11 +126,9 @@ CASE(restart_100_times, .start = APART, .settings = TWO_WORKERS)
     bystander_stop(traffic);
 }
 
-CASE(restart_finds_nothing_left_by_sigkill, .start = APART, .own_network = true, .own_shm = true)
+/* Returns only on the client. */
+static void use_and_kill(struct side *s)
 {
-    expect(!chdir("/dev/shm"));
-    setenv("TMPDIR", "/dev/shm", 1);
-    setenv("HOME", "/dev/shm", 1);
     side_connect(s);
     for (enum memory memory = POOL; memory <= PLAIN; memory++) {
         struct loan *loan = loan_new(s, MIB, memory);
@@ -144,14 +142,41 @@ CASE(restart_finds_nothing_left_by_sigkill, .start = APART, .own_network = true,
         await_death();
     kill_other();
     eventually(trl_peer_wait(s->peer, 0) == TRL_EPEERLOST);
+}
+
+CASE(restart_finds_no_file_left_by_sigkill, .start = APART, .own_shm = true)
+{
+    expect(!chdir("/dev/shm"));
+    setenv("TMPDIR", "/dev/shm", 1);
+    setenv("HOME", "/dev/shm", 1);
+    use_and_kill(s);
     expect(run_shell("test -z \"$(ls -A /dev/shm)\""));
 
     /* The survivor keeps none of the dead one's memory alive, though it still holds the handle:
      * all that it maps is its own pool's. */
     eventually(run_shell("test $(grep -c 'r--s.*/memfd:' /proc/%d/maps) = 0", getpid()));
+}
+
+CASE(restart_finds_no_port_left_by_sigkill, .start = APART, .own_network = true)
+{
+    if (strstr(s->rails, "verbs"))
+        skip_case("a new network namespace has none of the RDMA devices' addresses");
+    use_and_kill(s);
     trl_node_stop(s->node);
     eventually(
         !run_shell("grep -q @ /proc/net/unix || grep -q ' 0A ' /proc/net/tcp")); /* listening */
+}
+
+/* The ofi rail's fence needs endpoints for each peer, and no provider has any as small as 256 KiB.
+ */
+static int64_t idle_peer_max(struct side *s)
+{
+    if (!rails_are(s, "ofi"))
+        return 256 * KIB;
+    if (!rails_are(s, "ofi:tcp") || !getenv("FI_TCP_MAX_RX_SIZE"))
+        skip_case(
+            "libfabric's pools can take 16 MiB a peer, unless tcp has FI_TCP_MAX_RX_SIZE=128");
+    return strstr(rail_of(s->peer, 0).detail, "RDMA") ? MIB : 3 * MIB;
 }
 
 /* Each peer has moved a burst of messages and bulk data both ways before it falls idle. */
@@ -159,10 +184,10 @@ CASE(peers_256_on_one_node)
 {
     enum {
         PEERS = 256,
-        IDLE_PEER_MAX = 256 * KIB,
         WORKERS_MAX = 9
     };
     const uint64_t size = 2 * MIB;
+    const int64_t each = idle_peer_max(s);
     need_descriptors(PEERS * 12);
     struct loan *loan = loan_new(s, size, POOL);
     trl_peer *peers[PEERS];
@@ -187,7 +212,7 @@ CASE(peers_256_on_one_node)
     }
     expect_growth_within(
         s->client ? "the dialler" : "the listener", before,
-        (struct census){PEERS * 12, WORKERS_MAX, PEERS * 8, INT64_MAX, PEERS * IDLE_PEER_MAX});
+        (struct census){PEERS * 12, WORKERS_MAX, PEERS * 8, INT64_MAX, PEERS * each});
     meet();
     for (size_t i = 0; i < PEERS; i++)
         expect_ok(trl_peer_wait(peers[i], 0));

@@ -224,7 +224,7 @@ CASE(revoke_with_the_writer_cut_off, .start = APART, .own_network = true)
     const struct trl_block blocks[] = {{0, 0, 100}, {KIB, KIB, 100 * KIB}, {MIB, MIB, 2 * MIB}};
     trl_op *ops[COUNT(blocks)];
     cables_lay(s);
-    s->rails = "tcp";
+    s->rails = socket_rail(s);
     side_connect(s);
     struct loan *loan = loan_new(s, 3 * MIB, POOL);
     move_checked(s, loan, WRITE, blocks, COUNT(blocks), NULL);

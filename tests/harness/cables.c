@@ -8,6 +8,11 @@
 static pid_t server;
 static unsigned rates[CABLES];
 
+const char *socket_rail(const struct side *s)
+{
+    return rails_are(s, "ofi:tcp") ? "ofi:tcp" : "tcp";
+}
+
 void cables_lay(struct side *s)
 {
     if (s->client) {
@@ -27,7 +32,7 @@ void cables_lay(struct side *s)
                          s->client ? 1 : 2, i, i));
     for (int i = 0; i < CABLES; i++)
         eventually(run_shell("ip link show rail%d | grep -q 'state UP'", i));
-    s->rails = "tcp:rail0,tcp:rail1";
+    s->rails = rails_are(s, "ofi:tcp") ? "ofi:tcp:rail0,ofi:tcp:rail1" : "tcp:rail0,tcp:rail1";
     s->listen = s->client ? "10.0.0.1:0" : "10.0.0.2:0";
     meet();
 }

@@ -13,9 +13,11 @@ enum cut {
     ONE_WAY,   /* only the client's vanish */
 };
 
+/* The rail that cables can carry: ofi:tcp if that was asked for, and else tcp. */
+const char *socket_rail(const struct side *s);
 /*
  * Both sides call it, before they open a node. On both hosts, cable N ends in railN: 10.0.N.1 at
- * the client, and 10.0.N.2 at the server. Nodes then listen on cable 0, and have a TCP rail on
+ * the client, and 10.0.N.2 at the server. Nodes then listen on cable 0, and have such a rail on
  * each.
  */
 void cables_lay(struct side *s);

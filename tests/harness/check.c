@@ -44,8 +44,7 @@ void skip_case(const char *format, ...)
 {
     /* If the other side got here first, its exit ends the case. A third process has its parent's
      * rails and device, so it leaves the skip to that. */
-    if (getpid() != this_run->processes[this_role].pid ||
-        atomic_flag_test_and_set(&this_run->skipping))
+    if (is_third || atomic_flag_test_and_set(&this_run->skipping))
         await_death();
     va_list args;
     va_start(args, format);

@@ -57,7 +57,7 @@ struct test_case {
     enum scale least;     /* the smallest scale that includes it */
     const char *settings; /* for both sides, over the command line's */
     bool own_network;     /* both sides share a new network namespace, which has only loopback */
-    bool own_shm;         /* both sides share a new /dev/shm, which is empty and holds one page */
+    bool own_shm;         /* both sides share a new /dev/shm, which is empty */
     struct test_case *next;
 };
 
@@ -133,6 +133,9 @@ void restart_other(void);
 /* For the side that is about to be killed. */
 _Noreturn void await_death(void);
 
+/* Forks, and returns in the child, which is this side from then on. */
+void become_a_child(void);
+
 /* ---- A third process ------------------------------------------------------------------------ */
 
 /* Call it before opening a node. `body` runs in a new process, whose other side is the caller. */
@@ -144,12 +147,17 @@ void third_finish(void);
 
 /* ---- Nodes ---------------------------------------------------------------------------------- */
 
+/* Whether this side's rail list starts with `prefix`. */
+bool rails_are(const struct side *s, const char *prefix);
 /* A further node with this side's rails and settings. It is closed when the case ends. */
 trl_node *node_new(struct side *s);
 /* Both sides call it. */
 void swap_addresses(const trl_node *node, char theirs[ADDRESS_MAX]);
 /* What CONNECTED does: opens s->node, unless it is open, and joins the sides as s->peer. */
 void side_connect(struct side *s);
+/* For a case that this side's rails cannot pass. They must refuse to open, or with `address` to
+ * connect, and have `word` in the message, which is then the reason for the skip. */
+_Noreturn void skip_as_refused(struct side *s, const char *address, const char *word);
 /* Both sides call it for a further connection, between their two `node`s. */
 trl_peer *peer_new(struct side *s, trl_node *node);
 /* A channel to s->peer that is closed when the case ends. */

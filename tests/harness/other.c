@@ -10,6 +10,7 @@
 
 #include "run.h"
 
+bool is_third;
 static pid_t third;
 static int third_socket = -1;
 static _Thread_local bool to_third;
@@ -111,6 +112,16 @@ void await_death(void)
         pause();
 }
 
+void become_a_child(void)
+{
+    int status = 0;
+    pid_t child = fork_bound();
+    if (!child)
+        return;
+    expect_eq(TEMP_FAILURE_RETRY(waitpid(child, &status, 0)), child);
+    _exit(WIFEXITED(status) ? WEXITSTATUS(status) : EXIT_FAILURE);
+}
+
 void third_start(struct side *s, void (*body)(struct side *s))
 {
     int ends[2];
@@ -122,7 +133,7 @@ void third_start(struct side *s, void (*body)(struct side *s))
         return;
     struct side side = *s;
     side.client = !s->client;
-    to_third = true;
+    is_third = to_third = true;
     side_run(&side, body);
 }
 

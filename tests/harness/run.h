@@ -54,6 +54,7 @@ struct run {
 /* In a side's process: its case and its role. */
 extern struct run *this_run;
 extern enum role this_role;
+extern bool is_third; /* this process came from third_start */
 
 static inline const char *role_name(enum role role)
 {

@@ -65,6 +65,11 @@ static void release_queue(void *queue)
     trl_queue_release(queue);
 }
 
+bool rails_are(const struct side *s, const char *prefix)
+{
+    return !strncmp(s->rails, prefix, strlen(prefix));
+}
+
 trl_node *node_new(struct side *s)
 {
     struct trl_node_opts opts =
@@ -113,6 +118,18 @@ void side_connect(struct side *s)
     if (!s->node)
         s->node = node_new(s);
     s->peer = join(s, s->node, s->address);
+}
+
+void skip_as_refused(struct side *s, const char *address, const char *word)
+{
+    trl_node *node = NULL;
+    trl_peer *peer = NULL;
+    if (address)
+        expect_error(trl_connect(s->node, address, PATIENCE, &peer), TRL_ECONNECT, word);
+    else
+        expect_error(trl_node_open(&TRL_INIT(trl_node_opts, .rails = s->rails), &node), TRL_ENOTSUP,
+                     word);
+    skip_case("%s", trl_last_error());
 }
 
 trl_peer *peer_new(struct side *s, trl_node *node)

@@ -184,7 +184,7 @@ static bool enter(int namespaces)
 static bool enter_own_shm(void)
 {
     return enter(CLONE_NEWNS) && !mount("none", "/", NULL, MS_REC | MS_PRIVATE, NULL) &&
-           !mount("shm", "/dev/shm", "tmpfs", 0, "nr_blocks=1");
+           !mount("shm", "/dev/shm", "tmpfs", 0, "size=1G");
 }
 
 static bool enter_own_network(void)

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 # One program holds this rail's cases and the two common suites, so that libfabric starts only once.
 add_executable(trl-ofi cases.c $<TARGET_OBJECTS:trl-conformance> $<TARGET_OBJECTS:trl-faults>)
+target_include_directories(trl-ofi PRIVATE ../faults)
 target_link_libraries(trl-ofi PRIVATE test_harness ${CMAKE_DL_LIBS})
 
 find_library(REAL_LIBFABRIC fabric REQUIRED)

@@ -6,8 +6,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "faults.h"
 #include "strict.h"
-#include "traffic.h"
 
 /* Debian's libfabric takes half a second to start. Cases inherit it from here if WARM is set. */
 __attribute__((constructor)) static void warm(void)
@@ -171,6 +171,37 @@ CASE(ofi_eager_can_be_0, .settings = "ofi_eager=0")
     meet();
     expect_ok(s->client ? trl_op_finish(op, NULL) : recv_now(channel, 1, NULL, &byte, 1, NULL));
     expect(s->client || byte == 'x');
+}
+
+/* The relay's end looks like the peer's death, and only the link tells them apart. Later the peer
+ * may pause for as long as before. */
+CASE(ofi_outlives_the_handshakes_relay, .start = APART, .settings = "link_timeout=5s")
+{
+    struct relay *relay = shake_hands_by_relay(s);
+    if (s->client) {
+        expect(relay_sever(relay, 0));
+        eventually(relay_connections(relay) == 2);
+        relay_refuse(relay);
+        relay_sever(relay, 1);
+        nap(3 * TRL_SEC / 2);
+        pause_other();
+        nap(3 * TRL_SEC / 2);
+        resume_other();
+    }
+    expect_healthy(s);
+}
+
+/* The side that was dialled cannot dial to see whether the peer is there. */
+CASE(ofi_notices_the_diallers_death, .settings = "link_timeout=500ms")
+{
+    expect_healthy(s);
+    meet();
+    if (s->client)
+        await_death();
+    int64_t began = now();
+    kill_other();
+    eventually(trl_peer_wait(s->peer, 0) == TRL_EPEERLOST);
+    expect_in_time("noticing the death", now() - began, TRL_SEC / 2 + GRACE);
 }
 
 CASE(ofi_lets_an_idle_node_sleep)
