@@ -7,7 +7,8 @@ static bool has_ended(const void *op)
     return ((const struct trl_op *)op)->phase == TRL_OP_ENDED;
 }
 
-static int await(struct trl_op *op, int64_t timeout_ns, struct trl_result *out, bool release)
+static TRL_HOT int await(struct trl_op *op, int64_t timeout_ns, struct trl_result *out,
+                         bool release)
 {
     struct trl_node *node = trl_node_of(op->core);
     int invalid = out ? trl_export_check(out, "trl_result") : TRL_OK;
@@ -15,7 +16,8 @@ static int await(struct trl_op *op, int64_t timeout_ns, struct trl_result *out, 
     int status = invalid && !release ? invalid : trl_enter_briefly(node);
     if (trl_unlikely(status))
         return status;
-    status = trl_wait(node, has_ended, op, timeout_ns);
+    if (!has_ended(op) || timeout_ns < TRL_FOREVER)
+        status = trl_wait(node, has_ended, op, timeout_ns);
     if (trl_unlikely(invalid)) {
         status = trl_export_check(out, "trl_result"); /* the wait may have replaced the message */
     } else if (trl_likely(!status)) {
@@ -93,11 +95,16 @@ int trl_queue_poll(trl_queue *queue, struct trl_result *results, int count, int6
         return trl_leave(node, status == TRL_EAGAIN ? 0 : status);
 
     uint32_t stride = results->struct_size;
-    struct trl_result result = {0};
     int taken = 0;
-    while (taken < count && !result.status && trl_queue_take(queue, &result))
-        trl_export((char *)results + (size_t)taken++ * stride, stride, &result, sizeof(result));
-    status = trl_leave(node, taken ? result.status : trl_core_check(&node->core));
+    if (trl_likely(stride == sizeof(*results))) {
+        while (taken < count && !status && trl_queue_take(queue, &results[taken]))
+            status = results[taken++].status;
+    } else {
+        for (struct trl_result result; taken < count && !status && trl_queue_take(queue, &result);
+             status = result.status)
+            trl_export((char *)results + (size_t)taken++ * stride, stride, &result, sizeof(result));
+    }
+    status = trl_leave(node, taken ? status : trl_core_check(&node->core));
     return taken ? taken : status;
 }
 

@@ -73,13 +73,18 @@ void trl_cond_wait(struct trl_node *node, pthread_cond_t *cond, int64_t until)
     node->core.now = trl_now();
 }
 
-void trl_bell_wait(struct trl_node *node, struct trl_bell *bell, int64_t until)
+void trl_bell_sleep(struct trl_bell *bell, int64_t until)
 {
     struct timespec when = {until / TRL_SEC, until % TRL_SEC};
-    atomic_store_explicit(&bell->armed, 1, memory_order_relaxed);
-    pthread_mutex_unlock(&node->mutex);
     syscall(SYS_futex, &bell->armed, FUTEX_WAIT_BITSET_PRIVATE, 1,
             until == TRL_NEVER ? NULL : &when, NULL, FUTEX_BITSET_MATCH_ANY);
+}
+
+void trl_bell_wait(struct trl_node *node, struct trl_bell *bell, int64_t until)
+{
+    atomic_store_explicit(&bell->armed, 1, memory_order_relaxed);
+    pthread_mutex_unlock(&node->mutex);
+    trl_bell_sleep(bell, until);
     trl_lock(node);
     node->core.now = trl_now();
 }
@@ -120,7 +125,7 @@ void trl_empty_trash(struct trl_node *node)
     trl_step_in(node);
 }
 
-static void finish_call(struct trl_node *node)
+static __attribute__((noinline)) void finish_call(struct trl_node *node)
 {
     if (trl_unlikely(!trl_list_empty(&node->core.registry.trash)))
         trl_empty_trash(node);
@@ -142,10 +147,24 @@ static __attribute__((noinline)) void finish_failed_call(struct trl_node *node)
         trl_error_set("%s", message);
 }
 
-int trl_leave(struct trl_node *node, int status)
+/* Whether a call can leave with nothing to settle, send or tell. */
+static inline bool is_quiet(const struct trl_node *node)
+{
+    const struct trl_core *core = &node->core;
+    if (node->sleepers || !node->refs || core->urgent || !trl_list_empty(&node->waiters) ||
+        !trl_list_empty(&core->registry.trash) || node->unpolled >= TRL_UNPOLLED_MAX ||
+        atomic_load_explicit(&trl_log_pending, memory_order_relaxed))
+        return false;
+    return node->burst > TRL_BURST_EAGER || (trl_list_empty(&core->dirty) && !core->hungry &&
+                                             trl_timers_next(&core->timers) > core->now);
+}
+
+TRL_HOT int trl_leave(struct trl_node *node, int status)
 {
     if (trl_unlikely(status < 0))
         finish_failed_call(node);
+    else if (is_quiet(node))
+        pthread_mutex_unlock(&node->mutex);
     else
         finish_call(node);
     return status;

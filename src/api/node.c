@@ -108,7 +108,6 @@ void trl_node_destroy(struct trl_node *node)
 {
     trl_core_free(&node->core);
     pthread_cond_destroy(&node->changed);
-    pthread_cond_destroy(&node->nap);
     pthread_mutex_destroy(&node->turnstile);
     pthread_mutex_destroy(&node->mutex);
     free(node);
@@ -129,7 +128,6 @@ int trl_node_open(const struct trl_node_opts *given, trl_node **out)
     trl_settings_log_strays();
     pthread_mutex_init(&node->mutex, NULL);
     pthread_mutex_init(&node->turnstile, NULL);
-    trl_cond_init(&node->nap);
     trl_cond_init(&node->changed);
     trl_list_init(&node->waiters);
     trl_list_init(&node->callers);
@@ -174,7 +172,7 @@ static void stop(struct trl_node *node)
     node->halted = true;
     trl_progress_publish(node);
     trl_loop_wake(&node->loop);
-    pthread_cond_signal(&node->nap);
+    trl_bell_ring(&node->nap);
     trl_bell_ring(&node->halting);
     while (core->due)
         trl_services_pump(node);

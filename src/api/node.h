@@ -16,6 +16,10 @@
 
 #define TRL_KEY_SIZE 32
 #define TRL_TOKEN_DIGITS 32
+/* The first posts in a row go out at once. The rest wait for a poll, and share packets. */
+#define TRL_BURST_EAGER 4
+/* A thread that only posts is made to poll after this many, and so keeps up the service. */
+#define TRL_UNPOLLED_MAX 256
 
 /* What proves the right to connect. */
 struct trl_credential {
@@ -40,19 +44,19 @@ struct trl_node {
     unsigned generation;    /* of the process */
     uint64_t refs;          /* handles, and calls that have dropped the lock */
     unsigned unlocked;      /* calls that use the rails without the lock */
-    unsigned burst;         /* small posts since the rails were last polled */
+    unsigned burst;         /* small posts with something to send, since the last poll */
+    unsigned unpolled;      /* all posts since then */
 
     struct trl_list waiters;
     struct trl_waiter *driver; /* the waiter that polls; with none, the progress thread does */
-    uint64_t polls;            /* by the user's threads */
+    _Atomic uint64_t polls;    /* by the user's threads */
     unsigned sleepers;         /* on the loop */
     int64_t sleep_until, dispatched_at;
     pthread_t thread;
-    pthread_cond_t nap;
     bool started, parked, thread_running;
     pthread_mutex_t turnstile;
     bool halted; /* the stop is complete */
-    struct trl_bell halting, pumped;
+    struct trl_bell nap, halting, pumped;
     pthread_cond_t changed;
 
     struct trl_loop loop;
@@ -125,6 +129,8 @@ void trl_empty_trash(struct trl_node *node);
 void trl_cond_wait(struct trl_node *node, pthread_cond_t *cond, int64_t until);
 /* Drops the lock meanwhile, and may return early. */
 void trl_bell_wait(struct trl_node *node, struct trl_bell *bell, int64_t until);
+/* The same for a bell that the caller has armed, with the lock already dropped. */
+void trl_bell_sleep(struct trl_bell *bell, int64_t until);
 void trl_bell_ring(struct trl_bell *bell);
 
 /* progress.c */

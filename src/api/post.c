@@ -18,6 +18,7 @@ static inline int finish(struct trl_node *node, int status, bool small, struct t
 {
     if (!trl_list_empty(&node->core.dirty))
         node->burst = small ? node->burst + 1 : 0;
+    node->unpolled++;
     node->refs += !status && handle;
     return trl_leave(node, status);
 }
@@ -133,6 +134,7 @@ int trl_recv(trl_channel *channel, uint64_t tag, trl_region *region, void *data,
     if (trl_unlikely(status))
         return status;
     status = trl_recv_post(channel, tag, region, data, capacity, &opts, op);
+    node->unpolled++;
     node->refs += !status && op;
     return trl_leave(node, status);
 }

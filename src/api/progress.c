@@ -16,9 +16,8 @@
 #define DEVICE_SPIN (2 * TRL_MSEC)
 #define DEVICE_PAUSE_SHARE 32
 #define DEVICE_PAUSE_MAX TRL_MSEC
-/* The first posts in a row go out at once. The rest wait for a poll, and share packets. */
-#define BURST_EAGER 4
-#define BURST_MAX 256
+/* Polls between two looks at the clock, which costs as much as several. */
+#define POLLS_PER_LOOK 32
 
 struct trl_waiter {
     struct trl_list entry;
@@ -28,6 +27,19 @@ struct trl_waiter {
     struct trl_bell *wakeup; /* while it follows */
     bool asleep;             /* as the driver, perhaps on the loop */
 };
+
+/* Only the lock's holder counts, so the addition need not be atomic. */
+static inline void count_polls(struct trl_node *node, unsigned count)
+{
+    uint64_t polls = atomic_load_explicit(&node->polls, memory_order_relaxed);
+    atomic_store_explicit(&node->polls, polls + count, memory_order_relaxed);
+}
+
+/* Whether there is code to run that must not hold the lock. */
+static inline bool has_errands(const struct trl_node *node)
+{
+    return node->core.due || trl_log_due();
+}
 
 static void spread_news(struct trl_node *node)
 {
@@ -42,11 +54,18 @@ static void spread_news(struct trl_node *node)
     }
 }
 
+static inline void digest(struct trl_node *node)
+{
+    trl_core_settle(&node->core);
+    if (node->core.news)
+        spread_news(node);
+}
+
 static int turn(struct trl_node *node)
 {
     struct trl_core *core = &node->core;
     int events = 0;
-    node->burst = 0;
+    node->burst = node->unpolled = 0;
     if (!trl_list_empty(&core->dirty))
         trl_core_settle(core);
     if (core->now - node->dispatched_at >= DISPATCH_EVERY && !node->halted) {
@@ -54,22 +73,21 @@ static int turn(struct trl_node *node)
         events = trl_loop_dispatch(&node->loop);
     }
     events += trl_core_poll(core);
-    trl_core_settle(core);
-    if (core->news)
-        spread_news(node);
+    digest(node);
     return events;
 }
 
 void trl_progress_publish(struct trl_node *node)
 {
     struct trl_core *core = &node->core;
-    if (trl_unlikely(node->burst >= BURST_MAX)) {
-        node->polls += POLLS_PER_NAP;
+    if (trl_unlikely(node->unpolled >= TRL_UNPOLLED_MAX)) {
+        unsigned burst = node->burst;
         core->now = trl_now();
         turn(node);
-        node->burst = BURST_EAGER;
+        count_polls(node, core->due ? 0 : POLLS_PER_NAP);
+        node->burst = (unsigned)trl_min(burst, TRL_BURST_EAGER);
     }
-    bool deferring = node->burst > BURST_EAGER && !core->urgent;
+    bool deferring = node->burst > TRL_BURST_EAGER && !core->urgent;
     if (!deferring)
         trl_core_settle(core);
     if (core->news)
@@ -124,12 +142,6 @@ static void rest(struct trl_node *node, int64_t idle, int64_t until)
     node->core.now = trl_now();
 }
 
-/* Whether there is code to run that must not hold the lock. */
-static bool has_errands(const struct trl_node *node)
-{
-    return node->core.due || trl_log_due();
-}
-
 static void run_errands(struct trl_node *node)
 {
     if (node->core.due)
@@ -155,7 +167,7 @@ static struct trl_waiter *first_follower(struct trl_node *node)
 static void unpark(struct trl_node *node)
 {
     if (node->parked)
-        pthread_cond_signal(&node->nap);
+        trl_bell_ring(&node->nap);
     node->parked = false;
 }
 
@@ -167,13 +179,31 @@ static void find_driver(struct trl_node *node)
     unpark(node);
 }
 
+/* Polls until something happens, but only for a moment, and returns whether something did. */
+static inline bool spin(struct trl_node *node)
+{
+    count_polls(node, 1);
+    if (turn(node))
+        return true;
+    struct trl_core *core = &node->core;
+    for (int i = 1; i < POLLS_PER_LOOK && core->untimed && !core->due &&
+                    !atomic_load_explicit(&node->contenders, memory_order_relaxed);
+         i++) {
+        int events = trl_core_poll(core);
+        if (events || !trl_list_empty(&core->dirty)) {
+            digest(node);
+            return true;
+        }
+    }
+    return false;
+}
+
 static void drive(struct trl_node *node, struct trl_waiter *self, int64_t until)
 {
     struct trl_core *core = &node->core;
     node->driver = self;
     for (int64_t active_at = core->now;;) {
-        node->polls++;
-        if (turn(node))
+        if (spin(node))
             active_at = core->now;
         if (self->condition(self->subject) || core->now >= until || has_errands(node))
             break;
@@ -209,9 +239,13 @@ int trl_wait(struct trl_node *node, trl_condition_fn *condition, const void *sub
     int status = trl_likely(node->started) || core->stopped ? TRL_OK : trl_progress_start(node);
     if (status)
         return status;
+    /* Amid a flood of ops, the clock is fresh enough and the answer is near. */
+    if (timeout_ns && core->untimed && !node->driver && spin(node) && condition(subject) &&
+        !has_errands(node))
+        return TRL_OK;
     core->now = trl_now();
     if (!timeout_ns) {
-        node->polls++;
+        count_polls(node, 1);
         turn(node);
         if (core->due)
             trl_services_pump(node);
@@ -247,13 +281,21 @@ bool trl_others_wait(struct trl_node *node)
     return false;
 }
 
-/* Returns when the user's threads may have stopped driving. */
+/* Returns when the user's threads may have stopped driving. Until then it leaves them the lock. */
 static void stand_by(struct trl_node *node, uint64_t *polls)
 {
-    node->parked = node->driver && node->polls == *polls;
-    *polls = node->polls;
-    int64_t until = node->core.now + node->core.settings.nap;
-    trl_cond_wait(node, &node->nap, node->parked ? TRL_NEVER : until);
+    bool parked = node->parked = node->driver && node->polls == *polls;
+    int64_t nap = node->core.settings.nap;
+    uint64_t seen = node->polls;
+    atomic_store(&node->nap.armed, 1);
+    pthread_mutex_unlock(&node->mutex);
+    do {
+        *polls = seen;
+        trl_bell_sleep(&node->nap, parked ? TRL_NEVER : trl_now() + nap);
+        seen = node->polls;
+    } while (seen - *polls >= POLLS_PER_NAP && atomic_load(&node->nap.armed));
+    trl_lock(node);
+    node->core.now = trl_now();
     node->parked = false;
 }
 

@@ -312,7 +312,8 @@ void trl_task_end(struct trl_task *task, const struct trl_result *result)
 {
     struct trl_op *op = task->op;
     struct trl_node *node = enter(op->core);
-    free(op->message);
+    if (op->status)
+        free(op->message);
     op->message = result->status ? strdup(trl_last_error()) : NULL;
     op->status = result->status;
     op->size = result->size;

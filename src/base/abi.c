@@ -29,16 +29,19 @@ int trl_import_slowly(void *to, size_t size, const void *from, const char *name)
     return TRL_OK;
 }
 
-int trl_export_check(const void *to, const char *name)
+TRL_HOT int trl_export_check(const void *to, const char *name)
 {
     if (!to)
         return trl_fail(TRL_EINVAL, "the %s to fill must not be NULL", name);
     return check_size(*(const uint32_t *)to, name);
 }
 
-void trl_export(void *to, uint32_t to_size, const void *from, size_t size)
+TRL_HOT void trl_export(void *to, uint32_t to_size, const void *from, size_t size)
 {
-    memcpy(to, from, trl_min(to_size, size));
+    if (trl_likely(to_size == size))
+        memcpy(to, from, size);
+    else
+        memcpy(to, from, trl_min(to_size, size));
     if (to_size > size)
         memset((char *)to + size, 0, to_size - size);
     memcpy(to, &to_size, sizeof(to_size));

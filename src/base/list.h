@@ -21,9 +21,10 @@ static inline bool trl_list_empty(const struct trl_list *list)
 
 static inline void trl_list_append(struct trl_list *head, struct trl_list *entry)
 {
+    struct trl_list *last = head->prev;
     entry->next = head;
-    entry->prev = head->prev;
-    head->prev->next = entry;
+    entry->prev = last;
+    last->next = entry;
     head->prev = entry;
 }
 
@@ -32,17 +33,24 @@ static inline void trl_list_prepend(struct trl_list *head, struct trl_list *entr
     trl_list_append(head->next, entry);
 }
 
+/* Leaves the entry fit only to be added to a list, or freed. */
+static inline void trl_list_unlink(const struct trl_list *entry)
+{
+    struct trl_list *next = entry->next, *prev = entry->prev;
+    prev->next = next;
+    next->prev = prev;
+}
+
 /* Harmless on an entry that is on no list. */
 static inline void trl_list_remove(struct trl_list *entry)
 {
-    entry->prev->next = entry->next;
-    entry->next->prev = entry->prev;
+    trl_list_unlink(entry);
     trl_list_init(entry);
 }
 
 static inline void trl_list_move(struct trl_list *head, struct trl_list *entry)
 {
-    trl_list_remove(entry);
+    trl_list_unlink(entry);
     trl_list_append(head, entry);
 }
 

@@ -19,6 +19,9 @@ _Static_assert(sizeof(void *) == 8, "sizes and addresses are 64 bits");
 #define TRL_PRINTF(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
 #define trl_likely(x) __builtin_expect(!!(x), 1)
 #define trl_unlikely(x) __builtin_expect(!!(x), 0)
+/* On a definition that small ops run through: link-time optimisation folds it into its callers. */
+#define TRL_HOT inline __attribute__((always_inline))
+#define TRL_COLD __attribute__((cold, noinline))
 #define trl_container(pointer, type, member)                                                       \
     ((type *)(void *)((char *)(pointer)-offsetof(type, member)))
 
@@ -54,6 +57,20 @@ static inline uint64_t trl_round_up(uint64_t value, uint64_t unit)
 static inline bool trl_within(uint64_t offset, uint64_t size, uint64_t limit)
 {
     return size <= limit && offset <= limit - size;
+}
+
+/* memcpy, with no call for the sizes of a few words. */
+static inline void trl_copy_small(void *to, const void *from, size_t size)
+{
+    if (size - 8 <= 8) {
+        uint64_t first, last;
+        __builtin_memcpy(&first, from, 8);
+        __builtin_memcpy(&last, (const char *)from + size - 8, 8);
+        __builtin_memcpy(to, &first, 8);
+        __builtin_memcpy((char *)to + size - 8, &last, 8);
+    } else if (size) {
+        __builtin_memcpy(to, from, size);
+    }
 }
 
 static inline void trl_cpu_relax(void)

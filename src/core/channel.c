@@ -137,9 +137,9 @@ void trl_channels_free(struct trl_peer *peer)
         destroy(channel);
 }
 
-int trl_channel_op(struct trl_channel *channel, enum trl_op_type type, struct trl_region *region,
-                   const void *data, uint64_t size, const struct trl_op_opts *opts,
-                   struct trl_op **out)
+TRL_HOT int trl_channel_op(struct trl_channel *channel, enum trl_op_type type,
+                           struct trl_region *region, const void *data, uint64_t size,
+                           const struct trl_op_opts *opts, struct trl_op **out)
 {
     struct trl_core *core = channel->peer->core;
     struct trl_view view = {core->registry.anywhere, (char *)data, size};

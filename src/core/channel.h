@@ -66,6 +66,16 @@ int trl_channel_op(struct trl_channel *channel, enum trl_op_type type, struct tr
                    const void *data, uint64_t size, const struct trl_op_opts *opts,
                    struct trl_op **out);
 
+/* Whether a message's buffer is host memory, and sound beyond doubt. Says nothing of why not. */
+static inline bool trl_buffer_is_plain(const struct trl_core *core, const struct trl_region *region,
+                                       const void *data, uint64_t size)
+{
+    if (!region)
+        return data && size <= UINTPTR_MAX - (uintptr_t)data;
+    return region->core == core && region->view.arena && region->device.kind == TRL_MEM_HOST &&
+           trl_within((uintptr_t)data - (uintptr_t)region->view.addr, size, region->view.size);
+}
+
 /* credit.c. Sizes are payloads. */
 bool trl_credit_spend(struct trl_channel *channel, uint64_t size);
 void trl_credit_refund(struct trl_channel *channel, uint64_t size);

@@ -64,7 +64,7 @@ int trl_core_open(struct trl_core *core)
     return status ? status : trl_registry_open(core);
 }
 
-int trl_core_poll(struct trl_core *core)
+TRL_HOT int trl_core_poll(struct trl_core *core)
 {
     int events = 0;
     for (unsigned i = 0; i < core->port_count; i++)
@@ -73,11 +73,11 @@ int trl_core_poll(struct trl_core *core)
     if (trl_unlikely(!trl_list_empty(&core->copying)))
         events += trl_pieces_poll_copies(core);
     if (trl_unlikely(!trl_list_empty(&core->gated)))
-        events += trl_ops_poll_gates(core);
+        events += trl_gates_poll(core);
     return events;
 }
 
-void trl_core_settle(struct trl_core *core)
+static __attribute__((noinline)) void settle(struct trl_core *core)
 {
     while (trl_unlikely(trl_timers_next(&core->timers) <= core->now))
         trl_timers_fire(&core->timers);
@@ -87,6 +87,13 @@ void trl_core_settle(struct trl_core *core)
         else
             trl_peer_serve(trl_list_first(&core->dirty, struct trl_peer, dirty));
     }
+}
+
+TRL_HOT void trl_core_settle(struct trl_core *core)
+{
+    if (trl_timers_next(&core->timers) <= core->now || core->hungry ||
+        !trl_list_empty(&core->dirty))
+        settle(core);
     core->urgent = false;
 }
 

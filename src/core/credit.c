@@ -4,7 +4,7 @@
 
 #define RETURN_SHARE 4
 
-bool trl_credit_spend(struct trl_channel *channel, uint64_t size)
+TRL_HOT bool trl_credit_spend(struct trl_channel *channel, uint64_t size)
 {
     struct trl_peer *peer = channel->peer;
     uint64_t cost = size + TRL_MESSAGE_COST;
@@ -22,15 +22,20 @@ void trl_credit_refund(struct trl_channel *channel, uint64_t size)
     channel->peer->credit_used -= size + TRL_MESSAGE_COST;
 }
 
-/* Credit goes back in batches, unless the sender may be short of it. */
-static void flush_if_short(struct trl_peer *peer)
+static TRL_COLD void flush_all(struct trl_peer *peer)
 {
-    if (trl_unlikely(peer->credit_held > TRL_PEER_CREDIT - TRL_PEER_CREDIT / RETURN_SHARE))
-        trl_list_each (channel, &peer->owing, struct trl_channel, owing)
-            trl_credit_flush(channel);
+    trl_list_each (channel, &peer->owing, struct trl_channel, owing)
+        trl_credit_flush(channel);
 }
 
-bool trl_credit_hold(struct trl_peer *peer, uint64_t size)
+/* Credit goes back in batches, unless the sender may be short of it. */
+static inline void flush_if_short(struct trl_peer *peer)
+{
+    if (trl_unlikely(peer->credit_held > TRL_PEER_CREDIT - TRL_PEER_CREDIT / RETURN_SHARE))
+        flush_all(peer);
+}
+
+TRL_HOT bool trl_credit_hold(struct trl_peer *peer, uint64_t size)
 {
     peer->credit_held += size + TRL_MESSAGE_COST;
     if (trl_unlikely(peer->credit_held > TRL_PEER_CREDIT)) {
@@ -56,7 +61,7 @@ void trl_credit_flush(struct trl_channel *channel)
     trl_list_remove(&channel->owing);
 }
 
-void trl_credit_return(struct trl_channel *channel, uint64_t size)
+TRL_HOT void trl_credit_return(struct trl_channel *channel, uint64_t size)
 {
     struct trl_peer *peer = channel->peer;
     if (!channel->credit_owed)

@@ -51,7 +51,7 @@ bool trl_inline_send(struct trl_op *op)
     if (op->notify)
         memcpy(tail, op->notify, op->notify_size);
     if (write && size) {
-        memcpy(tail + op->notify_size, op->view.addr + op->todo.at->local, size);
+        trl_copy_small(tail + op->notify_size, op->view.addr + op->todo.at->local, size);
         op->touched++;
     }
     op->phase = TRL_OP_INLINED;
@@ -112,7 +112,7 @@ static void finish(struct trl_op *op, const struct trl_wire_done *done)
             trl_peer_violation(peer, "answered a read with another size");
             return;
         }
-        memcpy(op->view.addr + op->todo.at->local, trl_wire_tail(done), size);
+        trl_copy_small(op->view.addr + op->todo.at->local, trl_wire_tail(done), size);
     }
     if (size) {
         op->rails |= trl_bit(peer->rx.path->port->index);
@@ -179,7 +179,7 @@ static void answer(struct trl_peer *peer, int status, unsigned flags, const char
     done->status = status;
     done->count = 1;
     if (size)
-        memcpy(done + 1, data, size);
+        trl_copy_small(done + 1, data, size);
 }
 
 void trl_on_inline(struct trl_peer *peer, const struct trl_wire_inline *request)
@@ -199,8 +199,8 @@ void trl_on_inline(struct trl_peer *peer, const struct trl_wire_inline *request)
     int status = access ? find_range(peer, request, &grant) : TRL_OK;
     bool touched = !status && written;
     if (touched)
-        memcpy(grant->view.addr + request->offset, trl_wire_tail(request) + request->notify_size,
-               written);
+        trl_copy_small(grant->view.addr + request->offset,
+                       trl_wire_tail(request) + request->notify_size, written);
     if (trl_unlikely(request->flush_paths) && !status && grant)
         status = flush(peer, grant, request->flush_paths);
     if (notifies && !status)

@@ -48,45 +48,53 @@ enum trl_op_phase {
     TRL_OP_ENDED,
 };
 
+/* In three parts, since filling in all of it would be most of a small message's cost. */
 struct trl_op {
-    struct trl_core *core;
-    struct trl_peer *peer;
-    uint8_t type, phase;
-    uint8_t remote_kind;
-    bool held;         /* by a handle */
-    bool stage_source; /* the reader could not map it */
-    bool moves_inline;
-    bool staged;
-    bool swept;
-    uint32_t flags;
-    int status; /* once set, no new piece starts */
-    uint32_t notify_size;
-    uint64_t touched;      /* writes that may have reached the peer */
+    /* All that an op has which ends in its post. */
     struct trl_list entry; /* in whichever queue it waits */
-    struct trl_list peer_entry, region_entry, gate_entry, tag_entry;
-    struct trl_timer timer;
+    struct trl_core *core;
+    struct trl_queue *queue;
+    void *user;
+    uint64_t size, tag, rails;
+    int status; /* once set, no new piece starts */
+    uint8_t type, phase;
+    bool held; /* by a handle */
+    bool staged;
+
+    /* From trl_op_alloc. */
+    struct trl_peer *peer;
+    struct trl_channel *channel;
+    struct trl_list peer_entry, region_entry, tag_entry;
+    struct trl_view view;
+    uint64_t serial; /* of the inline record, the send, the ack awaited, or among receives */
     int64_t timeout;
     int64_t began; /* 0 if it is not timed */
-    struct trl_queue *queue;
-    void *user, *mark;
-    char *message;
-    char *notify; /* NULL for none, as opposed to an empty one */
-    struct trl_view view;
-    uint64_t size, tag, rails;
-    uint64_t serial; /* of the inline record, the send, the ack awaited, or among receives */
-
-    struct trl_service *service;
-    struct trl_channel *channel;
+    struct trl_timer timer;
+    void *mark;
     struct trl_message *match;
+    uint64_t touched; /* writes that may have reached the peer */
+    uint32_t flags;
+    bool swept, wide;
 
-    uint64_t incarnation, grant;
+    /* From trl_op_widen, for transfers and large messages. */
+    bool stage_source; /* the reader could not map it */
+    bool moves_inline;
+    char *notify; /* NULL for none, as opposed to an empty one */
     struct trl_lease *lease;
     struct trl_plan *plan;
-    struct trl_block one;
-    struct trl_cursor todo;
-    struct trl_list pieces, redo;
+    uint64_t incarnation, grant;
     uint64_t paths, flush_paths;
     uint64_t recalled; /* rails that closed on its pieces, which may have landed all the same */
+    uint32_t notify_size;
+    uint8_t remote_kind;
+    struct trl_cursor todo;
+    struct trl_list pieces, redo;
+
+    /* Set where they come into use. */
+    struct trl_block one;
+    struct trl_list gate_entry;
+    struct trl_service *service;
+    char *message; /* with `status` */
 };
 
 /* What this side knows of a peer's grant. */
@@ -138,13 +146,13 @@ struct trl_piece {
     const struct trl_block *blocks;
     uint32_t count;
     uint64_t bytes;
-    struct trl_block one, wire_one;
     struct trl_block *owned, *wire; /* blocks that go with the piece */
     struct trl_chunk *chunk;
     uint64_t ask;
     void *window;
+    /* Set where they come into use. */
+    struct trl_block one, wire_one;
     struct trl_copier *copier;
-    /* The rest is not zeroed. */
     struct trl_cursor rest; /* while it is on its op's redo list */
     struct trl_copy copy;
     struct trl_work work;
@@ -155,20 +163,42 @@ int trl_op_new(struct trl_peer *peer, enum trl_op_type type, const struct trl_op
                struct trl_region *region, const struct trl_view *view, struct trl_op **out);
 int trl_op_alloc(struct trl_core *core, enum trl_op_type type, const struct trl_op_opts *opts,
                  struct trl_region *region, const struct trl_view *view, struct trl_op **out);
+void trl_op_widen(struct trl_op *op);
 void trl_op_scrap(struct trl_op *op);
 void trl_op_launched(struct trl_op *op, struct trl_op **handle);
 void trl_op_end(struct trl_op *op);
+/* The same, where its type has nothing to undo. */
+void trl_op_conclude(struct trl_op *op);
 /* Takes the message from trl_last_error(). The op ends once its pieces are back or fenced. */
 void trl_op_fail(struct trl_op *op, int status);
 /* The same, but it has ended by the next settling. */
 void trl_op_abort(struct trl_op *op, int status);
+
+/* Whether an op with these options needs neither a look at the clock nor anything but its bytes. */
+static inline bool trl_op_is_plain(const struct trl_core *core, const struct trl_op_opts *opts)
+{
+    return core->untimed && !opts->flags && opts->timeout_ns >= TRL_FOREVER &&
+           (!opts->queue || opts->queue->core == core);
+}
+
+/* gate.c */
+int trl_gate_close(struct trl_op *op, void *stream);
+void trl_gate_drop(struct trl_op *op);
+int trl_gates_poll(struct trl_core *core);
+
+/* result.c */
+void trl_op_publish(struct trl_op *op);
+/* The whole life of a plain op that is certain to succeed in its post. False if memory ran out. */
+bool trl_op_at_once(struct trl_peer *peer, const struct trl_op_opts *opts,
+                    const struct trl_port *port, uint64_t tag, uint64_t size,
+                    struct trl_op **handle);
 void trl_op_drop(struct trl_op *op);
 /* The status of an op that has ended, with its message in trl_last_error(). */
 int trl_op_result(const struct trl_op *op, struct trl_result *result);
-int trl_ops_poll_gates(struct trl_core *core);
 int trl_queue_new(struct trl_core *core, struct trl_queue **out);
 bool trl_queue_take(struct trl_queue *queue, struct trl_result *result);
 void trl_queue_drop(struct trl_queue *queue);
+void trl_queue_unref(struct trl_queue *queue);
 
 /* deadline.c. Ops up to this size, and with at least this timeout, may go untimed. */
 #define TRL_SAMPLED_MAX (64 * TRL_KIB)
@@ -182,6 +212,12 @@ void trl_ops_sweep(struct trl_timer *timer);
 static inline uint64_t trl_op_extent(const struct trl_op *op)
 {
     return op->type == TRL_OP_RECV ? op->view.size : op->size;
+}
+
+/* Whether trl_op_watch has nothing to do, since a sweep that is already due will see to it. */
+static inline bool trl_op_is_watched(const struct trl_op *op)
+{
+    return !op->began && trl_op_extent(op) <= TRL_SAMPLED_MAX && op->peer->sweep.place;
 }
 
 /* plan.c. Needs no lock unless it is given a freelist. */

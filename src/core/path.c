@@ -34,6 +34,7 @@ static void choose_active(struct trl_peer *peer)
     if (peer->carrier && active & trl_bit(peer->carrier->index))
         return;
     peer->carrier = active ? trl_first_path(peer, active) : NULL;
+    peer->eager_max = active ? peer->carrier->port->rail->caps.eager_max : 0;
     peer->tx.sent = peer->tx.acked;
     peer->rx.ack_now = peer->rx.received != 0;
 }

@@ -92,6 +92,7 @@ struct trl_peer {
     struct trl_tx tx;
     struct trl_rx rx;
     struct trl_path *carrier; /* of the stream */
+    uint64_t eager_max;       /* of its rail */
     uint64_t active;          /* paths that are up and of the best type that is */
     uint64_t unfenced;        /* paths */
     uint64_t fence_seq;       /* the peer's stream, up to here, tells what a fence cut off */
@@ -228,6 +229,26 @@ void trl_stream_receive(struct trl_path *path, uint64_t seq, const char *data, s
 /* Frees buffers that are empty. */
 void trl_stream_trim(struct trl_peer *peer);
 void trl_stream_free(struct trl_peer *peer);
+
+static inline bool trl_stream_fits(const struct trl_peer *peer, size_t size)
+{
+    return peer->tx.end - peer->tx.base + trl_round_up(size, TRL_RECORD_ALIGN) <= peer->tx.capacity;
+}
+
+/* trl_stream_put for a record that fits. */
+static inline void *trl_stream_append(struct trl_peer *peer, enum trl_record_type type,
+                                      unsigned flags, size_t size)
+{
+    struct trl_tx *tx = &peer->tx;
+    uint64_t padded = trl_round_up(size, TRL_RECORD_ALIGN);
+    char *at = tx->data + (tx->end - tx->base);
+    tx->last = tx->end;
+    tx->end += padded;
+    trl_peer_touch(peer);
+    __builtin_memset(at + padded - TRL_RECORD_ALIGN, 0, TRL_RECORD_ALIGN);
+    *(struct trl_record *)at = (struct trl_record){(uint16_t)type, (uint16_t)flags, (uint32_t)size};
+    return at;
+}
 
 #define TRL_STREAM_BACKLOG (4 * TRL_MIB)
 

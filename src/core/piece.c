@@ -12,9 +12,16 @@ struct trl_piece *trl_piece_new(struct trl_path *path, struct trl_op *op,
         (void)trl_fail_memory();
         return NULL;
     }
-    __builtin_memset(piece, 0, offsetof(struct trl_piece, rest));
     piece->path = path;
     piece->op = op;
+    piece->grant = NULL;
+    piece->route = piece->steps = 0;
+    piece->posted = piece->exposed = piece->asking = piece->copying = piece->remote_staged = false;
+    piece->blocks = piece->owned = piece->wire = NULL;
+    piece->count = 0;
+    piece->bytes = piece->ask = 0;
+    piece->chunk = NULL;
+    piece->window = NULL;
     piece->view = *view;
     trl_list_init(&piece->entry);
     trl_list_init(&piece->owner_entry);

@@ -26,6 +26,17 @@ static struct trl_op *find_recv(struct trl_channel *channel, uint64_t tag, uint6
     return NULL;
 }
 
+static TRL_HOT void received(struct trl_op *op, uint64_t tag, uint64_t size, struct trl_port *port)
+{
+    op->channel->last_served = trl_max(op->channel->last_served, op->serial);
+    op->tag = tag;
+    op->size = size;
+    op->rails = trl_bit(port->index);
+    trl_peer_count(op->peer, port, false, size, op->staged ? TRL_STAGED_EAGER : NULL);
+    trl_list_unlink(&op->tag_entry);
+    trl_op_conclude(op);
+}
+
 /* False if the bytes could not be stored, and so the message stays. */
 static bool deliver(struct trl_op *op, uint64_t tag, const char *data, uint64_t size,
                     struct trl_port *port)
@@ -35,13 +46,8 @@ static bool deliver(struct trl_op *op, uint64_t tag, const char *data, uint64_t 
         trl_op_fail(op, status);
         return false;
     }
-    op->channel->last_served = trl_max(op->channel->last_served, op->serial);
-    op->tag = tag;
-    op->size = size;
-    op->rails = trl_bit(port->index);
     op->staged = size && !trl_view_is_host(&op->view);
-    trl_peer_count(op->peer, port, false, size, op->staged ? TRL_STAGED_EAGER : NULL);
-    trl_op_end(op);
+    received(op, tag, size, port);
     return true;
 }
 
@@ -58,6 +64,7 @@ static void send_advert(struct trl_peer *peer, uint64_t send, const struct trl_g
 static bool advertise(struct trl_op *op, struct trl_message *message)
 {
     struct trl_peer *peer = op->peer;
+    trl_op_widen(op);
     int status = trl_grant_advertise(op, message->size, &message->advert);
     if (status) {
         trl_op_fail(op, status);
@@ -77,7 +84,7 @@ static bool advertise(struct trl_op *op, struct trl_message *message)
     return true;
 }
 
-static void free_message(struct trl_channel *channel, struct trl_message *message)
+static TRL_HOT void free_message(struct trl_channel *channel, struct trl_message *message)
 {
     struct trl_peer *peer = channel->peer;
     trl_list_remove(&message->entry);
@@ -130,11 +137,34 @@ void trl_recv_start(struct trl_op *op)
     }
 }
 
-int trl_recv_post(struct trl_channel *channel, uint64_t tag, struct trl_region *region, void *data,
-                  uint64_t capacity, const struct trl_op_opts *opts, struct trl_op **handle)
+/* Takes the oldest message, if it is a small one that needs no more than a copy. */
+static TRL_HOT bool receive_at_once(struct trl_channel *channel, uint64_t tag,
+                                    struct trl_region *region, void *data, uint64_t capacity,
+                                    const struct trl_op_opts *opts, struct trl_op **handle)
+{
+    struct trl_peer *peer = channel->peer;
+    struct trl_message *message = trl_list_first(&channel->messages, struct trl_message, entry);
+    if (!message || (tag != message->tag && tag != TRL_ANY_TAG) || message->send ||
+        message->size > capacity || !trl_op_is_plain(peer->core, opts) ||
+        !trl_buffer_is_plain(peer->core, region, data, capacity) || (region && region->read_only) ||
+        !trl_list_empty(&channel->gated_recvs) ||
+        !trl_op_at_once(peer, opts, message->port, message->tag, message->size, handle))
+        return false;
+    channel->last_served = ++channel->last_recv;
+    trl_copy_small(data, message->data, message->size);
+    trl_peer_count(peer, message->port, false, message->size, NULL);
+    free_message(channel, message);
+    return true;
+}
+
+TRL_HOT int trl_recv_post(struct trl_channel *channel, uint64_t tag, struct trl_region *region,
+                          void *data, uint64_t capacity, const struct trl_op_opts *opts,
+                          struct trl_op **handle)
 {
     struct trl_peer *peer = channel->peer;
     struct trl_op *op;
+    if (receive_at_once(channel, tag, region, data, capacity, opts, handle))
+        return TRL_OK;
     int status = trl_channel_op(channel, TRL_OP_RECV, region, data, capacity, opts, &op);
     if (trl_unlikely(status))
         return status;
@@ -149,6 +179,8 @@ int trl_recv_post(struct trl_channel *channel, uint64_t tag, struct trl_region *
     if (trl_unlikely(op->mark || !trl_list_empty(&channel->gated_recvs))) {
         trl_list_append(&channel->gated_recvs, &op->entry);
         trl_channel_stall(channel);
+    } else if (trl_list_empty(&channel->messages) && !channel->recv_index.buckets) {
+        trl_list_append(&channel->recvs, &op->entry);
     } else {
         trl_recv_start(op);
     }
@@ -213,8 +245,13 @@ static struct trl_message *keep(struct trl_channel *channel, uint64_t tag, uint6
         trl_peer_doom(peer, trl_fail_memory());
         return NULL;
     }
-    *message = (struct trl_message){
-        .channel = channel->id, .tag = tag, .size = size, .port = peer->rx.path->port};
+    message->channel = channel->id;
+    message->tag = tag;
+    message->size = size;
+    message->port = peer->rx.path->port;
+    message->send = message->landed = 0;
+    message->advert = NULL;
+    message->checked = message->counting = false;
     trl_list_append(&channel->messages, &message->entry);
     trl_list_init(&message->tag_entry);
     if (trl_unlikely(channel->message_index.buckets))
@@ -224,22 +261,22 @@ static struct trl_message *keep(struct trl_channel *channel, uint64_t tag, uint6
     return message;
 }
 
-static struct trl_channel *admit(struct trl_peer *peer, uint64_t id, uint64_t size)
+static TRL_HOT struct trl_channel *admit(struct trl_peer *peer, uint64_t id, uint64_t size)
 {
     struct trl_channel *channel = NULL;
     if (trl_unlikely(id == TRL_CHANNEL_NOTES || size > TRL_EAGER_MAX))
         trl_peer_violation(peer, "sent a malformed message");
-    else if (trl_credit_hold(peer, size) && trl_channel_get(peer, id, &channel))
+    else if (trl_credit_hold(peer, size) && !(channel = trl_map_get(&peer->channel_ids, id)) &&
+             trl_channel_get(peer, id, &channel))
         trl_peer_doom(peer, TRL_ENOMEM);
     return channel;
 }
 
-void trl_on_eager(struct trl_peer *peer, const struct trl_wire_eager *eager)
+static __attribute__((noinline)) void match_eager(struct trl_channel *channel,
+                                                  const struct trl_wire_eager *eager)
 {
+    struct trl_peer *peer = channel->peer;
     uint64_t size = trl_wire_tail_size(eager);
-    struct trl_channel *channel = admit(peer, eager->channel, size);
-    if (trl_unlikely(!channel))
-        return;
     for (struct trl_op *op; (op = find_recv(channel, eager->tag, size));) {
         if (deliver(op, eager->tag, trl_wire_tail(eager), size, peer->rx.path->port)) {
             trl_credit_return(channel, size);
@@ -248,7 +285,25 @@ void trl_on_eager(struct trl_peer *peer, const struct trl_wire_eager *eager)
     }
     struct trl_message *message = keep(channel, eager->tag, size, size);
     if (message)
-        memcpy(message->data, trl_wire_tail(eager), size);
+        trl_copy_small(message->data, trl_wire_tail(eager), size);
+}
+
+TRL_HOT void trl_on_eager(struct trl_peer *peer, const struct trl_wire_eager *eager)
+{
+    uint64_t size = trl_wire_tail_size(eager);
+    struct trl_channel *channel = admit(peer, eager->channel, size);
+    if (trl_unlikely(!channel))
+        return;
+    /* Traffic that is in order goes to the oldest receive. */
+    struct trl_op *op = trl_list_first(&channel->recvs, struct trl_op, entry);
+    if (!op || (op->tag != eager->tag && op->tag != TRL_ANY_TAG) || size > op->view.size ||
+        !trl_view_is_host(&op->view)) {
+        match_eager(channel, eager);
+        return;
+    }
+    trl_copy_small(op->view.addr, trl_wire_tail(eager), size);
+    received(op, eager->tag, size, peer->rx.path->port);
+    trl_credit_return(channel, size);
 }
 
 void trl_on_announce(struct trl_peer *peer, const struct trl_wire_announce *announce)

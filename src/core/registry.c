@@ -235,7 +235,8 @@ void trl_region_unref(struct trl_region *region)
         free(region);
 }
 
-int trl_region_check(const struct trl_region *region, const struct trl_core *core, bool write)
+TRL_HOT int trl_region_check(const struct trl_region *region, const struct trl_core *core,
+                             bool write)
 {
     if (trl_unlikely(!region))
         return trl_fail(TRL_EINVAL, "the region is NULL; register or allocate one");

@@ -2,9 +2,10 @@
 /* The sending side of a channel. */
 #include "core/channel.h"
 
-int trl_send_post(struct trl_channel *channel, uint64_t tag, struct trl_region *region,
-                  const void *data, uint64_t size, const struct trl_op_opts *opts,
-                  struct trl_op **handle)
+static __attribute__((noinline)) int post(struct trl_channel *channel, uint64_t tag,
+                                          struct trl_region *region, const void *data,
+                                          uint64_t size, const struct trl_op_opts *opts,
+                                          struct trl_op **handle)
 {
     if (trl_unlikely(tag == TRL_ANY_TAG))
         return trl_fail(TRL_EINVAL, "TRL_ANY_TAG is for receives; give the send a tag of its own");
@@ -21,6 +22,32 @@ int trl_send_post(struct trl_channel *channel, uint64_t tag, struct trl_region *
         trl_channel_stall(channel);
     }
     trl_op_launched(op, handle);
+    return TRL_OK;
+}
+
+/* Most small sends end here, and never become more than a result. */
+TRL_HOT int trl_send_post(struct trl_channel *channel, uint64_t tag, struct trl_region *region,
+                          const void *data, uint64_t size, const struct trl_op_opts *opts,
+                          struct trl_op **handle)
+{
+    struct trl_peer *peer = channel->peer;
+    struct trl_wire_eager *eager;
+    if (trl_unlikely(
+            !trl_op_is_plain(peer->core, opts) || !trl_stream_has_room(peer) || peer->leaving ||
+            size > peer->eager_max || tag == TRL_ANY_TAG || !trl_list_empty(&channel->sends) ||
+            !trl_buffer_is_plain(peer->core, region, data, size) ||
+            !trl_stream_fits(peer, sizeof(*eager) + size) || !trl_credit_spend(channel, size)))
+        return post(channel, tag, region, data, size, opts, handle);
+    struct trl_port *port = peer->carrier->port;
+    if (trl_unlikely(!trl_op_at_once(peer, opts, port, tag, size, handle))) {
+        trl_credit_refund(channel, size);
+        return trl_fail_memory();
+    }
+    eager = trl_stream_append(peer, TRL_RECORD_EAGER, 0, sizeof(*eager) + size);
+    eager->channel = channel->id;
+    eager->tag = tag;
+    trl_copy_small(eager + 1, data, size);
+    trl_peer_count(peer, port, true, size, NULL);
     return TRL_OK;
 }
 
@@ -57,6 +84,7 @@ static bool send_eagerly(struct trl_op *op)
 static bool announce(struct trl_op *op)
 {
     struct trl_peer *peer = op->peer;
+    trl_op_widen(op);
     op->serial = ++peer->last_id;
     int status = trl_map_put(&peer->sends, op->serial, op);
     if (status) {
@@ -83,7 +111,7 @@ bool trl_send_start(struct trl_op *op)
     struct trl_peer *peer = op->peer;
     if (trl_unlikely(op->mark || !trl_stream_has_room(peer)))
         return false;
-    bool eager = op->size <= peer->carrier->port->rail->caps.eager_max;
+    bool eager = op->size <= peer->eager_max;
     if (!trl_credit_spend(op->channel, eager ? op->size : 0))
         return false;
     return eager ? send_eagerly(op) : announce(op);
@@ -107,6 +135,8 @@ void trl_send_ending(struct trl_op *op)
         trl_map_remove(&peer->sends, op->serial);
     /* The receiver has the whole message, whatever has happened to the news of its last piece. */
     if (op->lease && op->lease->delivered) {
+        if (op->status)
+            free(op->message);
         op->status = TRL_OK;
         op->rails |= op->recalled;
         return;
@@ -139,7 +169,7 @@ void trl_on_advert(struct trl_peer *peer, const struct trl_wire_advert *advert)
     op->phase = TRL_OP_MOVING;
     op->grant = advert->grant;
     op->remote_kind = (uint8_t)advert->kind;
-    op->one.size = op->size;
+    op->one = (struct trl_block){.size = op->size};
     op->todo = (struct trl_cursor){&op->one, &op->one + 1, 0};
     int status = trl_lease_get(op);
     if (status)

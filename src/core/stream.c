@@ -9,7 +9,7 @@
 /* Our own requests stop far below this, so only a peer that asks and never reads gets here. */
 #define BACKLOG_MAX (256 * TRL_MIB)
 
-static int make_room(struct trl_tx *tx, uint64_t size)
+static TRL_COLD int make_room(struct trl_tx *tx, uint64_t size)
 {
     uint64_t kept = tx->end - tx->acked;
     if (kept + size > BACKLOG_MAX)
@@ -32,26 +32,19 @@ static int make_room(struct trl_tx *tx, uint64_t size)
     return TRL_OK;
 }
 
-void *trl_stream_put(struct trl_peer *peer, enum trl_record_type type, unsigned flags, size_t size)
+TRL_HOT void *trl_stream_put(struct trl_peer *peer, enum trl_record_type type, unsigned flags,
+                             size_t size)
 {
-    struct trl_tx *tx = &peer->tx;
-    uint64_t padded = trl_round_up(size, TRL_RECORD_ALIGN);
     if (trl_unlikely(peer->status))
         return NULL;
-    if (trl_unlikely(tx->end - tx->base + padded > tx->capacity)) {
-        int status = make_room(tx, padded);
+    if (trl_unlikely(!trl_stream_fits(peer, size))) {
+        int status = make_room(&peer->tx, trl_round_up(size, TRL_RECORD_ALIGN));
         if (status) {
             trl_peer_doom(peer, status);
             return NULL;
         }
     }
-    char *at = tx->data + (tx->end - tx->base);
-    memset(at + padded - TRL_RECORD_ALIGN, 0, TRL_RECORD_ALIGN);
-    *(struct trl_record *)at = (struct trl_record){(uint16_t)type, (uint16_t)flags, (uint32_t)size};
-    tx->last = tx->end;
-    tx->end += padded;
-    trl_peer_touch(peer);
-    return at;
+    return trl_stream_append(peer, type, flags, size);
 }
 
 void *trl_stream_put_status(struct trl_peer *peer, enum trl_record_type type, unsigned flags,
@@ -139,7 +132,8 @@ static size_t collect(struct trl_peer *peer, uint32_t goal, const char *data, si
     return size;
 }
 
-static size_t consume(struct trl_peer *peer, const char *data, size_t size)
+static __attribute__((noinline)) size_t consume(struct trl_peer *peer, const char *data,
+                                                size_t size)
 {
     struct trl_rx *rx = &peer->rx;
     if (trl_unlikely((rx->partial_size ? rx->partial_size : size) < sizeof(struct trl_record)))
@@ -171,8 +165,20 @@ void trl_stream_receive(struct trl_path *path, uint64_t seq, const char *data, s
         trl_peer_touch(peer);
     rx->path = path;
     rx->received = seq + size;
-    for (size_t at = known; at < size && !peer->status;)
-        at += consume(peer, data + at, size - at);
+    for (size_t at = known; at < size && !peer->status;) {
+        const struct trl_record *record = (const struct trl_record *)(data + at);
+        uint64_t extent = size - at < sizeof(struct trl_wire_eager) || rx->partial_size
+                              ? 0
+                              : trl_round_up(record->size, TRL_RECORD_ALIGN);
+        /* The commonest record skips the dispatch. */
+        if (trl_likely(extent && extent <= size - at && record->type == TRL_RECORD_EAGER &&
+                       !record->flags && record->size >= sizeof(struct trl_wire_eager))) {
+            trl_on_eager(peer, (const struct trl_wire_eager *)record);
+            at += extent;
+        } else {
+            at += consume(peer, data + at, size - at);
+        }
+    }
     rx->ack_now |= rx->received - rx->acked >= ACK_EVERY;
     if (rx->ack_now)
         trl_peer_touch(peer);

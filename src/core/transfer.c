@@ -8,8 +8,8 @@
 /* Transfers up to this size have a queue of their own, so they never wait behind bulk. */
 #define SMALL_MAX (256 * TRL_KIB)
 
-static int fail_range(const struct trl_op *op, const struct trl_transfer *transfer, bool local,
-                      uint64_t end, uint64_t limit)
+static TRL_COLD int fail_range(const struct trl_op *op, const struct trl_transfer *transfer,
+                               bool local, uint64_t end, uint64_t limit)
 {
     const char *what = local ? "region" : "grant";
     for (size_t i = 0; transfer->blocks && i < transfer->block_count; i++) {
@@ -26,6 +26,11 @@ static int fail_range(const struct trl_op *op, const struct trl_transfer *transf
                     op->plan ? "the blocks reach" : "the whole source reaches", end, what, limit);
 }
 
+static uint64_t end_of(uint64_t offset, uint64_t size)
+{
+    return size > UINT64_MAX - offset ? UINT64_MAX : offset + size;
+}
+
 static int take_blocks(struct trl_op *op, const struct trl_transfer *transfer, uint64_t grant_size)
 {
     uint64_t local_end, remote_end;
@@ -34,12 +39,16 @@ static int take_blocks(struct trl_op *op, const struct trl_transfer *transfer, u
     if (transfer->plan) {
         op->plan = transfer->plan;
         atomic_fetch_add(&op->plan->refs, 1);
+    } else if (transfer->blocks && transfer->block_count == 1) {
+        op->one = *transfer->blocks;
     } else if (transfer->blocks || transfer->block_count) {
         int status =
             trl_plan_make(&op->core->freelist, transfer->blocks, transfer->block_count, &op->plan);
         if (status)
             return status;
-    } else if (!(transfer->flags & TRL_TRANSFER_WHOLE)) {
+    } else if (transfer->flags & TRL_TRANSFER_WHOLE) {
+        op->one = (struct trl_block){.size = op->type == TRL_OP_WRITE ? op->view.size : grant_size};
+    } else {
         return trl_fail(TRL_EINVAL, "the transfer has no blocks; give a list or a plan, or set "
                                     "TRL_TRANSFER_WHOLE to move all of the source");
     }
@@ -49,9 +58,10 @@ static int take_blocks(struct trl_op *op, const struct trl_transfer *transfer, u
         local_end = op->plan->local_end;
         remote_end = op->plan->remote_end;
     } else {
-        op->size = op->one.size = op->type == TRL_OP_WRITE ? op->view.size : grant_size;
+        op->size = op->one.size;
         op->todo = (struct trl_cursor){&op->one, &op->one + (op->size != 0), 0};
-        local_end = remote_end = op->size;
+        local_end = end_of(op->one.local, op->size);
+        remote_end = end_of(op->one.remote, op->size);
     }
     if (trl_unlikely(local_end > op->view.size))
         return fail_range(op, transfer, true, local_end, op->view.size);
@@ -107,6 +117,18 @@ static int take_notification(struct trl_op *op, const struct trl_transfer *trans
     return TRL_OK;
 }
 
+/* One that rides in the stream need not wait for the scheduler, unless others do. */
+static inline void start(struct trl_op *op)
+{
+    struct trl_peer *peer = op->peer;
+    if (trl_list_empty(&peer->ready[0]) && trl_stream_has_room(peer) && trl_inline_suits(op)) {
+        op->moves_inline = op->size != 0;
+        trl_inline_start(op);
+    } else {
+        trl_transfer_ready(op);
+    }
+}
+
 int trl_transfer_post(struct trl_peer *peer, enum trl_op_type type,
                       const struct trl_transfer *transfer, const struct trl_op_opts *opts,
                       struct trl_op **handle)
@@ -127,6 +149,7 @@ int trl_transfer_post(struct trl_peer *peer, enum trl_op_type type,
     if (trl_unlikely(status))
         return status;
 
+    trl_op_widen(op);
     if (moves)
         status = take_ticket(op, transfer);
     if (!status && (!moves || transfer->notify || transfer->notify_size))
@@ -136,7 +159,7 @@ int trl_transfer_post(struct trl_peer *peer, enum trl_op_type type,
         return status;
     }
     if (!op->mark)
-        trl_transfer_ready(op);
+        start(op);
     trl_op_launched(op, handle);
     return TRL_OK;
 }

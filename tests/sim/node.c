@@ -44,6 +44,7 @@ void enter(struct node *node)
         return;
     ops_check_deadlines(node);
     world.current = node;
+    node->shell.core.untimed = one_in(2) ? 4 : 0; /* as if in a flood of ops */
     node->shell.core.now = world.now;
 }
 

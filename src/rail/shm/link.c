@@ -48,7 +48,7 @@ void trl_shm_fail(struct trl_shm_link *link)
     char reason[TRL_ERROR_MAX];
     snprintf(reason, sizeof(reason), "%s", trl_last_error());
     if (link->peer)
-        trl_shm_deliver(link, TRL_SHM_RING / TRL_SHM_LINE);
+        trl_shm_deliver(link, TRL_SHM_RING);
     quiet(link);
     trl_shm_env(link)->up->failed(&link->base, reason);
 }

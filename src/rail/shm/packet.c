@@ -7,7 +7,8 @@
 #include "rail/shm/ring.h"
 #include "rail/shm/shm.h"
 
-#define PACKETS_PER_POLL 32
+/* Messages that come faster than their receives wait more cheaply in the ring than in the core. */
+#define BYTES_PER_POLL (2 * TRL_KIB)
 #define BURST_AFTER_PACKETS 3
 #define CLAIM_AHEAD (UINT64_C(4) * TRL_SHM_LINE)
 #define COLD_AFTER_POLLS 1024
@@ -68,11 +69,11 @@ int trl_shm_send(struct trl_link *base, const void *head, size_t head_size, cons
     return TRL_OK;
 }
 
-int trl_shm_deliver(struct trl_shm_link *link, int budget)
+int trl_shm_deliver(struct trl_shm_link *link, uint64_t budget)
 {
     struct trl_shm_rail *rail = trl_shm_rail_of(link);
     int count = 0;
-    for (; count < budget; count++) {
+    for (uint64_t began = link->rx_at; link->rx_at - began < budget; count++) {
         int size = trl_ring_peek(link->peer->ring, link->rx_at);
         if (size < 0)
             break;
@@ -102,7 +103,7 @@ static inline bool unblocked(struct trl_shm_link *link)
 
 static int poll_hot(struct trl_shm_link *link)
 {
-    int events = has_packet(link) ? trl_shm_deliver(link, PACKETS_PER_POLL) : 0;
+    int events = has_packet(link) ? trl_shm_deliver(link, BYTES_PER_POLL) : 0;
     if (trl_unlikely(events < 0)) {
         trl_error_set("the peer put a malformed packet in shared memory");
         trl_shm_fail(link);

@@ -192,8 +192,8 @@ int trl_shm_map_memory(const struct trl_share *share, size_t size, void **addr);
 /* packet.c: packets, and sleeping until there are some. */
 int trl_shm_send(struct trl_link *base, const void *head, size_t head_size, const void *body,
                  size_t body_size);
-/* Returns how many packets it delivered, or TRL_EPROTO. */
-int trl_shm_deliver(struct trl_shm_link *link, int budget);
+/* Stops once `budget` bytes are taken. Returns how many packets it delivered, or TRL_EPROTO. */
+int trl_shm_deliver(struct trl_shm_link *link, uint64_t budget);
 /* Has the link polled every time, and armed anew before the next sleep. */
 void trl_shm_rouse(struct trl_shm_link *link);
 int trl_shm_links_poll(struct trl_shm_rail *rail);

@@ -1,0 +1,132 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* An op that has ended: its result, its place in a queue, and its last moments. */
+#include "core/op.h"
+
+static inline void free_if_unused(struct trl_op *op)
+{
+    if (op->held || op->queue || op->phase != TRL_OP_ENDED)
+        return;
+    if (trl_unlikely(op->status))
+        free(op->message);
+    trl_freelist_put(&op->core->freelist, op);
+}
+
+void trl_queue_unref(struct trl_queue *queue)
+{
+    if (!--queue->refs)
+        free(queue);
+}
+
+static inline void enqueue(struct trl_core *core, struct trl_queue *queue, struct trl_op *op)
+{
+    trl_inbox_put(core, &queue->inbox, &op->entry);
+    core->due |= queue->pumped;
+}
+
+TRL_HOT void trl_op_publish(struct trl_op *op)
+{
+    struct trl_queue *queue = op->queue;
+    op->core->news = true;
+    if (queue && trl_likely(!queue->released)) {
+        enqueue(op->core, queue, op);
+        return;
+    }
+    if (queue)
+        trl_queue_unref(queue);
+    op->queue = NULL;
+    free_if_unused(op);
+}
+
+TRL_HOT bool trl_op_at_once(struct trl_peer *peer, const struct trl_op_opts *opts,
+                            const struct trl_port *port, uint64_t tag, uint64_t size,
+                            struct trl_op **handle)
+{
+    struct trl_core *core = peer->core;
+    if (handle || opts->queue) {
+        struct trl_op *op = trl_freelist_get(&core->freelist, sizeof(*op));
+        if (trl_unlikely(!op))
+            return false;
+        op->core = core;
+        op->queue = opts->queue;
+        op->user = opts->user;
+        op->size = size;
+        op->tag = tag;
+        op->rails = trl_bit(port->index);
+        op->status = TRL_OK;
+        op->phase = TRL_OP_ENDED;
+        op->staged = false;
+        op->held = handle != NULL;
+        if (handle)
+            *handle = op;
+        if (op->queue) {
+            op->queue->refs++;
+            enqueue(core, op->queue, op);
+        }
+    }
+    core->untimed--;
+    peer->overall.ops++;
+    peer->tallies[port->index].ops++;
+    return true;
+}
+
+TRL_HOT void trl_op_drop(struct trl_op *op)
+{
+    op->held = false;
+    free_if_unused(op);
+}
+
+TRL_HOT int trl_op_result(const struct trl_op *op, struct trl_result *result)
+{
+    *result = (struct trl_result){
+        .struct_size = sizeof(*result),
+        .status = op->status,
+        .user = op->user,
+        .size = op->size,
+        .tag = op->tag,
+        .rails = op->rails,
+        .flags = op->staged ? TRL_RESULT_STAGED : 0,
+    };
+    if (trl_likely(!op->status))
+        return TRL_OK;
+    result->size = op->status == TRL_ETOOBIG ? op->size : 0;
+    result->flags |= op->touched ? TRL_RESULT_REMOTE_TOUCHED : 0;
+    trl_error_set("%s", op->message ? op->message : trl_status_name(op->status));
+    return op->status;
+}
+
+int trl_queue_new(struct trl_core *core, struct trl_queue **out)
+{
+    struct trl_queue *queue = malloc(sizeof(*queue));
+    if (!queue)
+        return trl_fail_memory();
+    *queue = (struct trl_queue){.core = core, .refs = 1};
+    trl_inbox_init(&queue->inbox);
+    *out = queue;
+    return TRL_OK;
+}
+
+static inline void dequeue(struct trl_queue *queue, struct trl_op *op)
+{
+    trl_inbox_take(queue->core, &queue->inbox, &op->entry);
+    queue->refs--;
+    op->queue = NULL;
+    free_if_unused(op);
+}
+
+TRL_HOT bool trl_queue_take(struct trl_queue *queue, struct trl_result *result)
+{
+    struct trl_op *op = trl_list_first(&queue->inbox.items, struct trl_op, entry);
+    if (!op)
+        return false;
+    trl_op_result(op, result);
+    dequeue(queue, op);
+    return true;
+}
+
+void trl_queue_drop(struct trl_queue *queue)
+{
+    queue->released = true;
+    trl_list_each (op, &queue->inbox.items, struct trl_op, entry)
+        dequeue(queue, op);
+    trl_queue_unref(queue);
+}
