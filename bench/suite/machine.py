@@ -17,6 +17,7 @@ from suite.process import BUILD, ROOT, first_line
 
 CLONE_NEWUSER, CLONE_NEWNET = 0x10000000, 0x40000000
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+CONGESTION = Path("/proc/sys/net/ipv4/tcp_congestion_control")
 
 
 def isolate() -> None:
@@ -31,6 +32,9 @@ def isolate() -> None:
         Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
     with socket.socket() as handle:
         fcntl.ioctl(handle, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+    # Tensorrail picks Reno within a host. Peers have no such setting, and BBR would slow them.
+    with contextlib.suppress(OSError):
+        CONGESTION.write_text("reno")
 
 
 def describe() -> dict[str, str]:
@@ -45,6 +49,7 @@ def describe() -> dict[str, str]:
     }
     for name, command in {
         "L3 cache": first_line("cat", "/sys/devices/system/cpu/cpu0/cache/index3/size"),
+        "congestion control": first_line("cat", CONGESTION),
         "GPU": first_line("nvidia-smi", "--query-gpu=name", "--format=csv,noheader"),
         "program": first_line(BUILD / "tensorrail", "--version"),
         "commit": first_line("git", "-C", ROOT, "describe", "--always", "--dirty"),

@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import time
+from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -26,6 +27,7 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("rows", nargs="*", metavar="ROW", help=f"group or glob; default {' '.join(DEFAULT_ROWS)}")
     add("--list", action="store_true", help="name the rows, and run none")
+    add("--only", action="append", metavar="NAME", help="only contenders whose names have this")
     add("--rounds", type=int, default=5, help="runs of each contender; default 5")
     add("--seconds", type=float, default=0.5, help="the timed part of a run; default 0.5")
     add("--out", type=Path, default=ROOT / "build-bench", help="folder for the results")
@@ -48,6 +50,13 @@ def choose_rows(patterns: list[str]) -> list[Row]:
             sys.exit(f"bench/run: no row matches {pattern!r}; --list names them")
         chosen |= {row.name: row for row in found}
     return list(chosen.values())
+
+
+def narrow(row: Row, parts: list[str]) -> Row:
+    kept = [each for each in row.contenders if any(part in each.name for part in parts)]
+    names = {each.name for each in kept}
+    targets = [target for target in row.targets if {target.ours, *target.against} <= names]
+    return replace(row, contenders=kept, targets=targets)
 
 
 def versions(rows: list[Row]) -> dict[str, str]:
@@ -107,7 +116,10 @@ def main() -> int:
         results = json.loads(options.load.read_text())
         save(results, options.out)
     else:
-        results = measure(choose_rows(options.rows), options)
+        rows = [narrow(row, options.only or [""]) for row in choose_rows(options.rows)]
+        if not any(row.contenders for row in rows):
+            sys.exit("bench/run: no contender's name has what --only gives")
+        results = measure([row for row in rows if row.contenders], options)
     if options.page:
         page = report.update_page(options.page.read_text(encoding="utf-8"), results)
         options.page.write_text(page, encoding="utf-8")

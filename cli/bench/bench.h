@@ -69,6 +69,8 @@ struct trl_workload {
 extern const struct trl_workload trl_rpc_workload, trl_rendezvous_workload;
 void trl_services_close(struct trl_end *end);
 
+/* The CPU time that this process has used, in all its threads. */
+int64_t trl_bench_cpu_ns(void);
 /* Waits for results, and returns how many there are if all are successes. */
 int trl_bench_reap(struct trl_end *end, struct trl_result results[TRL_BENCH_BATCH]);
 void trl_tally_add(struct trl_tally *tally, int64_t round_trip_ns);

@@ -29,6 +29,7 @@ struct client {
     struct trl_tally tally;
     struct trl_traffic traffic;
     double seconds;
+    int64_t cpu_ns; /* of both ends, once it has been checked */
 };
 
 static bool is_round_trip(const struct trl_workload *workload)
@@ -114,7 +115,7 @@ static int run_for(struct client *client, int64_t duration_ns)
     json_decref(ready);
 
     trl_traffic_start(&client->traffic, client->node, client->talk.peer);
-    int64_t start = trl_cli_now();
+    int64_t cpu_before = trl_bench_cpu_ns(), start = trl_cli_now();
     if (client->workload->drive(&client->end, start + duration_ns, &client->tally))
         return -1;
     trl_traffic_update(&client->traffic);
@@ -123,19 +124,19 @@ static int run_for(struct client *client, int64_t duration_ns)
     if (client->workload->follow && await_count(client))
         return -1;
     client->seconds = (double)(trl_cli_now() - start) / 1e9;
+    client->cpu_ns = trl_bench_cpu_ns() - cpu_before;
     return 0;
 }
 
 static int check(struct client *client)
 {
-    if (trl_end_check(&client->end))
-        return -1;
     json_t *answer = trl_talk_ask(&client->talk, json_pack("{s:s}", "ask", "check"));
     if (!answer)
         return -1;
     trl_traffic_explain(&client->traffic, answer);
+    client->cpu_ns += json_integer_value(json_object_get(answer, "cpu_ns"));
     json_decref(answer);
-    return 0;
+    return trl_end_check(&client->end);
 }
 
 struct figures {
@@ -154,6 +155,7 @@ static int report_json(const struct client *client, const struct figures *figure
                              "seconds", client->seconds, "device", client->options->device,
                              "memory", client->end.memory, "peer_device", client->peer_device,
                              "peer_memory", client->peer_memory, "verified", spec->op_flags != 0);
+    json_object_set_new(line, "cpu_seconds", json_real((double)client->cpu_ns / 1e9));
     if (has_latency(spec->workload)) {
         json_object_set_new(line, "latency_us_mean", json_real(figures->mean_us));
         json_object_set_new(line, "latency_us_p50", json_real(figures->p50_us));

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "bench/bench.h"
 #include "pattern.h"
@@ -111,6 +112,7 @@ static int open_buffer(struct trl_end *end, trl_node *node, const char *device,
     } else {
         if (posix_memalign(&buffer->plain, PAGE, size))
             return trl_cli_fail("out of memory for %s; lower --size", trl_cli_size(size).text);
+        madvise(buffer->plain, size, MADV_HUGEPAGE); /* as NumPy and ucx_perftest do */
         memset(buffer->plain, 0, size);
         status = trl_region_register(node, buffer->plain, size, &opts, &buffer->region);
     }

@@ -12,6 +12,7 @@ struct listener {
     trl_node *node;
     struct trl_talk talk;
     struct trl_end end;
+    int64_t cpu_at_run_ns;
 };
 
 static json_t *set_up(struct listener *listener, json_t *request)
@@ -46,6 +47,7 @@ static json_t *run(struct listener *listener)
     uint64_t received = 0;
     if (trl_end_spoil(end))
         return NULL;
+    listener->cpu_at_run_ns = trl_bench_cpu_ns();
     if (end->spec.workload->follow && (trl_talk_send(&listener->talk, json_object()) ||
                                        end->spec.workload->follow(end, &received)))
         return NULL;
@@ -62,16 +64,18 @@ static json_t *answer(struct listener *listener, json_t *request)
         return set_up(listener, request);
     if (!strcmp(question, "run") && end->spec.workload)
         return run(listener);
+    uint64_t cpu_ns = (uint64_t)(trl_bench_cpu_ns() - listener->cpu_at_run_ns);
     if (strcmp(question, "check") || !end->spec.workload)
         trl_cli_set_error("it did not expect the request \"%.40s\"", question);
     else if (!trl_end_check(end))
-        return trl_traffic_describe(trl_end_region(end));
+        return trl_json_with(trl_traffic_describe(trl_end_region(end)), "cpu_ns", cpu_ns);
     return NULL;
 }
 
 void trl_bench_attend(const struct trl_options *options, trl_node *node, trl_peer *peer)
 {
-    struct listener listener = {options, node, {&trl_bench_service, .peer = peer}, {.peer = peer}};
+    struct listener listener = {
+        options, node, {&trl_bench_service, .peer = peer}, .end.peer = peer};
     struct trl_talk *talk = &listener.talk;
     bool going = !trl_channel_open(peer, TRL_TALK_CHANNEL, &talk->channel) &&
                  !trl_channel_open(peer, TRL_BENCH_DATA_CHANNEL, &listener.end.channel);

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* The timed loops. They allocate nothing, and a stream reads the clock once for each batch. */
 #include <string.h>
+#include <time.h>
 
 #include "bench/bench.h"
 
@@ -15,6 +16,13 @@ enum verb {
     READ,
     SEND
 };
+
+int64_t trl_bench_cpu_ns(void)
+{
+    struct timespec used;
+    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &used);
+    return used.tv_sec * TRL_SEC + used.tv_nsec;
+}
 
 int trl_bench_reap(struct trl_end *end, struct trl_result results[TRL_BENCH_BATCH])
 {

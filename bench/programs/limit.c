@@ -1,0 +1,191 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* What the hardware and the kernel can do with no library in the way.
+ *   bench-limit memcpy  [--size BYTES] [--threads N] [--seconds S]
+ *   bench-limit sockets [--size BYTES] [--threads N] [--chunk BYTES] [--buffer BYTES] [--seconds S]
+ *   bench-limit socket-pingpong | line-pingpong [--seconds S]
+ * The threads run until the process ends, and the main thread reads their counts. */
+#include <errno.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <pthread.h>
+#include <stdalign.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "common.h"
+
+#define THREADS_MAX 256
+#define APART 128 /* two cache lines, since neighbours are fetched together */
+#define MESSAGE 8
+
+struct count {
+    alignas(APART) _Atomic uint64_t value;
+};
+
+struct lane {
+    bool far; /* in the other process */
+    int sockets[2];
+    uint8_t *source, *sink;
+    struct count *bytes, *lines;
+};
+
+static size_t share, chunk; /* a thread's part of the buffer, and the most for one call */
+
+static void add(struct count *count, uint64_t more)
+{
+    uint64_t value = atomic_load_explicit(&count->value, memory_order_relaxed);
+    atomic_store_explicit(&count->value, value + more, memory_order_relaxed);
+}
+
+static void copy(struct lane *lane)
+{
+    memcpy(lane->sink, lane->source, share);
+    add(lane->bytes, share);
+}
+
+/* One end stops without notice, and the other has nothing to add. */
+static size_t moved(ssize_t result)
+{
+    if (!result || (result < 0 && errno == ECONNRESET))
+        pthread_exit(NULL);
+    bench_system(result > 0 || errno == EAGAIN, "socket");
+    return result > 0 ? (size_t)result : 0;
+}
+
+static void stream(struct lane *lane)
+{
+    for (size_t at = 0, done; at < share; at += done) {
+        size_t size = share - at < chunk ? share - at : chunk;
+        if (lane->far) {
+            done = moved(recv(lane->sockets[1], lane->sink + at, size, 0));
+            add(lane->bytes, done);
+        } else {
+            done = moved(send(lane->sockets[0], lane->source + at, size, MSG_NOSIGNAL));
+        }
+    }
+}
+
+static void volley_socket(struct lane *lane)
+{
+    int socket = lane->sockets[lane->far];
+    if (!lane->far)
+        moved(send(socket, lane->source, MESSAGE, MSG_NOSIGNAL));
+    for (size_t got = 0; got < MESSAGE;)
+        got += moved(recv(socket, lane->sink + got, MESSAGE - got, MSG_DONTWAIT));
+    if (lane->far)
+        moved(send(socket, lane->source, MESSAGE, MSG_NOSIGNAL));
+    else
+        add(lane->bytes, 2 * MESSAGE);
+}
+
+/* Each side writes a cache line of its own, and watches the other's. */
+static void volley_line(struct lane *lane)
+{
+    static uint64_t turn;
+    turn++;
+    if (!lane->far)
+        atomic_store_explicit(&lane->lines[0].value, turn, memory_order_release);
+    while (atomic_load_explicit(&lane->lines[!lane->far].value, memory_order_acquire) != turn) {
+    }
+    if (lane->far)
+        atomic_store_explicit(&lane->lines[1].value, turn, memory_order_release);
+    else
+        add(lane->bytes, 2 * MESSAGE);
+}
+
+static void (*step)(struct lane *lane);
+
+static void *work(void *lane)
+{
+    for (;;)
+        step(lane);
+    return NULL;
+}
+
+static int tuned_socket(void)
+{
+    int fd = socket(AF_INET, SOCK_STREAM, 0), on = 1, buffer = (int)bench_option("--buffer", 0);
+    bench_system(fd >= 0 && !setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on)), "socket");
+    if (buffer)
+        bench_system(!setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &buffer, sizeof(buffer)) &&
+                         !setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &buffer, sizeof(buffer)),
+                     "setsockopt");
+    return fd;
+}
+
+static void connect_pair(int sockets[2])
+{
+    struct sockaddr_in loopback = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    struct sockaddr *address = (struct sockaddr *)&loopback;
+    socklen_t size = sizeof(loopback);
+    int listener = tuned_socket();
+    sockets[0] = tuned_socket();
+    bench_system(!bind(listener, address, size) && !listen(listener, 1) &&
+                     !getsockname(listener, address, &size) &&
+                     !connect(sockets[0], address, size) &&
+                     (sockets[1] = accept(listener, NULL, NULL)) >= 0,
+                 "cannot connect over loopback");
+    close(listener);
+}
+
+static double total(const struct count *counts, size_t threads)
+{
+    double sum = 0;
+    for (size_t i = 0; i < threads; i++)
+        sum += (double)counts[i].value;
+    return sum;
+}
+
+int main(int argc, char **argv)
+{
+    bench_start(argc, argv);
+    step = bench_mode_is("memcpy")            ? copy
+           : bench_mode_is("sockets")         ? stream
+           : bench_mode_is("socket-pingpong") ? volley_socket
+           : bench_mode_is("line-pingpong")   ? volley_line
+                                              : NULL;
+    bench_require(step, "the modes are memcpy, sockets, socket-pingpong and line-pingpong");
+    bool bulk = step == copy || step == stream;
+    size_t size = bulk ? (size_t)bench_option("--size", 64 << 20) : MESSAGE;
+    size_t threads = bulk ? (size_t)bench_option("--threads", 1) : 1;
+    double seconds = bench_option("--seconds", 1);
+    bench_require(threads && threads <= THREADS_MAX && threads <= size,
+                  "--threads is out of range");
+    share = size / threads;
+    chunk = (size_t)bench_option("--chunk", 1 << 20);
+
+    static struct lane lanes[THREADS_MAX];
+    struct count *counts = bench_shared((threads + 2) * sizeof(*counts));
+    for (size_t i = 0; i < threads; i++)
+        connect_pair(lanes[i].sockets);
+    bool far = step != copy && bench_fork();
+    if (!bulk)
+        bench_pin();
+    uint8_t *source = bench_buffer(size), *sink = step == stream ? source : bench_buffer(size);
+    for (size_t i = 0; i < threads; i++) {
+        pthread_t thread;
+        lanes[i].far = far;
+        lanes[i].source = source + i * share;
+        lanes[i].sink = sink + i * share;
+        lanes[i].bytes = &counts[i];
+        lanes[i].lines = &counts[threads];
+        bench_require(!pthread_create(&thread, NULL, work, &lanes[i]), "cannot start a thread");
+    }
+    while (far)
+        pause();
+
+    do {
+        usleep((useconds_t)(seconds / 4 * 1e6));
+        bench_check_other();
+    } while (!total(counts, threads));
+    double before = total(counts, threads);
+    struct bench_time start = bench_time();
+    do
+        usleep((useconds_t)(seconds * 1e6));
+    while (total(counts, threads) == before);
+    double bytes = total(counts, threads) - before;
+    bench_report(start, bytes / (double)size, bytes, "");
+    return 0;
+}
