@@ -2,7 +2,7 @@
 # A thin front to CMake's presets. docs/testing.md describes the targets.
 PREFIX ?= /usr/local
 
-.PHONY: all demo test lint format install clean
+.PHONY: all demo test bench lint format install clean
 .NOTPARALLEL:
 
 all: build/build.ninja
@@ -20,6 +20,13 @@ test:
 	@scripts/install-deps build lint test
 	@tests/run
 
+bench:
+	@scripts/install-deps build bench
+	@bench/install-peers
+	@$(MAKE) --no-print-directory all
+	@cmake --build --preset release --target bench
+	@bench/run $(ARGS)
+
 lint:
 	@scripts/install-deps build lint
 	@scripts/lint
@@ -32,4 +39,4 @@ install: all
 	@DESTDIR="$(DESTDIR)" cmake --install build --prefix "$(PREFIX)"
 
 clean:
-	rm -rf build build-asan build-tsan build-sim build-fuzz
+	rm -rf build build-asan build-tsan build-sim build-fuzz build-bench

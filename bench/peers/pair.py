@@ -54,7 +54,7 @@ class End:
         array.reshape(self.blocks, -1)[rows] = self.marks() if source else 0
         return array
 
-    def check(self, sink: Bytes) -> None:
+    def check(self, sink: NDArray[Any]) -> None:
         rows = np.array(self.offsets(source=False)) // self.size
         if not (sink.reshape(self.blocks, -1)[rows] == self.marks()).all():
             raise ValueError("wrong data")

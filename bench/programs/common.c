@@ -1,7 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "common.h"
 
-#include <err.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
@@ -15,18 +14,6 @@
 
 static char **arguments;
 static pid_t other;
-
-void bench_require(bool holds, const char *complaint)
-{
-    if (!holds)
-        errx(1, "%s", complaint);
-}
-
-void bench_system(bool succeeded, const char *doing)
-{
-    if (!succeeded)
-        err(1, "%s", doing);
-}
 
 void bench_start(int argc, char **argv)
 {

@@ -2,14 +2,24 @@
 /* What the benchmarks' small programs share. Any failure ends the process with a message. */
 #pragma once
 
+#include <err.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <sys/types.h>
 
-void bench_require(bool holds, const char *complaint);
+static inline void bench_require(bool holds, const char *complaint)
+{
+    if (!holds)
+        errx(1, "%s", complaint);
+}
+
 /* The same for a system call, with errno's text. */
-void bench_system(bool succeeded, const char *doing);
+static inline void bench_system(bool succeeded, const char *doing)
+{
+    if (!succeeded)
+        err(1, "%s", doing);
+}
 
 /* Arguments are a mode, and then pairs of "--name NUMBER". */
 void bench_start(int argc, char **argv);

@@ -13,8 +13,7 @@
 
 #include "common.h"
 
-#define ITEM 256 /* bytes in a block or a tensor */
-#define KEY_SIZE 24
+#define ITEM 256       /* bytes in a block or a tensor */
 #define STRIDE 1000003 /* a prime, so that stepping by it visits every item */
 
 struct shared {
@@ -69,9 +68,8 @@ static long open_end(void)
     long kib = peak_kib(getpid());
     must(trl_region_alloc(node, count * ITEM, NULL, &region));
     keys = array_of(sizeof(*keys));
-    char *text = array_of(KEY_SIZE);
     for (size_t i = 0; bench_mode_is("tensors") && i < count; i++)
-        snprintf(keys[i] = text + i * KEY_SIZE, KEY_SIZE, "%zu", i);
+        bench_system(asprintf(&keys[i], "%zu", i) > 0, "asprintf");
     return kib;
 }
 

@@ -173,8 +173,8 @@ int main(int argc, char **argv)
         lanes[i].lines = &counts[threads];
         bench_require(!pthread_create(&thread, NULL, work, &lanes[i]), "cannot start a thread");
     }
-    while (far)
-        pause();
+    if (far)
+        return pause();
 
     do {
         usleep((useconds_t)(seconds / 4 * 1e6));

@@ -20,6 +20,7 @@ def check(line, op, size, blocks=1):
     assert (line["op"], line["size"], line["blocks"]) == (op, size, blocks)
     assert line["ops"] > 0
     assert line["ops_per_s"] == pytest.approx(line["ops"] / line["seconds"])
+    assert line["cpu_seconds"] > 0
     assert line["gbytes_per_s"] == pytest.approx(line["ops_per_s"] * size * blocks / 1e9)
     assert sum(line["rails"].values()) == line["ops"] * size * blocks
 

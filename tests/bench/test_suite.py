@@ -1,0 +1,237 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The benchmark harness. Made-up contenders test its arithmetic; no test asserts a speed."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from suite import peers, process, report
+from suite.main import choose_rows
+from suite.model import BANDWIDTH, LATENCY, CannotRun, Contender, Row, Target
+from suite.runner import measure_row
+from suite.verdict import judge
+
+
+def giving(*values, key="gbytes_per_s", **more):
+    """A measure that gives those values in turn, and then the last again."""
+    left = list(values)
+    return lambda seconds: {key: left.pop(0) if len(left) > 1 else left[0], **more}
+
+
+def failing(seconds):
+    raise CannotRun("no such | `device`\x1b[2J")
+
+
+def outcome(measures, targets=(), metric=BANDWIDTH, rounds=3):
+    contenders = [
+        Contender(name, "peer", each if isinstance(each, dict) else {"": each})
+        for name, each in measures.items()
+    ]
+    row = measure_row(Row("made/up", "made up", metric, contenders, targets), rounds, 1)
+    judge(row)
+    return row
+
+
+def test_rounds_go_back_and_forth():
+    order = []
+
+    def noting(name):
+        return lambda seconds: order.append(name) or {"gbytes_per_s": 1}
+
+    outcome({name: noting(name) for name in "abc"})
+    assert "".join(order) == "abccbaabc"
+
+
+def test_median_range_and_cpu():
+    (result,) = outcome({"a": giving(9, 1, 4, seconds=0.5, cpu_seconds=1)})["contenders"]
+    assert (result["median"], result["range"], result["cpu_s_per_gb"]) == (4, [1, 9], 0.5)
+
+
+def test_search_gives_the_leaders_a_second_try_and_keeps_its_runs_out_of_the_rounds():
+    settings = {"slow": giving(1), "steady": giving(5), "unlucky": giving(2, 9, 7), "bad": failing}
+    (result,) = outcome({"a": settings})["contenders"]
+    assert result["search"] == {"slow": 1, "steady": 5, "unlucky": 9}
+    assert (result["settings"], result["range"]) == ("unlucky", [7, 7])
+    assert [failure["settings"] for failure in result["failures"]] == ["bad"]
+
+
+@pytest.mark.parametrize(
+    ("metric", "against", "bound", "best", "measured", "met"),
+    [
+        (BANDWIDTH, ["low", "high"], 1.5, "high", 1.5, True),
+        (BANDWIDTH, ["low", "high"], 1.6, "high", 1.5, False),
+        (LATENCY, ["low", "high"], 3, "low", 3, True),
+        (LATENCY, ["low", "high"], 2, "low", 3, False),
+        (LATENCY, [], 7, None, 6, True),
+        (BANDWIDTH, ["low", "absent"], 1, "low", 3, None),
+        (BANDWIDTH, ["low", "absent"], 4, "low", 3, False),
+        (BANDWIDTH, ["absent"], 1, None, None, None),
+    ],
+)
+def test_targets(metric, against, bound, best, measured, met):
+    values = {"ours": 6, "low": 2, "high": 4}
+    measures = {name: giving(value, key=metric.key) for name, value in values.items()}
+    row = outcome(measures | {"absent": failing}, [Target("ours", against, bound)], metric)
+    (target,) = row["targets"]
+    assert (target["best"], target["measured"], target["met"]) == (best, measured, met)
+    assert report.VERDICTS[met] in report.target_line(row, target)[-1]
+
+
+def test_whoever_gave_no_figure_is_named_with_the_reason():
+    lines = report.summary([outcome({"broken": failing, "idle": giving(0)})])
+    assert r"| made up | broken | `no such \|  device  [2J` |" in lines
+    assert "| made up | idle | `it gave 0 for gbytes_per_s` |" in lines
+
+
+@pytest.mark.parametrize(
+    ("size", "times", "factor"),
+    [
+        (1064, [2], 2),  # dearer just past a threshold
+        (1064, [0.5], 0.5),  # and cheaper, so the threshold is too high
+        (8000, [8], None),
+        (8000, [16], 16),
+        (1064, [2, 1, 2], None),  # noise
+    ],
+)
+def test_cliffs(size, times, factor):
+    points = [
+        Contender(
+            str(n), "tensorrail", {"": giving(*t, key="seconds_per_op", gbytes_per_s=1)}, size=n
+        )
+        for n, t in ((1000, [1]), (size, times))
+    ]
+    row = measure_row(Row("made/up", "made up", BANDWIDTH, points), 3, 1)
+    judge(row)
+    assert row["cliffs"] == ([{"from": 1000, "to": size, "time_factor": factor}] if factor else [])
+
+
+def test_a_page_gets_only_the_groups_that_ran():
+    row = outcome({"a": giving(2), "b": giving(1)}, [Target("a", ["b"], 2)])
+    other = "<!-- end -->\ntext\n<!-- bench gpu -->\nkept\n<!-- end -->\n"
+    page = report.update_page(f"top\n<!-- bench made -->\nstale\n{other}", {"rows": [row]})
+    assert page.startswith("top\n<!-- bench made -->\n| work |")
+    assert page.endswith(f"| made up | a: 2.00 GB/s | b: 1.00 GB/s | 2.00 | ≥ 2 | met |\n\n{other}")
+
+
+def test_the_peers_output_is_read_as_means():
+    head = "iterations,50.0_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr"
+    assert peers.read_perftest(f"noise\n{head}\n9,0.01,0.02,0.063,1,1,1,16000000\n") == 0.0625
+    assert peers.read_perftest(f"{head}\n9,1,2,16384.5,1,1,1,61\n") == 16384.5
+    table = "bytes #sent #ack total time MB/sec usec/xfer Mxfers/sec\n8 1k =1k 15k 1s 0.1 4.5 0.2\n"
+    assert peers.read_pingpong(table) == 4.5
+    for read in (peers.read_perftest, peers.read_pingpong):
+        with pytest.raises(CannotRun, match="cannot read"):
+            read("")
+
+
+@pytest.mark.parametrize(
+    ("command", "timeout", "reason"),
+    [
+        (["/no/such/peer"], 60, "cannot start /no/such/peer: No such file"),
+        (["sh", "-c", "echo first >&2; echo last >&2; exit 3"], 60, "status 3: last"),
+        (["sleep", "100"], 0.05, "sleep did not end within 0.05 s"),
+        (["echo", "{nonsense"], 60, "no line of JSON"),
+    ],
+)
+def test_a_program_that_fails(command, timeout, reason):
+    with pytest.raises(CannotRun, match=reason):
+        process.figures_of(process.run(command, timeout=timeout))
+
+
+def test_what_a_program_leaves_running_is_ended(tmp_path):
+    os.mkfifo(fifo := tmp_path / "held")
+    with open(os.open(fifo, os.O_RDONLY | os.O_NONBLOCK)) as held:
+        process.run(["sh", "-c", 'exec >"$0"; sleep 20 && echo survived &', fifo])
+        os.set_blocking(held.fileno(), True)
+        assert held.read() == ""
+
+
+def test_every_target_names_contenders_of_its_row():
+    for row in choose_rows(["*"]):
+        names = [contender.name for contender in row.contenders]
+        assert len(names) == len(set(names)), row.name
+        for target in row.targets:
+            assert {target.ours, *target.against} <= set(names), row.name
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("bench-limit", "memcpy --size 65536 --threads 2"),
+        ("bench-limit", "sockets --size 65536 --threads 2 --chunk 4096 --buffer 65536"),
+        ("bench-limit", "line-pingpong"),
+        *(("bench-growth", f"{what} --count 3") for what in ("blocks", "tensors", "peers")),
+    ],
+)
+def test_the_suites_programs_run(name, settings):
+    figures = peers.own(name, settings)[settings](0.01)
+    assert figures["gbytes_per_s"] > 0
+    assert figures["latency_us_mean"] == pytest.approx(1e6 / figures["ops_per_s"], 1e-3)
+
+
+def bench(*arguments, **env):
+    command = [process.ROOT / "bench/run", *arguments]
+    return subprocess.run(
+        command, env=os.environ | env, capture_output=True, text=True, timeout=120
+    )
+
+
+def test_a_run_with_no_peers_installed(tmp_path):
+    options = ["--rounds", "2", "--seconds", "0.01", "--only", "Tensorrail", "--only", "UCX"]
+    options += ["--host-network", "--out", tmp_path, "host/tcp-rate"]
+    done = bench(*options, TRL_BENCH_PEERS=str(tmp_path), TENSORRAIL_TIMEOUT="nonsense")
+    assert done.returncode == 0, done.stderr
+    assert "not shown (UCX did not run)" in done.stdout
+    (row,) = json.loads((tmp_path / "results.json").read_text())["rows"]
+    ours, ucx = row["contenders"]
+    assert [list(sample["rails"]) for sample in ours["samples"]] == [["tcp"], ["tcp"]]
+    assert "ucx_perftest" in ucx["failures"][0]["reason"]
+
+    assert (
+        bench(
+            "--load",
+            tmp_path / "results.json",
+            "--out",
+            tmp_path / "again",
+            TRL_BENCH_PEERS=str(tmp_path),
+        ).returncode
+        == 0
+    )
+    assert (tmp_path / "again/results.md").read_text() == (tmp_path / "results.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nonsense"], "no row matches 'nonsense'"),
+        (["--only", "nobody"], "no contender's name"),
+        (["--seconds", "nan"], "must be above zero"),
+        (["--load", "/no/such.json"], "No such file"),
+    ],
+)
+def test_bad_usage(arguments, message, tmp_path):
+    done = bench(*arguments, "--out", tmp_path)
+    assert done.returncode != 0
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_the_namespace_has_only_loopback():
+    script = """
+import socket
+from suite import machine
+try:
+    machine.isolate()
+except PermissionError:
+    raise SystemExit(77)
+server = socket.create_server(("127.0.0.1", 0))
+socket.create_connection(server.getsockname())
+print(open("/proc/net/route").read().splitlines()[1:])
+"""
+    command = [sys.executable, "-c", script]
+    done = subprocess.run(command, cwd=process.ROOT / "bench", capture_output=True, text=True)
+    if done.returncode == 77:
+        pytest.skip("this user may not make a network namespace")
+    assert done.stdout == "[]\n", done.stderr
