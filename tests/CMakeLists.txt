@@ -72,10 +72,12 @@ elseif(TRL_SANITIZE)
   conformance(shm small cpu cpu shm_ptrace=0)
   conformance(shm tiny emulated emulated shm_device_ipc=0)
 else()
-  foreach(check exports dependencies pkg_config cmake cxx relocation nccl)
+  foreach(check exports reference dependencies pkg_config cmake cxx relocation nccl)
     add_test(NAME package.${check}
              COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check ${PROJECT_BINARY_DIR} ${check})
   endforeach()
+  add_test(NAME abi.baseline COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/abi/abi.py ${PROJECT_BINARY_DIR})
+  add_test(NAME abi.notices_breaks COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/abi/test_abi.py)
   # Only here does a process's size mean something.
   faults(tcp tcp full cpu "restart_100_*,peers_*,*_half_open_*,*_unequal_*" "")
   faults(shm shm full cpu "restart_100_*,peers_*,flat_*" "")
