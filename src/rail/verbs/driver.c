@@ -81,7 +81,7 @@ static int count_ports(struct ibv_device *device)
     if (device->transport_type != IBV_TRANSPORT_IB)
         return trl_fail(TRL_ENOTSUP,
                         "%s is an EFA or usNIC device, which has no reliable connections; use the "
-                        "tcp rail",
+                        "ofi rail",
                         device->name);
     struct ibv_context *context = trl_ibv.open_device(device);
     if (!context) {
