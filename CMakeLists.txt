@@ -5,6 +5,7 @@ project(tensorrail VERSION 0.1.0 LANGUAGES C
 
 option(TRL_TESTS "Build the tests, which need cmocka" OFF)
 option(TRL_FUZZ "Build the fuzz targets, which need clang" OFF)
+option(TRL_PYTHON "Build the Python package in python/ of the build folder" OFF)
 option(TRL_LTO "Optimise across files, where the compiler can" OFF)
 option(TRL_WERROR "Treat warnings as errors" ON)
 set(TRL_SANITIZE "" CACHE STRING "A value for -fsanitize=")
@@ -73,6 +74,9 @@ endif()
 include(cmake/install.cmake)
 
 set(folders cli plugins/nccl bench)
+if(TRL_PYTHON)
+  list(APPEND folders python)
+endif()
 if(TRL_TESTS)
   enable_testing()
   list(APPEND folders tests tests/sim tests/fuzz tests/verbs tests/ofi tests/gpu tests/examples tests/nccl)

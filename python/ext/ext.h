@@ -1,0 +1,238 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * tensorrail._core: the hot calls, and a thin layer over the rest for the Python files to dress.
+ *
+ * The GIL guards everything here. Ops are posted and reaped with it held, and whatever may block
+ * lets go of it. The library's callbacks never take it, so neither can wait for the other.
+ */
+#ifndef TRL_PYTHON_EXT_H
+#define TRL_PYTHON_EXT_H
+
+#include "stable.h"
+
+#include <stdatomic.h>
+#include <stdbool.h>
+
+#include <tensorrail/rpc.h>
+
+#include "dlpack.h"
+
+#define COUNT(array) (sizeof(array) / sizeof((array)[0]))
+#define FAST(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL | METH_KEYWORDS
+#define FINAL (Py_TPFLAGS_DISALLOW_INSTANTIATION | Py_TPFLAGS_IMMUTABLETYPE)
+/* A function of the module, and its row in a table. */
+#define FUNCTION(name) static PyObject *py_##name(PyObject *Py_UNUSED(module), PyObject *args)
+#define ROW(name)                                                                                  \
+    {                                                                                              \
+        .ml_name = #name, .ml_meth = py_##name, .ml_flags = METH_VARARGS                           \
+    }
+
+extern PyMethodDef node_functions[], memory_functions[], tensor_functions[], rendezvous_functions[],
+    rpc_functions[], cluster_functions[], info_functions[], observe_functions[];
+extern PyType_Spec handle_spec, node_spec, peer_spec, channel_spec, op_spec, tensor_spec;
+extern PyTypeObject *handle_type, *node_type, *op_type, *tensor_type;
+
+/* ---- support.c ------------------------------------------------------------------------------ */
+
+#define RAISED (-1000) /* a status: a Python exception is set */
+
+enum hook {
+    HOOK_ERROR,
+    HOOK_EXPORT,
+    HOOK_ON_HOST,
+    HOOK_STREAM,
+    HOOK_LOAN,
+    HOOK_DTYPE,
+    HOOK_REPLY,
+    HOOK_AWAIT,
+};
+/* Calls one of the package's Python functions. `format` is Py_BuildValue's, and makes a tuple. */
+PyObject *call_hook(enum hook hook, const char *format, ...);
+
+/* These raise, and return NULL: the library's last error, or one of our own. */
+PyObject *fail(int status);
+PyObject *refuse(int status, const char *format, ...);
+PyObject *raise_object(PyObject *error); /* steals it */
+PyObject *none_or_fail(int status);
+/* Text from the library may hold a peer's bytes, or be cut in mid-character. */
+PyObject *text_of(const char *text);
+PyObject *taken_text(int status, char **text); /* frees it */
+/* Steals the item. If that is NULL or cannot be added, the list becomes NULL. */
+void append(PyObject **list, PyObject *item);
+/* The strings of a tuple, which must outlive them. Free the array with PyMem_Free. */
+const char **strings_of(PyObject *tuple);
+void *object_new(PyTypeObject *type);
+void object_free(void *object);
+
+/* Converters for "O&". NULL counts as None. */
+int to_u64(PyObject *object, void *out);
+int to_path(PyObject *object, void *out);     /* from bytes; None is NULL */
+int to_wait(PyObject *object, void *out);     /* None is forever */
+int to_deadline(PyObject *object, void *out); /* None is the node's default */
+
+#define PARAMETERS_MAX 8
+struct signature {
+    const char *function;
+    int required, positional;
+    const char *names[PARAMETERS_MAX];
+    PyObject *interned[PARAMETERS_MAX];
+};
+/* Sorts a vectorcall's arguments into `out`, which starts empty. An optional None stays NULL. */
+bool parse(struct signature *signature, PyObject *const *args, Py_ssize_t count, PyObject *keywords,
+           PyObject **out);
+
+/* ---- process.c ------------------------------------------------------------------------------ */
+
+extern atomic_uint generation; /* counts forks */
+extern atomic_bool finalizing;
+/* Wakes the keeper thread, if it is dozing. */
+void nudge(void);
+
+/* ---- handle.c ------------------------------------------------------------------------------- */
+
+struct kind {
+    void (*release)(void *raw);
+    void (*interrupt)(void *raw); /* optional: ends the calls that would hold a release up */
+    int status;                   /* for a use after the release, with `closed` as its message */
+    const char *closed;
+};
+#define RELEASE(name, function)                                                                    \
+    static void release_##name(void *raw)                                                          \
+    {                                                                                              \
+        function(raw);                                                                             \
+    }
+extern const struct kind node_kind, peer_kind, channel_kind, region_kind, plan_kind;
+
+/* Owns one of the library's handles. */
+struct handle {
+    PyObject ob_base;
+    void *raw; /* NULL unless it is open */
+    const struct kind *kind;
+    struct node *node;
+    PyObject *held;    /* kept alive until it is released */
+    atomic_uint users; /* threads that use `raw` without the GIL */
+    atomic_bool closing;
+    bool borrowed; /* something else releases `raw` */
+    unsigned generation;
+};
+
+#define NODE_CLOSED "the node is closed"
+
+struct node {
+    struct handle handle;
+    trl_queue *queue; /* of all its ops */
+    size_t pending;
+    PyObject *rail_names;
+};
+
+/* Runs a statement without the GIL. It names the handle's pointer `raw`, which stays valid. */
+#define WITHOUT_GIL(owner, statement)                                                              \
+    do {                                                                                           \
+        void *raw = (owner)->raw;                                                                  \
+        (owner)->users++;                                                                          \
+        PyThreadState *thread = PyEval_SaveThread();                                               \
+        statement;                                                                                 \
+        (owner)->users--;                                                                          \
+        PyEval_RestoreThread(thread);                                                              \
+    } while (0)
+
+/* An open handle of this kind, or NULL and an exception. Any Python code may close it again. */
+struct handle *handle_of(void *object, const struct kind *kind);
+bool handle_is(PyObject *object, const struct kind *kind);
+int to_empty(PyObject *object, void *out); /* a handle that was never opened */
+void handle_open(struct handle *handle, const struct kind *kind, void *raw, struct node *node,
+                 void *held);
+/* If it fails, it releases `raw`. */
+struct handle *handle_new(const struct kind *kind, void *raw, struct node *node, void *held);
+/* Closes it without releasing `raw`, once no other thread uses that. */
+void *handle_detach(struct handle *handle);
+void handle_dealloc(PyObject *self);
+
+typedef int wait_fn(void *raw, int64_t timeout_ns, void *context);
+/* Repeats a wait in slices, without the GIL, and runs signal handlers between them. Returns its
+ * status, or RAISED. `handle` may be NULL. */
+int wait_on(struct handle *handle, wait_fn *wait, void *context, int64_t timeout_ns);
+
+/* ---- tensor.c, export.c --------------------------------------------------------------------- */
+
+#define READ_ONLY "the destination is read-only, as bytes and JAX arrays are; pass a writable one"
+
+/* Contiguous memory, ours or a framework's. */
+struct tensor {
+    PyObject ob_base;
+    PyObject *owner;       /* keeps the memory */
+    PyObject *stream_of;   /* gives its framework's current stream; may be NULL */
+    struct handle *region; /* if it was passed as one */
+    bool pooled;
+    struct tensor_facts {
+        char *data; /* never NULL */
+        uint64_t size;
+        struct trl_dtype dtype; /* no bits if DLPack has no such type */
+        struct dl_device device;
+        bool read_only, dead;
+        int ndim;
+        int64_t shape[TRL_DIMS_MAX];
+    } is;
+};
+
+/* A new reference. Runs Python code. */
+struct tensor *tensor_of(PyObject *object);
+/* The same, except that a strided tensor gives NULL with no exception. */
+struct tensor *tensor_if_contiguous(PyObject *object);
+/* For memory that the library has chosen or filled. */
+struct tensor *tensor_over(const struct trl_tensor *from, struct dl_device device, void *owner);
+/* For an op on `node`. Runs no Python code unless it fails. */
+bool tensor_describe(PyObject *object, struct node *node, bool writes, struct trl_tensor *out);
+struct dl_device device_named(const char *name);
+
+PyObject *tensor_dlpack(PyObject *self, PyObject *args, PyObject *keywords);
+int tensor_get_buffer(PyObject *self, Py_buffer *view, int flags);
+void tensor_release_buffer(PyObject *self, Py_buffer *view);
+
+/* ---- memory.c ------------------------------------------------------------------------------- */
+
+/* A new reference: the object if it is a region, or else a region made for one op. */
+struct handle *region_for(struct node *node, PyObject *object);
+
+struct blocks {
+    const struct trl_block *rows; /* never NULL */
+    size_t count;
+    struct tensor *array; /* that `rows` may lie in */
+    struct trl_block *copy;
+};
+/* Call blocks_free whatever it returns. Runs Python code. */
+bool blocks_read(PyObject *object, struct blocks *blocks);
+void blocks_free(struct blocks *blocks);
+
+/* ---- op.c ----------------------------------------------------------------------------------- */
+
+struct op {
+    PyObject ob_base;
+    trl_op *raw;
+    struct node *node;
+    PyObject *held[2];                     /* until it ends */
+    struct handle *landing;                /* what a receive or call fills in */
+    PyObject *(*collect)(struct op *self); /* its value or error, from `landing` */
+    PyObject *wakers;
+    bool ended;
+    struct trl_result result;
+    char *message;
+};
+
+/* Makes an op and its options. `stream` is a handle as an int, None or NULL. */
+struct op *op_new(struct node *node, PyObject *timeout, uint32_t flags, PyObject *stream,
+                  struct trl_op_opts *opts);
+void op_hold(struct op *op, void *first, void *second);
+/* Takes the status of the post, with no Python code run since. Steals the op. */
+PyObject *op_posted(struct op *op, int status);
+/* Raises for an op that has ended. Steals `message` and `partial`, which may be NULL. */
+PyObject *op_raise(struct op *op, int status, PyObject *message, int code, PyObject *partial);
+/* Settles every op that has ended. */
+void reap(struct node *node);
+PyObject *rails_in(struct node *node, uint64_t mask);
+
+/* ---- cluster.c ------------------------------------------------------------------------------ */
+
+int cluster_open(PyObject *cluster, const struct trl_node_opts *opts, trl_node **node);
+
+#endif

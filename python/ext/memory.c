@@ -1,0 +1,230 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Regions, pools, arenas, grants and plans. */
+#include "ext.h"
+
+RELEASE(region, trl_region_release)
+RELEASE(grant, trl_grant_revoke)
+RELEASE(plan, trl_plan_release)
+
+const struct kind region_kind = {release_region, NULL, TRL_EINVAL, "the region has been released"};
+const struct kind plan_kind = {release_plan, NULL, TRL_EINVAL, "the plan has been released"};
+static const struct kind slab_kind = {release_region, NULL, TRL_EINVAL, "the memory was freed"};
+static const struct kind grant_kind = {release_grant, NULL, TRL_EREVOKED, "the grant has ended"};
+
+/* A region holds its Tensor. */
+static bool open_region(struct handle *region, struct node *node, struct tensor *tensor,
+                        uint32_t flags)
+{
+    const struct tensor_facts *is = &tensor->is;
+    struct trl_region_opts opts =
+        TRL_INIT(trl_region_opts, .flags = flags | (is->read_only ? TRL_REGION_READ_ONLY : 0));
+    trl_region *made;
+    int status;
+    if (!handle_of(node, &node_kind))
+        return false;
+    WITHOUT_GIL(&node->handle, status = trl_region_register(raw, is->data, is->size, &opts, &made));
+    if (status)
+        return fail(status);
+    handle_open(region, &region_kind, made, node, tensor);
+    return true;
+}
+
+struct handle *region_for(struct node *node, PyObject *object)
+{
+    if (handle_is(object, &region_kind))
+        return handle_of(object, &region_kind) ? (struct handle *)Py_NewRef(object) : NULL;
+    struct tensor *tensor = tensor_of(object);
+    PyObject *region = tensor ? object_new(handle_type) : NULL;
+    if (region && !open_region((struct handle *)region, node, tensor, TRL_REGION_NO_PIN))
+        Py_CLEAR(region);
+    Py_XDECREF((PyObject *)tensor);
+    return (struct handle *)region;
+}
+
+FUNCTION(register)
+{
+    struct handle *region;
+    struct node *node;
+    struct tensor *tensor;
+    int read_only, pin;
+    if (!PyArg_ParseTuple(args, "O&O!O!pp", to_empty, &region, node_type, &node, tensor_type,
+                          &tensor, &read_only, &pin))
+        return NULL;
+    uint32_t flags = (read_only ? TRL_REGION_READ_ONLY : 0) | (pin ? 0 : TRL_REGION_NO_PIN);
+    return open_region(region, node, tensor, flags) ? Py_NewRef(Py_None) : NULL;
+}
+
+static bool read_shape(PyObject *shape, struct trl_tensor *tensor)
+{
+    if (PyTuple_Size(shape) > TRL_DIMS_MAX)
+        return refuse(TRL_ELIMIT, "a tensor has at most %d dimensions", TRL_DIMS_MAX);
+    uint64_t bits = tensor->dtype.bits, length;
+    tensor->ndim = (uint32_t)PyTuple_Size(shape);
+    for (uint32_t i = 0; i < tensor->ndim; i++) {
+        if (!to_u64(PyTuple_GetItem(shape, i), &length))
+            return false;
+        if (length > INT64_MAX || __builtin_mul_overflow(bits, length, &bits))
+            return refuse(TRL_ENOMEM, "the shape %R is larger than any memory", shape);
+        tensor->shape[i] = (int64_t)length;
+    }
+    tensor->size = bits / 8 + (bits % 8 != 0);
+    return true;
+}
+
+FUNCTION(alloc)
+{
+    struct node *node;
+    PyObject *shape;
+    struct trl_tensor made = TRL_INIT(trl_tensor);
+    struct trl_region_opts opts = TRL_INIT(trl_region_opts);
+    int status;
+    if (!PyArg_ParseTuple(args, "O!O!bbs", node_type, &node, &PyTuple_Type, &shape,
+                          &made.dtype.code, &made.dtype.bits, &opts.device) ||
+        !read_shape(shape, &made) || !handle_of(node, &node_kind))
+        return NULL;
+    WITHOUT_GIL(&node->handle, status = trl_region_alloc(raw, made.size, &opts, &made.region));
+    if (status)
+        return fail(status);
+    made.data = trl_region_addr(made.region);
+    struct handle *owner = handle_new(&slab_kind, made.region, NULL, NULL);
+    struct tensor *tensor = owner ? tensor_over(&made, device_named(opts.device), owner) : NULL;
+    Py_XDECREF((PyObject *)owner);
+    return (PyObject *)tensor;
+}
+
+FUNCTION(region_describe)
+{
+    struct handle *region;
+    struct trl_region_info info = TRL_INIT(trl_region_info);
+    if (!PyArg_ParseTuple(args, "O", &region) || !handle_of(region, &region_kind))
+        return NULL;
+    int status = trl_region_describe(region->raw, &info);
+    return status ? fail(status) : Py_BuildValue("kN", info.direct_rails, text_of(info.reason));
+}
+
+FUNCTION(region_load)
+{
+    struct handle *region;
+    uint64_t offset, size;
+    int status;
+    if (!PyArg_ParseTuple(args, "OO&O&", &region, to_u64, &offset, to_u64, &size) ||
+        !handle_of(region, &region_kind))
+        return NULL;
+    if (size > trl_region_size(region->raw))
+        return refuse(TRL_ERANGE, "the region has fewer than %lu bytes", size);
+    PyObject *bytes = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)size);
+    if (!bytes)
+        return NULL;
+    char *to = PyBytes_AsString(bytes);
+    WITHOUT_GIL(region, status = trl_region_load(raw, offset, to, size));
+    if (!status)
+        return bytes;
+    Py_DECREF(bytes);
+    return fail(status);
+}
+
+FUNCTION(region_store)
+{
+    struct handle *region;
+    uint64_t offset;
+    Py_buffer data;
+    int status = RAISED;
+    if (!PyArg_ParseTuple(args, "OO&y*", &region, to_u64, &offset, &data))
+        return NULL;
+    if (handle_of(region, &region_kind))
+        WITHOUT_GIL(region, status = trl_region_store(raw, offset, data.buf, (uint64_t)data.len));
+    PyObject *result = none_or_fail(status);
+    PyBuffer_Release(&data);
+    return result;
+}
+
+FUNCTION(arena_add)
+{
+    struct handle *node;
+    uint64_t address, size;
+    int read_only, status;
+    if (!PyArg_ParseTuple(args, "OO&O&p", &node, to_u64, &address, to_u64, &size, &read_only) ||
+        !handle_of(node, &node_kind))
+        return NULL;
+    struct trl_region_opts opts =
+        TRL_INIT(trl_region_opts, .flags = read_only ? TRL_REGION_READ_ONLY : 0);
+    WITHOUT_GIL(node, status = trl_arena_add(raw, (void *)(uintptr_t)address, size, &opts));
+    return none_or_fail(status);
+}
+
+FUNCTION(arena_remove)
+{
+    struct handle *node;
+    uint64_t address;
+    int status;
+    if (!PyArg_ParseTuple(args, "OO&", &node, to_u64, &address) || !handle_of(node, &node_kind))
+        return NULL;
+    WITHOUT_GIL(node, status = trl_arena_remove(raw, (void *)(uintptr_t)address));
+    return none_or_fail(status);
+}
+
+FUNCTION(grant)
+{
+    struct handle *grant, *region, *peer;
+    struct trl_grant_opts opts = TRL_INIT(trl_grant_opts);
+    if (!PyArg_ParseTuple(args, "O&OIO&O&O&O", to_empty, &grant, &region, &opts.access, to_u64,
+                          &opts.offset, to_u64, &opts.size, to_deadline, &opts.lifetime_ns,
+                          &peer) ||
+        !handle_of(region, &region_kind) ||
+        ((PyObject *)peer != Py_None && !handle_of(peer, &peer_kind)))
+        return NULL;
+    opts.peer = (PyObject *)peer == Py_None ? NULL : peer->raw;
+    if (opts.lifetime_ns == TRL_FOREVER)
+        opts.lifetime_ns = 0;
+    trl_grant *made;
+    int status = trl_grant_create(region->raw, &opts, &made);
+    if (status)
+        return fail(status);
+    handle_open(grant, &grant_kind, made, region->node, region);
+    char ticket[TRL_TICKET_MAX];
+    int size = trl_grant_ticket(made, ticket, sizeof(ticket));
+    return size < 0 ? fail(size) : PyBytes_FromStringAndSize(ticket, size);
+}
+
+FUNCTION(ticket_describe)
+{
+    Py_buffer ticket;
+    struct trl_ticket_info info = TRL_INIT(trl_ticket_info);
+    if (!PyArg_ParseTuple(args, "y*", &ticket))
+        return NULL;
+    int status = trl_ticket_describe(ticket.buf, (size_t)ticket.len, &info);
+    PyObject *result = status ? fail(status) : Py_BuildValue("kI", info.size, info.access);
+    PyBuffer_Release(&ticket);
+    return result;
+}
+
+FUNCTION(plan)
+{
+    struct handle *plan;
+    PyObject *given;
+    struct blocks blocks = {0};
+    trl_plan *made = NULL;
+    if (!PyArg_ParseTuple(args, "O&O", to_empty, &plan, &given))
+        return NULL;
+    int status =
+        blocks_read(given, &blocks) ? trl_plan_create(blocks.rows, blocks.count, &made) : RAISED;
+    if (!status)
+        handle_open(plan, &plan_kind, made, NULL, NULL);
+    PyObject *result = none_or_fail(status);
+    blocks_free(&blocks);
+    return result;
+}
+
+PyMethodDef memory_functions[] = {
+    ROW(register),
+    ROW(alloc),
+    ROW(region_describe),
+    ROW(region_load),
+    ROW(region_store),
+    ROW(arena_add),
+    ROW(arena_remove),
+    ROW(grant),
+    ROW(plan),
+    ROW(ticket_describe),
+    {0},
+};

@@ -1,0 +1,257 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Nodes, connections and notifications. */
+#include "ext.h"
+
+RELEASE(node, trl_node_close)
+RELEASE(peer, trl_peer_release)
+RELEASE(channel, trl_channel_close)
+
+const struct kind node_kind = {release_node, NULL, TRL_ESTOPPED, NODE_CLOSED};
+const struct kind peer_kind = {release_peer, NULL, TRL_EINVAL, "get a peer from Node.connect"};
+const struct kind channel_kind = {release_channel, NULL, TRL_EINVAL, "the channel is closed"};
+
+static PyObject *rail_names(trl_node *node)
+{
+    PyObject *names = PyList_New(0);
+    for (int i = 0; names && i < trl_node_rail_count(node); i++) {
+        struct trl_rail_info info = TRL_INIT(trl_rail_info);
+        int status = trl_node_rail(node, i, &info);
+        append(&names, status ? fail(status) : text_of(info.name));
+    }
+    return names;
+}
+
+FUNCTION(node_open)
+{
+    struct node *node;
+    PyObject *cluster, *empty;
+    struct trl_node_opts opts = TRL_INIT(trl_node_opts);
+    if (!PyArg_ParseTuple(args, "O!Ozzzzz:Node", node_type, &node, &cluster, &opts.listen,
+                          &opts.rails, &opts.secret, &opts.settings, &opts.near) ||
+        !to_empty((PyObject *)node, &empty))
+        return NULL;
+    trl_node *made;
+    int status;
+    if (cluster == Py_None) {
+        PyThreadState *thread = PyEval_SaveThread();
+        status = trl_node_open(&opts, &made);
+        PyEval_RestoreThread(thread);
+    } else {
+        status = cluster_open(cluster, &opts, &made);
+    }
+    if (status)
+        return fail(status);
+    handle_open(&node->handle, &node_kind, made, NULL, NULL);
+    node->handle.borrowed = cluster != Py_None;
+    status = trl_queue_create(made, &node->queue);
+    if (status)
+        return fail(status);
+    node->rail_names = rail_names(made);
+    if (!node->rail_names)
+        return NULL;
+    return Py_BuildValue("sk", trl_node_address(made), trl_node_incarnation(made));
+}
+
+static struct handle *only(PyObject *args, const struct kind *kind)
+{
+    PyObject *object;
+    return PyArg_ParseTuple(args, "O", &object) ? handle_of(object, kind) : NULL;
+}
+
+static PyObject *number_or_fail(int number)
+{
+    return number < 0 ? fail(number) : PyLong_FromLong(number);
+}
+
+FUNCTION(check_node)
+{
+    return only(args, &node_kind) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *opened_peer(int status, struct handle *peer, trl_peer *made, struct handle *node)
+{
+    if (!status)
+        handle_open(peer, &peer_kind, made, (struct node *)node, NULL);
+    return none_or_fail(status);
+}
+
+FUNCTION(connect)
+{
+    struct handle *peer, *node;
+    PyObject *address;
+    const char *text;
+    int64_t timeout;
+    trl_peer *made = NULL;
+    int status;
+    if (!PyArg_ParseTuple(args, "O&OOO&", to_empty, &peer, &node, &address, to_deadline,
+                          &timeout) ||
+        !PyArg_Parse(address, "s:connect", &text) || !handle_of(node, &node_kind))
+        return NULL;
+    WITHOUT_GIL(node, status = trl_connect_start(raw, text, timeout, &made));
+    return opened_peer(status, peer, made, node);
+}
+
+static int wait_for_arrival(void *node, int64_t timeout_ns, void *peer)
+{
+    return trl_accept(node, timeout_ns, peer);
+}
+
+FUNCTION(accept)
+{
+    struct handle *peer, *node;
+    int64_t timeout;
+    trl_peer *made = NULL;
+    if (!PyArg_ParseTuple(args, "O&OO&", to_empty, &peer, &node, to_wait, &timeout) ||
+        !handle_of(node, &node_kind))
+        return NULL;
+    int status = wait_on(node, wait_for_arrival, (void *)&made, timeout);
+    if (!status)
+        handle_open(peer, &peer_kind, made, (struct node *)node, NULL);
+    return status && status != TRL_EAGAIN ? fail(status) : PyBool_FromLong(!status);
+}
+
+FUNCTION(accept_fd)
+{
+    struct handle *node = only(args, &node_kind);
+    return node ? number_or_fail(trl_accept_fd(node->raw)) : NULL;
+}
+
+FUNCTION(peer_find)
+{
+    struct handle *peer, *node;
+    uint64_t id;
+    trl_peer *made = NULL;
+    if (!PyArg_ParseTuple(args, "O&OO&", to_empty, &peer, &node, to_u64, &id) ||
+        !handle_of(node, &node_kind))
+        return NULL;
+    int status = trl_peer_find(node->raw, id, &made);
+    return opened_peer(status, peer, made, node);
+}
+
+static int wait_for_peer(void *peer, int64_t timeout_ns, void *Py_UNUSED(context))
+{
+    return trl_peer_wait(peer, timeout_ns);
+}
+
+FUNCTION(peer_wait)
+{
+    struct handle *peer;
+    int64_t timeout;
+    if (!PyArg_ParseTuple(args, "OO&", &peer, to_wait, &timeout) || !handle_of(peer, &peer_kind))
+        return NULL;
+    return none_or_fail(wait_on(peer, wait_for_peer, NULL, timeout));
+}
+
+FUNCTION(peer_identity)
+{
+    struct handle *peer = only(args, &peer_kind);
+    if (!peer)
+        return NULL;
+    return Py_BuildValue("kk", trl_peer_id(peer->raw), trl_peer_incarnation(peer->raw));
+}
+
+FUNCTION(disconnect)
+{
+    struct handle *peer;
+    if (!PyArg_ParseTuple(args, "O!", handle_type, &peer))
+        return NULL;
+    if (peer->kind == &peer_kind && peer->raw)
+        WITHOUT_GIL(peer, trl_peer_disconnect(raw));
+    Py_RETURN_NONE;
+}
+
+FUNCTION(channel_open)
+{
+    struct handle *channel, *peer;
+    uint64_t id;
+    trl_channel *made;
+    if (!PyArg_ParseTuple(args, "O&OO&", to_empty, &channel, &peer, to_u64, &id) ||
+        !handle_of(peer, &peer_kind))
+        return NULL;
+    int status = trl_channel_open(peer->raw, id, &made);
+    if (!status)
+        handle_open(channel, &channel_kind, made, peer->node, peer);
+    return none_or_fail(status);
+}
+
+struct note {
+    uint64_t peer_id;
+    char payload[TRL_NOTIFY_MAX];
+};
+
+static int wait_for_note(void *node, int64_t timeout_ns, void *context)
+{
+    struct note *note = context;
+    return trl_next_notification(node, note->payload, TRL_NOTIFY_MAX, &note->peer_id, timeout_ns);
+}
+
+FUNCTION(next_notification)
+{
+    struct handle *node;
+    int64_t timeout;
+    struct note note;
+    if (!PyArg_ParseTuple(args, "OO&", &node, to_wait, &timeout) || !handle_of(node, &node_kind))
+        return NULL;
+    int size = wait_on(node, wait_for_note, &note, timeout);
+    if (size < 0)
+        return size == TRL_EAGAIN ? Py_NewRef(Py_None) : fail(size);
+    return Py_BuildValue("y#k", note.payload, (Py_ssize_t)size, note.peer_id);
+}
+
+FUNCTION(notification_fd)
+{
+    struct handle *node = only(args, &node_kind);
+    return node ? number_or_fail(trl_notification_fd(node->raw)) : NULL;
+}
+
+PyMethodDef node_functions[] = {
+    ROW(node_open),
+    ROW(check_node),
+    ROW(connect),
+    ROW(accept),
+    ROW(accept_fd),
+    ROW(peer_find),
+    ROW(peer_wait),
+    ROW(peer_identity),
+    ROW(disconnect),
+    ROW(channel_open),
+    ROW(next_notification),
+    ROW(notification_fd),
+    {0},
+};
+
+/* Returns how many ops still run. */
+static PyObject *node_reap(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    reap((struct node *)self);
+    return PyLong_FromSize_t(((struct node *)self)->pending);
+}
+
+static PyObject *node_queue_fd(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    return number_or_fail(trl_queue_fd(((struct node *)self)->queue));
+}
+
+static PyObject *node_rails_in(PyObject *self, PyObject *given)
+{
+    uint64_t mask;
+    return to_u64(given, &mask) ? rails_in((struct node *)self, mask) : NULL;
+}
+
+static void node_dealloc(PyObject *self)
+{
+    struct node *node = (struct node *)self;
+    trl_queue_release(node->queue);
+    Py_XDECREF(node->rail_names);
+    handle_dealloc(self);
+}
+
+static PyMethodDef methods[] = {
+    {"_reap", node_reap, METH_NOARGS, NULL},
+    {"_queue_fd", node_queue_fd, METH_NOARGS, NULL},
+    {"_rails_in", node_rails_in, METH_O, NULL},
+    {0},
+};
+static PyType_Slot slots[] = {{Py_tp_dealloc, node_dealloc}, {Py_tp_methods, methods}, {0}};
+PyType_Spec node_spec = {"tensorrail._core.Node", sizeof(struct node), 0, Py_TPFLAGS_BASETYPE,
+                         slots};

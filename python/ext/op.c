@@ -1,0 +1,248 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Ops. Each is posted to its node's queue, which holds a reference until the result is reaped. So
+ * an op keeps its tensors alive for as long as it runs, whether or not the user keeps the op. */
+#include "ext.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define BATCH 64
+
+struct op *op_new(struct node *node, PyObject *timeout, uint32_t flags, PyObject *stream,
+                  struct trl_op_opts *opts)
+{
+    uint64_t handle = 0;
+    bool gated = stream && stream != Py_None;
+    *opts = TRL_INIT(trl_op_opts, .flags = flags | (gated ? TRL_OP_AFTER_STREAM : 0),
+                     .queue = node->queue);
+    if (!to_deadline(timeout, &opts->timeout_ns) || (gated && !to_u64(stream, &handle)))
+        return NULL;
+    struct op *op = object_new(op_type);
+    if (op)
+        op->node = (struct node *)Py_NewRef((PyObject *)node);
+    opts->stream = (void *)(uintptr_t)handle;
+    opts->user = op;
+    return op;
+}
+
+void op_hold(struct op *op, void *first, void *second)
+{
+    op->held[0] = Py_XNewRef((PyObject *)first);
+    op->held[1] = Py_XNewRef((PyObject *)second);
+}
+
+PyObject *op_posted(struct op *op, int status)
+{
+    if (status) {
+        fail(status);
+        Py_DECREF((PyObject *)op);
+        return NULL;
+    }
+    op->node->pending++;
+    nudge();
+    return Py_NewRef((PyObject *)op);
+}
+
+static void settle(struct op *op)
+{
+    PyObject *wakers = op->wakers;
+    op->wakers = NULL;
+    Py_CLEAR(op->held[0]);
+    Py_CLEAR(op->held[1]);
+    for (Py_ssize_t i = 0; wakers && i < PyList_Size(wakers); i++) {
+        PyObject *result = PyObject_CallNoArgs(PyList_GetItem(wakers, i));
+        if (!result)
+            PyErr_WriteUnraisable((PyObject *)op);
+        Py_XDECREF(result);
+    }
+    Py_XDECREF(wakers);
+    Py_DECREF((PyObject *)op);
+}
+
+static bool reap_batch(struct node *node)
+{
+    struct trl_result results[BATCH];
+    results[0].struct_size = sizeof(results[0]);
+    int count = node->pending ? trl_queue_poll(node->queue, results, BATCH, 0) : 0;
+    /* Settling lets other threads run, and they must find every taken op ended. */
+    for (int i = 0; i < count; i++) {
+        struct op *op = results[i].user;
+        op->result = results[i];
+        op->message = results[i].status ? strdup(trl_last_error()) : NULL;
+        op->ended = true;
+        node->pending--;
+    }
+    for (int i = 0; i < count; i++)
+        settle(results[i].user);
+    return count > 0;
+}
+
+void reap(struct node *node)
+{
+    while (reap_batch(node))
+        continue;
+}
+
+static bool has_ended(struct op *op)
+{
+    while (!op->ended && reap_batch(op->node))
+        continue;
+    return op->ended;
+}
+
+PyObject *op_raise(struct op *op, int status, PyObject *message, int code, PyObject *partial)
+{
+    if (!message)
+        message = text_of(op->message ? op->message : trl_status_name(status));
+    PyObject *touched = op->result.flags & TRL_RESULT_REMOTE_TOUCHED ? Py_True : Py_False;
+    return raise_object(call_hook(HOOK_ERROR, "(iNOiN)", status, message, touched, code,
+                                  partial ? partial : PyTuple_New(0)));
+}
+
+static int wait_for_op(void *Py_UNUSED(raw), int64_t timeout_ns, void *op)
+{
+    return trl_op_wait(op, timeout_ns, NULL);
+}
+
+static PyObject *op_wait(PyObject *self, PyObject *const *args, Py_ssize_t count,
+                         PyObject *keywords)
+{
+    static struct signature signature = {"wait", 0, 1, {"timeout"}, {0}};
+    struct op *op = (struct op *)self;
+    PyObject *given[1] = {0};
+    int64_t timeout;
+    if (!parse(&signature, args, count, keywords, given) || !to_wait(given[0], &timeout))
+        return NULL;
+    if (!op->ended) {
+        int status = wait_on(NULL, wait_for_op, op->raw, timeout);
+        if (status == RAISED || status == TRL_EAGAIN || !has_ended(op))
+            return fail(status);
+    }
+    if (op->collect)
+        return op->collect(op);
+    return op->result.status ? op_raise(op, op->result.status, NULL, 0, NULL)
+                             : PyLong_FromUnsignedLongLong(op->result.size);
+}
+
+static PyObject *op_done(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    return PyBool_FromLong(has_ended((struct op *)self));
+}
+
+static PyObject *op_cancel(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    trl_op_cancel(((struct op *)self)->raw);
+    Py_RETURN_NONE;
+}
+
+/* False if there is nothing to wait for. */
+static PyObject *op_on_end(PyObject *self, PyObject *wake)
+{
+    struct op *op = (struct op *)self;
+    PyObject *spare = PyList_New(0); /* made first, since that may run the collector */
+    if (!spare)
+        return NULL;
+    bool runs = op->node->handle.generation == generation && !has_ended(op);
+    if (runs && !op->wakers)
+        op->wakers = Py_NewRef(spare);
+    Py_DECREF(spare);
+    return runs && PyList_Append(op->wakers, wake) ? NULL : PyBool_FromLong(runs);
+}
+
+static PyObject *op_await(PyObject *self)
+{
+    return call_hook(HOOK_AWAIT, "(O)", self);
+}
+
+PyObject *rails_in(struct node *node, uint64_t mask)
+{
+    PyObject *names = PyList_New(0);
+    for (Py_ssize_t i = 0; names && i < PyList_Size(node->rail_names); i++)
+        if (mask >> i & 1)
+            append(&names, Py_NewRef(PyList_GetItem(node->rail_names, i)));
+    return names;
+}
+
+static const struct trl_result *result_of(PyObject *self)
+{
+    has_ended((struct op *)self);
+    return &((struct op *)self)->result;
+}
+
+static PyObject *get_rails(PyObject *self, void *Py_UNUSED(closure))
+{
+    return rails_in(((struct op *)self)->node, result_of(self)->rails);
+}
+
+static PyObject *get_size(PyObject *self, void *Py_UNUSED(closure))
+{
+    return PyLong_FromUnsignedLongLong(result_of(self)->size);
+}
+
+static PyObject *get_tag(PyObject *self, void *Py_UNUSED(closure))
+{
+    return PyLong_FromUnsignedLongLong(result_of(self)->tag);
+}
+
+static PyObject *get_staged(PyObject *self, void *Py_UNUSED(closure))
+{
+    return PyBool_FromLong(result_of(self)->flags & TRL_RESULT_STAGED);
+}
+
+static PyObject *op_repr(PyObject *self)
+{
+    const struct trl_result *result = result_of(self);
+    const char *end = result->status ? trl_status_name(result->status) : "done";
+    return PyUnicode_FromFormat("<tensorrail.Op: %s>",
+                                ((struct op *)self)->ended ? end : "running");
+}
+
+static void op_dealloc(PyObject *self)
+{
+    struct op *op = (struct op *)self;
+    trl_op_release(op->raw);
+    free(op->message);
+    Py_XDECREF(op->held[0]);
+    Py_XDECREF(op->held[1]);
+    Py_XDECREF((PyObject *)op->landing);
+    Py_DECREF((PyObject *)op->node);
+    object_free(self);
+}
+
+static PyMethodDef methods[] = {
+    {"wait", FAST(op_wait),
+     "wait($self, /, timeout=None)\n--\n\n"
+     "Waits for the end, and returns the op's value or raises its error, as often as you ask.\n\n"
+     "If `timeout` comes first it raises PendingError. Then, as after Ctrl-C, the op carries on."},
+    {"done", op_done, METH_NOARGS, "done($self, /)\n--\n\nWhether it has ended, in any way."},
+    {"cancel", op_cancel, METH_NOARGS,
+     "cancel($self, /)\n--\n\n"
+     "Asks it to end with CancelledError. It may succeed first, and has its memory until it ends."},
+    {"_on_end", op_on_end, METH_O, NULL},
+    {"__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS, NULL},
+    {0},
+};
+static PyGetSetDef properties[] = {
+    {"rails", get_rails, NULL, "Once it has ended: the rails that carried its payload.", NULL},
+    {"size", get_size, NULL, "Once it has ended: bytes moved, or those that were too many.", NULL},
+    {"tag", get_tag, NULL, "Once it has ended: the tag of a channel's message.", NULL},
+    {"staged", get_staged, NULL, "Once it has ended: whether it used a staging buffer.", NULL},
+    {0},
+};
+static PyMemberDef members[] = {
+    {"_node", T_OBJECT_EX, offsetof(struct op, node), READONLY, NULL},
+    {0},
+};
+static PyType_Slot slots[] = {
+    {Py_tp_doc, "An asynchronous operation, which ends exactly once, by its deadline.\n\n"
+                "Wait for it, await it, or drop it: it keeps its tensors alive either way.\n"
+                "Cancelling a task that awaits it cancels it too."},
+    {Py_tp_dealloc, op_dealloc},
+    {Py_tp_repr, op_repr},
+    {Py_tp_methods, methods},
+    {Py_tp_getset, properties},
+    {Py_tp_members, members},
+    {Py_am_await, op_await},
+    {0},
+};
+PyType_Spec op_spec = {"tensorrail.Op", sizeof(struct op), 0, FINAL, slots};

@@ -1,0 +1,142 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The module, and its link with the keeper thread: a pipe that carries log lines and nudges. */
+#include "ext.h"
+
+#include <fcntl.h>
+#include <limits.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#define PIPE_SIZE (256 * 1024)
+
+PyTypeObject *handle_type, *node_type, *op_type, *tensor_type;
+atomic_uint generation;
+atomic_bool finalizing;
+
+static int ends[2] = {-1, -1};
+static bool dozing;
+
+static void put(const char *record, size_t size)
+{
+    /* A full pipe wakes its reader too. */
+    ssize_t written = write(ends[1], record, size);
+    (void)written;
+}
+
+static void on_log(void *user, int level, const char *line)
+{
+    (void)user;
+    char record[PIPE_BUF];
+    put(record, (size_t)snprintf(record, sizeof(record), "%c%.4000s", level, line) + 1);
+}
+
+void nudge(void)
+{
+    if (dozing)
+        put("", 1);
+    dozing = false;
+}
+
+static void forked(void)
+{
+    generation++;
+    for (size_t i = 0; i < COUNT(ends); i++) {
+        if (ends[i] >= 0)
+            close(ends[i]);
+        ends[i] = -1;
+    }
+}
+
+FUNCTION(open_pipe)
+{
+    (void)args;
+    if (pipe2(ends, O_CLOEXEC | O_NONBLOCK))
+        return PyErr_SetFromErrno(PyExc_OSError);
+    fcntl(ends[1], F_SETPIPE_SZ, PIPE_SIZE);
+    /* A logger's level may change at any time, and no line is logged for each op. */
+    trl_set_log(on_log, NULL, TRL_LOG_DEBUG);
+    return PyLong_FromLong(ends[0]);
+}
+
+FUNCTION(want_nudge)
+{
+    (void)args;
+    dozing = true;
+    Py_RETURN_NONE;
+}
+
+FUNCTION(wants_nudge)
+{
+    (void)args;
+    return PyBool_FromLong(dozing);
+}
+
+FUNCTION(nudge)
+{
+    (void)args;
+    nudge();
+    Py_RETURN_NONE;
+}
+
+FUNCTION(finalize)
+{
+    (void)args;
+    finalizing = true;
+    Py_RETURN_NONE;
+}
+
+FUNCTION(check_timeout)
+{
+    int64_t timeout;
+    return PyArg_ParseTuple(args, "O&", to_wait, &timeout) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyMethodDef process_functions[] = {
+    ROW(open_pipe),
+    ROW(want_nudge),
+    ROW(wants_nudge),
+    ROW(nudge),
+    ROW(finalize),
+    ROW(check_timeout),
+    {0},
+};
+
+static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base)
+{
+    PyObject *type = PyType_FromSpecWithBases(spec, (PyObject *)base);
+    if (type && PyModule_AddType(module, (PyTypeObject *)type))
+        Py_CLEAR(type);
+    return (PyTypeObject *)type;
+}
+
+static bool fill(PyObject *module)
+{
+    PyMethodDef *tables[] = {process_functions,    node_functions, memory_functions,
+                             tensor_functions,     rpc_functions,  cluster_functions,
+                             rendezvous_functions, info_functions, observe_functions};
+    for (size_t i = 0; i < COUNT(tables); i++)
+        if (PyModule_AddFunctions(module, tables[i]))
+            return false;
+    return (handle_type = add_type(module, &handle_spec, NULL)) &&
+           (node_type = add_type(module, &node_spec, handle_type)) &&
+           add_type(module, &peer_spec, handle_type) &&
+           add_type(module, &channel_spec, handle_type) &&
+           (op_type = add_type(module, &op_spec, NULL)) &&
+           (tensor_type = add_type(module, &tensor_spec, NULL)) &&
+           !PyModule_AddStringConstant(module, "version", trl_version());
+}
+
+PyMODINIT_FUNC PyInit__core(void);
+
+PyMODINIT_FUNC PyInit__core(void)
+{
+    static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "tensorrail._core",
+                                            .m_size = -1};
+    if (pthread_atfork(NULL, NULL, forked))
+        return PyErr_NoMemory();
+    PyObject *module = PyModule_Create(&definition);
+    if (module && !fill(module))
+        Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,373 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Taking in tensors by the buffer protocol and DLPack. What is not plainly laid out is refused. */
+#include "ext.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define BYTES ((struct trl_dtype){TRL_UINT, 8, 1})
+#define NO_DTYPE ((struct trl_dtype){0})
+
+enum outcome {
+    FAILED,
+    TAKEN,
+    STRIDED,
+    UNAVAILABLE /* this protocol cannot give it, and an exception says why */
+};
+
+/* Where an empty tensor lies, since to the library NULL means "anywhere". */
+static _Alignas(256) char nowhere[1];
+
+static enum outcome refused(const char *why)
+{
+    refuse(TRL_EINVAL, "%s", why);
+    return FAILED;
+}
+
+static struct trl_dtype dtype_of_format(const char *format, Py_ssize_t item_size)
+{
+    static const struct {
+        const char *letters;
+        uint8_t code;
+    } classes[] = {{"bhilqn", TRL_INT}, {"BHILQNc", TRL_UINT}, {"efd", TRL_FLOAT}, {"?", TRL_BOOL}};
+    if (!format)
+        return BYTES;
+    format += *format && strchr(item_size == 1 ? "@=<>!" : "@=<", *format);
+    if (!strcmp(format, "Zf") || !strcmp(format, "Zd"))
+        return (struct trl_dtype){TRL_COMPLEX, (uint8_t)(8 * item_size), 1};
+    for (size_t i = 0; *format && !format[1] && i < COUNT(classes); i++)
+        if (strchr(classes[i].letters, *format))
+            return (struct trl_dtype){classes[i].code, (uint8_t)(8 * item_size), 1};
+    return NO_DTYPE;
+}
+
+static bool holds_objects(const char *format)
+{
+    for (bool in_name = false; format && *format; format++) {
+        in_name ^= *format == ':';
+        if (*format == 'O' && !in_name)
+            return true;
+    }
+    return false;
+}
+
+static enum outcome read_buffer(const Py_buffer *view, struct tensor_facts *is)
+{
+    if (holds_objects(view->format))
+        return refused("the array holds Python objects, which mean nothing in another process");
+    if (!PyBuffer_IsContiguous(view, 'C'))
+        return STRIDED;
+    if (view->ndim > TRL_DIMS_MAX)
+        return refused("the tensor has over 32 dimensions");
+    is->data = view->buf;
+    is->size = (uint64_t)view->len;
+    is->dtype = dtype_of_format(view->format, view->itemsize);
+    is->read_only = view->readonly;
+    is->ndim = view->ndim;
+    for (int i = 0; i < view->ndim; i++)
+        is->shape[i] = view->shape[i];
+    return TAKEN;
+}
+
+static enum outcome take_buffer(struct tensor *tensor, PyObject *object)
+{
+    Py_buffer view;
+    /* While the memoryview lives, a bytearray or array cannot be resized. */
+    tensor->owner = PyMemoryView_FromObject(object);
+    if (!tensor->owner)
+        return UNAVAILABLE;
+    int flags = BUFFER_FORMAT | BUFFER_SHAPE | BUFFER_STRIDES | BUFFER_INDIRECT;
+    if (PyObject_GetBuffer(tensor->owner, &view, flags))
+        return FAILED;
+    enum outcome outcome = read_buffer(&view, &tensor->is);
+    PyBuffer_Release(&view);
+    return outcome;
+}
+
+static enum outcome read_dlpack(const struct dl_tensor *from, struct tensor_facts *is)
+{
+    int32_t type = from->device.type;
+    if (type == DL_CUDA || type == DL_CUDA_MANAGED)
+        is->device = (struct dl_device){DL_CUDA, from->device.index};
+    else if (type != DL_CPU && type != DL_CUDA_HOST)
+        return refused("the tensor is on a device that is neither the host nor a CUDA GPU");
+    if (from->ndim < 0 || from->ndim > TRL_DIMS_MAX)
+        return refused("the tensor has over 32 dimensions");
+    uint64_t count = 1, bits;
+    bool dense = true, absurd = false;
+    for (int i = is->ndim = from->ndim; i--;) {
+        int64_t length = is->shape[i] = from->shape[i];
+        dense &= !from->strides || length == 1 || (uint64_t)from->strides[i] == count;
+        absurd |= length < 0 || __builtin_mul_overflow(count, (uint64_t)length, &count);
+    }
+    if (count && !dense)
+        return STRIDED;
+    if (absurd || __builtin_mul_overflow(count, from->dtype.bits * from->dtype.lanes, &bits))
+        return refused("the tensor's shape is impossible");
+    if (bits && !from->data)
+        return refused("the tensor has no memory, as when it is a meta tensor or was freed");
+    is->data = bits ? (char *)from->data + from->offset : NULL;
+    is->size = bits / 8 + (bits % 8 != 0);
+    is->dtype = from->dtype;
+    return TAKEN;
+}
+
+/* The capsule is kept as it is, so its own destructor gives the memory back. */
+static enum outcome take_capsule(struct tensor *tensor, PyObject *capsule)
+{
+    tensor->owner = Py_NewRef(capsule);
+    if (PyCapsule_IsValid(capsule, DL_LEGACY))
+        return read_dlpack(PyCapsule_GetPointer(capsule, DL_LEGACY), &tensor->is);
+    if (!PyCapsule_IsValid(capsule, DL_VERSIONED))
+        return refused("__dlpack__ gave something other than a fresh DLPack capsule");
+    const struct dl_versioned *from = PyCapsule_GetPointer(capsule, DL_VERSIONED);
+    if (from->major != 1)
+        return refused("the tensor uses a DLPack version other than 1");
+    if (from->flags & DL_PADDED)
+        return refused("the tensor's elements are padded to whole bytes; view it as uint8");
+    tensor->is.read_only = from->flags & (DL_READ_ONLY | DL_COPIED); /* nobody sees a copy change */
+    return read_dlpack(&from->tensor, &tensor->is);
+}
+
+static enum outcome take_export(struct tensor *tensor, PyObject *object)
+{
+    PyObject *export = call_hook(HOOK_EXPORT, "(O)", object);
+    if (!export)
+        return FAILED;
+    PyObject *memory = PyTuple_GetItem(export, 0), *dtype = PyTuple_GetItem(export, 1);
+    PyObject *stream_of = PyTuple_GetItem(export, 3);
+    struct tensor_facts *is = &tensor->is;
+    enum outcome outcome =
+        PyObject_CheckBuffer(memory) ? take_buffer(tensor, memory) : take_capsule(tensor, memory);
+    if (outcome == TAKEN && dtype != Py_None &&
+        !PyArg_ParseTuple(dtype, "bb", &is->dtype.code, &is->dtype.bits))
+        outcome = FAILED;
+    is->read_only |= PyTuple_GetItem(export, 2) == Py_True;
+    tensor->stream_of = stream_of == Py_None ? NULL : Py_NewRef(stream_of);
+    Py_DECREF(export);
+    return outcome;
+}
+
+static enum outcome take_region(struct tensor *tensor, PyObject *object)
+{
+    struct handle *region = handle_of(object, &region_kind);
+    if (!region)
+        return FAILED;
+    const struct tensor *inner = (struct tensor *)region->held;
+    tensor->is = inner->is;
+    tensor->owner = Py_NewRef(region->held);
+    tensor->stream_of = Py_XNewRef(inner->stream_of);
+    tensor->region = (struct handle *)Py_NewRef(object);
+    return TAKEN;
+}
+
+static enum outcome take(struct tensor *tensor, PyObject *object)
+{
+    if (handle_is(object, &region_kind))
+        return take_region(tensor, object);
+    if (PyObject_CheckBuffer(object)) {
+        enum outcome outcome = take_buffer(tensor, object);
+        if (outcome != UNAVAILABLE || !PyErr_ExceptionMatches(PyExc_Exception) ||
+            PyMemoryView_Check(object))
+            return outcome;
+        PyErr_Clear();
+    }
+    return take_export(tensor, object);
+}
+
+struct tensor *tensor_if_contiguous(PyObject *object)
+{
+    if (Py_IS_TYPE(object, tensor_type))
+        return (struct tensor *)Py_NewRef(object);
+    struct tensor *tensor = object_new(tensor_type);
+    if (!tensor)
+        return NULL;
+    tensor->is.device.type = DL_CPU;
+    if (take(tensor, object) != TAKEN) {
+        Py_DECREF((PyObject *)tensor);
+        return NULL;
+    }
+    if (!tensor->is.size)
+        tensor->is.data = nowhere;
+    return tensor;
+}
+
+struct tensor *tensor_of(PyObject *object)
+{
+    struct tensor *tensor = tensor_if_contiguous(object);
+    if (!tensor && !PyErr_Occurred())
+        refused("the tensor is not contiguous in row-major order; pass tensor.contiguous() or "
+                "numpy.ascontiguousarray(array), or pass its base and name its parts in `blocks`");
+    return tensor;
+}
+
+struct tensor *tensor_over(const struct trl_tensor *from, struct dl_device device, void *owner)
+{
+    struct tensor *tensor = object_new(tensor_type);
+    if (!tensor)
+        return NULL;
+    struct tensor_facts *is = &tensor->is;
+    tensor->owner = Py_NewRef((PyObject *)owner);
+    tensor->pooled = true;
+    is->data = from->size ? from->data : nowhere;
+    is->size = from->size;
+    is->device = device;
+    is->dead = from->flags & TRL_TENSOR_DEAD;
+    if (from->dtype.bits && !is->dead) {
+        is->dtype = from->dtype;
+        is->dtype.lanes += !is->dtype.lanes;
+        is->ndim = (int)from->ndim;
+        memcpy(is->shape, from->shape, sizeof(is->shape));
+    } else {
+        is->dtype = BYTES;
+        is->ndim = 1;
+        is->shape[0] = (int64_t)from->size;
+    }
+    return tensor;
+}
+
+bool tensor_describe(PyObject *object, struct node *node, bool writes, struct trl_tensor *out)
+{
+    if (!Py_IS_TYPE(object, tensor_type))
+        return PyErr_Format(PyExc_TypeError, "expected a tensorrail.Tensor; use as_tensor");
+    const struct tensor *tensor = (struct tensor *)object;
+    const struct tensor_facts *is = &tensor->is;
+    if (writes && is->read_only)
+        return refuse(TRL_EACCESS, READ_ONLY);
+    if (!writes && !is->dtype.bits)
+        return refuse(TRL_EINVAL, "DLPack has no dtype for this array, as when it is structured, "
+                                  "big-endian or text; convert it, or pass array.view('uint8')");
+    *out = TRL_INIT(trl_tensor, .flags = is->dead ? TRL_TENSOR_DEAD : 0, .dtype = is->dtype,
+                    .ndim = (uint32_t)is->ndim, .data = is->data, .size = is->size);
+    memcpy(out->shape, is->shape, sizeof(out->shape));
+    if (tensor->region && tensor->region->node == node && is->size) {
+        if (!handle_of(tensor->region, &region_kind))
+            return false;
+        out->region = tensor->region->raw;
+    }
+    return true;
+}
+
+struct dl_device device_named(const char *name)
+{
+    if (!strncmp(name, "cuda:", 5))
+        return (struct dl_device){DL_CUDA, (int32_t)strtol(name + 5, NULL, 10)};
+    return (struct dl_device){strcmp(name, "cpu") ? DL_OTHER : DL_CPU, 0};
+}
+
+static const struct tensor_facts *facts_of(PyObject *self)
+{
+    return &((struct tensor *)self)->is;
+}
+
+static PyObject *get_dtype(PyObject *self, void *Py_UNUSED(closure))
+{
+    struct trl_dtype dtype = facts_of(self)->dtype;
+    return call_hook(HOOK_DTYPE, "(iii)", dtype.code, dtype.bits, dtype.lanes);
+}
+
+static PyObject *get_shape(PyObject *self, void *Py_UNUSED(closure))
+{
+    const struct tensor_facts *is = facts_of(self);
+    PyObject *shape = PyTuple_New(is->ndim);
+    for (int i = 0; shape && i < is->ndim; i++) {
+        PyObject *length = PyLong_FromLongLong(is->shape[i]);
+        if (!length || PyTuple_SetItem(shape, i, length))
+            Py_CLEAR(shape);
+    }
+    return shape;
+}
+
+static PyObject *get_device(PyObject *self, void *Py_UNUSED(closure))
+{
+    struct dl_device device = facts_of(self)->device;
+    if (device.type == DL_CUDA)
+        return PyUnicode_FromFormat("cuda:%d", device.index);
+    return PyUnicode_FromString(device.type == DL_CPU ? "cpu" : "emulated");
+}
+
+static PyObject *get_gpu(PyObject *self, void *Py_UNUSED(closure))
+{
+    const struct tensor_facts *is = facts_of(self);
+    return PyLong_FromLong(is->device.type == DL_CUDA && is->size ? is->device.index : -1);
+}
+
+static PyObject *tensor_dlpack_device(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    return Py_BuildValue("ii", facts_of(self)->device.type, facts_of(self)->device.index);
+}
+
+static PyObject *tensor_repr(PyObject *self)
+{
+    PyObject *dtype = get_dtype(self, NULL);
+    PyObject *shape = dtype ? get_shape(self, NULL) : NULL;
+    PyObject *device = shape ? get_device(self, NULL) : NULL;
+    PyObject *text = NULL;
+    if (device)
+        text = PyUnicode_FromFormat("<tensorrail.Tensor %U %R on %U%s>", dtype, shape, device,
+                                    facts_of(self)->dead ? ", dead" : "");
+    Py_XDECREF(dtype);
+    Py_XDECREF(shape);
+    Py_XDECREF(device);
+    return text;
+}
+
+static void tensor_dealloc(PyObject *self)
+{
+    struct tensor *tensor = (struct tensor *)self;
+    Py_XDECREF((PyObject *)tensor->region);
+    Py_XDECREF(tensor->stream_of);
+    Py_XDECREF(tensor->owner);
+    object_free(self);
+}
+
+static PyObject *py_as_tensor(PyObject *Py_UNUSED(module), PyObject *object)
+{
+    return (PyObject *)tensor_of(object);
+}
+
+PyMethodDef tensor_functions[] = {
+    {"as_tensor", py_as_tensor, METH_O,
+     "as_tensor($module, tensor, /)\n--\n\n"
+     "A Tensor over the memory of any contiguous tensor or Region, which it keeps alive."},
+    {0},
+};
+
+static PyMethodDef methods[] = {
+    {"__dlpack__", (PyCFunction)(void (*)(void))tensor_dlpack, METH_VARARGS | METH_KEYWORDS,
+     "__dlpack__($self, /, *, stream=None, max_version=None, dl_device=None, copy=None)\n--\n\n"
+     "A DLPack capsule over the same memory."},
+    {"__dlpack_device__", tensor_dlpack_device, METH_NOARGS,
+     "__dlpack_device__($self, /)\n--\n\nIts device, as DLPack numbers them."},
+    {0},
+};
+static PyGetSetDef properties[] = {
+    {"dtype", get_dtype, NULL, "A name, such as \"float32\" or \"bfloat16\".", NULL},
+    {"shape", get_shape, NULL, "The length of each dimension.", NULL},
+    {"device", get_device, NULL, "Such as \"cpu\" or \"cuda:0\".", NULL},
+    {"_gpu", get_gpu, NULL, NULL, NULL},
+    {0},
+};
+static PyMemberDef members[] = {
+    {"nbytes", T_ULONG, offsetof(struct tensor, is.size), READONLY, "Its size."},
+    {"address", T_ULONG, offsetof(struct tensor, is.data), READONLY, "That of its first byte."},
+    {"read_only", T_BOOL, offsetof(struct tensor, is.read_only), READONLY,
+     "Whether it can only be a source."},
+    {"dead", T_BOOL, offsetof(struct tensor, is.dead), READONLY, "Whether its sender sent None."},
+    {"_stream_of", T_OBJECT, offsetof(struct tensor, stream_of), READONLY, NULL},
+    {0},
+};
+static PyType_Slot slots[] = {
+    {Py_tp_doc, "Contiguous memory with a dtype and a shape, as a receive or Node.alloc gives.\n\n"
+                "It has DLPack, and on the host the buffer protocol, so any framework takes it\n"
+                "without a copy. It stays valid after its node has closed."},
+    {Py_tp_dealloc, tensor_dealloc},
+    {Py_tp_repr, tensor_repr},
+    {Py_tp_methods, methods},
+    {Py_tp_getset, properties},
+    {Py_tp_members, members},
+    {SLOT_GET_BUFFER, tensor_get_buffer},
+    {SLOT_RELEASE_BUFFER, tensor_release_buffer},
+    {0},
+};
+PyType_Spec tensor_spec = {"tensorrail.Tensor", sizeof(struct tensor), 0, FINAL, slots};

@@ -1,0 +1,122 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What each framework needs before its tensors can be read. None of them is imported here."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from . import _dtypes
+from ._errors import InvalidError
+
+LEGACY_STREAM = 1  # the default stream, as DLPack and the CUDA driver both name it
+_DLPACK_CUDA = (2, 13)  # device and managed memory
+
+
+class Export(NamedTuple):
+    memory: object  # a DLPack capsule, or an object with the buffer protocol
+    dtype: tuple[int, int] | None = None  # if `memory` has a stand-in of the same width
+    read_only: bool = False
+    stream_of: Callable[[int], int] | None = None  # the framework's current stream on a GPU
+
+
+def _torch_stream(device: int) -> int:
+    torch = sys.modules["torch"]
+    # The public call builds a Stream object, which takes microseconds.
+    raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    return int(raw(device) if raw else torch.cuda.current_stream(device).cuda_stream)
+
+
+def _cupy_stream(device: int) -> int:
+    return int(sys.modules["cupy"].cuda.get_current_stream(device).ptr)
+
+
+def current_stream(device: int) -> int:
+    """For memory that belongs to no framework: the stream that one of them has selected."""
+    torch = sys.modules.get("torch")
+    stream = _torch_stream(device) if torch and torch.cuda.is_initialized() else 0
+    return _cupy_stream(device) if not stream and "cupy" in sys.modules else stream
+
+
+def _export_torch(torch: Any, tensor: Any) -> Export:
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise InvalidError(
+            f"a {type(tensor).__name__} may have no memory of its own; pass the plain tensor "
+            "inside it, such as DTensor.to_local()"
+        )
+    if tensor.is_conj() or tensor.is_neg():
+        raise InvalidError(
+            "the tensor is a lazy conjugate or negation, so its memory does not hold its values; "
+            "pass tensor.resolve_conj().resolve_neg()"
+        )
+    # The alias keeps the storage even if the original is given another, as by `weight.data = x`.
+    tensor = tensor.detach()
+    to_dlpack = torch.utils.dlpack.to_dlpack
+    try:
+        return Export(to_dlpack(tensor), None, False, _torch_stream)
+    except (BufferError, RuntimeError):
+        if not str(tensor.dtype).startswith("torch.float8"):
+            raise
+    # Older releases have the 8-bit floats, but don't export them.
+    dtype = _dtypes.code_of(tensor.dtype)
+    return Export(to_dlpack(tensor.view(torch.uint8)), dtype, False, _torch_stream)
+
+
+def _export_numpy(array: Any) -> Export:
+    """Only for the dtypes that NumPy keeps from the buffer protocol, such as ml_dtypes' own."""
+    name = array.dtype.name
+    if not name.startswith(("bfloat16", "float8")) or not array.dtype.isnative:
+        raise InvalidError(f"the dtype {name} cannot be exported; pass array.view('uint8')")
+    return Export(array.view(f"u{array.itemsize}"), _dtypes.code_of(name))
+
+
+def _capsule_of(tensor: Any, stream: int | None) -> object:
+    options = {} if stream is None else {"stream": stream}
+    try:
+        return tensor.__dlpack__(max_version=(1, 0), copy=False, **options)
+    except TypeError:
+        return tensor.__dlpack__(**options)
+
+
+def _export(tensor: Any) -> Export:
+    modules = sys.modules
+    if "torch" in modules and isinstance(tensor, modules["torch"].Tensor):
+        return _export_torch(modules["torch"], tensor)
+    if "numpy" in modules and isinstance(tensor, modules["numpy"].ndarray):
+        return _export_numpy(tensor)
+    if "cupy" in modules and isinstance(tensor, modules["cupy"].ndarray):
+        return Export(_capsule_of(tensor, -1), None, False, _cupy_stream)
+    if "jax" in modules and isinstance(tensor, modules["jax"].Array):
+        # JAX shows no stream to follow, and its arrays are immutable though DLPack does not say so.
+        return Export(tensor.block_until_ready().__dlpack__(), None, True)
+    kind, device = tensor.__dlpack_device__()
+    on_gpu = kind in _DLPACK_CUDA
+    return Export(_capsule_of(tensor, current_stream(device) or LEGACY_STREAM if on_gpu else None))
+
+
+def export(tensor: object) -> Export:
+    """For whatever the buffer protocol could not give."""
+    if not hasattr(tensor, "__dlpack__"):
+        raise TypeError(
+            f"a tensor needs DLPack or the buffer protocol; {type(tensor).__name__} has neither"
+        )
+    try:
+        return _export(tensor)
+    except InvalidError:
+        raise
+    except (BufferError, RuntimeError, ValueError) as error:
+        raise InvalidError(
+            f"the {type(tensor).__name__} cannot be exported; pass a dense tensor on the host or "
+            f"one GPU: {error}"
+        ) from error
+
+
+def on_host(blocks: Any) -> object:
+    """A contiguous copy in host memory of a block array that is strided or on a GPU."""
+    modules = sys.modules
+    if "torch" in modules and isinstance(blocks, modules["torch"].Tensor):
+        return blocks.cpu().contiguous()
+    if "cupy" in modules and isinstance(blocks, modules["cupy"].ndarray):
+        return blocks.get(order="C")
+    return modules["numpy"].ascontiguousarray(blocks) if "numpy" in modules else blocks

@@ -1,0 +1,108 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The process's open nodes, and the thread that tidies up after them.
+
+The library's threads never enter the interpreter. This one hands their log lines to `logging`,
+and lets go of the tensors of ops that nobody waits for.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import logging
+import os
+import select
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from . import _core, _cuda
+
+if TYPE_CHECKING:
+    from ._node import Node
+
+_TICK_MS = 20
+_STAY_AWAKE = 1.0  # seconds; waking the thread costs an op a system call
+_LEVELS = {1: logging.ERROR, 2: logging.WARNING, 3: logging.INFO, 4: logging.DEBUG}
+
+logger = logging.getLogger("tensorrail")
+logger.addHandler(logging.NullHandler())
+
+
+def _obey_log_variable() -> None:
+    name = os.environ.get("TENSORRAIL_LOG", "").lower()
+    if name and name != "off":
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("tensorrail: %(levelname)s: %(message)s"))
+        logger.addHandler(handler)
+        logger.setLevel(
+            {"error": logging.ERROR, "warn": logging.WARNING, "debug": logging.DEBUG}.get(
+                name, logging.INFO
+            )
+        )
+
+
+class _Keeper:
+    def __init__(self) -> None:
+        self.nodes: set[Node] = set()
+        self._lock = threading.RLock()
+        self._pipe: int | None = None
+
+    def start(self) -> None:
+        with self._lock:
+            if self._pipe is None:
+                self._pipe = _core.open_pipe()
+                threading.Thread(
+                    target=self._run, args=(self._pipe,), name="tensorrail-keeper", daemon=True
+                ).start()
+
+    def flush_log(self) -> None:
+        """Each record in the pipe is a level, a line and a NUL. A bare NUL is a nudge."""
+        data = b""
+        with self._lock, contextlib.suppress(BlockingIOError):
+            while self._pipe is not None and (more := os.read(self._pipe, 65536)):
+                data += more
+        for record in filter(None, data.split(b"\0")):
+            logger.log(_LEVELS[record[0]], "%s", record[1:].decode(errors="replace"))
+
+    def _tidy(self) -> bool:
+        self.flush_log()
+        return any([_cuda.release_idle(), *(node._tidy() for node in list(self.nodes))])
+
+    def _run(self, pipe: int) -> None:
+        poller = select.poll()
+        poller.register(pipe, select.POLLIN)
+        busy_at = time.monotonic()
+        while True:
+            dozing = time.monotonic() - busy_at > _STAY_AWAKE
+            if dozing:
+                _core.want_nudge()
+            if self._tidy():
+                busy_at = time.monotonic()
+            elif dozing and _core.wants_nudge():
+                poller.poll()
+                busy_at = time.monotonic()
+                continue
+            poller.poll(_TICK_MS)
+
+
+keeper = _Keeper()
+
+
+def _close_all() -> None:
+    try:
+        with contextlib.ExitStack() as stack:
+            for node in list(keeper.nodes):
+                stack.callback(node.close)
+    finally:
+        _core.finalize()
+
+
+def _forget_parent() -> None:
+    _Keeper.__init__(keeper)
+    _cuda._retiring.clear()
+
+
+_obey_log_variable()
+atexit.register(_close_all)
+os.register_at_fork(after_in_child=_forget_parent)

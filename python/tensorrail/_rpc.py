@@ -1,0 +1,238 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Requests, replies, and the threads that run handlers."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import sys
+import threading
+import traceback
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TYPE_CHECKING
+
+from . import _core, _cuda
+from ._errors import Error, RemoteError
+from ._keeper import logger
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+    from concurrent.futures import Future
+
+    from typing_extensions import Buffer
+
+    from ._memory import TensorLike
+    from ._node import Node
+    from ._peer import Peer
+
+_CODES = range(-(2**31), 2**31)
+
+
+def as_tensors(tensors: Iterable[TensorLike]) -> tuple[_core.Tensor, ...]:
+    # Iterating over one tensor would send its rows.
+    if hasattr(tensors, "__dlpack__") or isinstance(tensors, (bytes, bytearray, memoryview)):
+        raise TypeError("expected a list of tensors; put a single one in brackets")
+    return tuple(map(_core.as_tensor, tensors))
+
+
+class Reply:
+    """What a handler returns, and what its caller gets.
+
+    GPU attachments leave after the work queued on `stream`, which by default is the one that is
+    current when the reply is made. With `checksum`, they are checked from end to end.
+    """
+
+    __slots__ = ("_checksum", "_stream", "attachments", "body")
+
+    def __init__(
+        self,
+        body: Buffer = b"",
+        attachments: Iterable[TensorLike] = (),
+        *,
+        checksum: bool = False,
+        stream: _cuda.Stream = None,
+    ) -> None:
+        self.body: bytes = body if type(body) is bytes else bytes(memoryview(body))
+        self.attachments: list[_core.Tensor] = list(as_tensors(attachments))
+        self._checksum = checksum
+        self._stream = _cuda.stream_for_all(self.attachments, stream)
+
+    def __repr__(self) -> str:
+        return f"<tensorrail.Reply of {len(self.body)} bytes and {len(self.attachments)} tensors>"
+
+
+def received_reply(body: bytes, attachments: list[_core.Tensor]) -> Reply:
+    """Its tensors have arrived, so they follow no stream if the reply is passed on."""
+    reply = Reply.__new__(Reply)
+    reply.body, reply.attachments, reply._checksum, reply._stream = body, attachments, False, None
+    return reply
+
+
+class Call(_core.Handle):
+    """A request, as its handler sees it. Its attachments may be kept, or sent on."""
+
+    _node: Node
+    method: str
+    body: bytes
+    attachments: list[_core.Tensor]
+    peer_id: int
+
+    @property
+    def peer(self) -> Peer:
+        """The caller."""
+        return self._node.peer(self.peer_id)
+
+    @property
+    def time_left(self) -> float:
+        """Seconds until the caller's deadline; math.inf if it has none."""
+        return _core.call_time_left(self)
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the caller has cancelled, passed its deadline or left, or has its answer."""
+        return _core.call_wait(self, 0)
+
+    def wait_cancelled(self, timeout: float | None = None) -> bool:
+        """Sleeps until `cancelled` is true or the time is up, and returns `cancelled`."""
+        return _core.call_wait(self, timeout)
+
+    def _answer(self, answer: object) -> None:
+        if isinstance(answer, (bytes, bytearray, memoryview)) or answer is None:
+            answer = Reply(answer or b"")
+        if not isinstance(answer, Reply):
+            raise TypeError(
+                f"a handler returns a Reply, bytes or None, not {type(answer).__name__}"
+            )
+        tensors = as_tensors(answer.attachments)
+        _core.reply(self, answer.body, tensors, answer._checksum, answer._stream)
+
+    def _fail(self, error: BaseException) -> None:
+        if isinstance(error, RemoteError):
+            text, code = str(error), error.code
+        else:
+            # The traceback stays here: a caller has no business with the server's source.
+            text, code = "".join(traceback.format_exception_only(error)).strip(), 0
+            logger.error("the handler of %r failed", self.method, exc_info=error)
+        _core.call_fail(
+            self,
+            code if isinstance(code, int) and code in _CODES else 0,
+            text.replace("\0", "\\0").encode(errors="backslashreplace"),
+        )
+
+
+Answer = Reply | bytes | None
+Handler = Callable[[Call], Answer | Awaitable[Answer]]
+
+
+class Server:
+    """Runs handlers on up to `workers` threads. One more always listens, to hear of cancels."""
+
+    def __init__(self, service: _core.Handle, workers: int) -> None:
+        self._service = service
+        self._workers = workers
+        self._methods: dict[str, tuple[Handler, AbstractEventLoop | None]] = {}
+        self._lock = threading.Lock()
+        self._threads = self._running = 0
+        self._backlog: collections.deque[Call] = collections.deque()
+        self._tasks: dict[Call, Future[None]] = {}
+        self._own_loop: AbstractEventLoop | None = None
+        self._closed = False
+
+    def add(self, method: str, handler: Handler, device: str) -> None:
+        loop = None
+        if "asyncio" in sys.modules:
+            from . import _aio
+
+            loop = _aio.running_loop()
+        with self._lock:
+            _core.serve(method, self._service, device)
+            self._methods[method] = handler, loop
+            if not self._threads:
+                self._add_thread()
+
+    def close(self) -> None:
+        """After the service has closed. Handlers that still run are left to finish."""
+        with self._lock:
+            self._closed = True
+            self._methods.clear()
+            unanswered = [*self._backlog]
+            self._backlog.clear()
+        for call in unanswered:
+            call._close()
+        for task in list(self._tasks.values()):
+            task.cancel()
+        if self._own_loop:
+            self._own_loop.call_soon_threadsafe(self._own_loop.stop)
+
+    def _add_thread(self) -> None:
+        threading.Thread(target=self._listen, name="tensorrail-handler", daemon=True).start()
+        self._threads += 1
+
+    def _listen(self) -> None:
+        while self._service._open:
+            self._take_one()
+
+    def _take_one(self) -> None:
+        call = Call()
+        try:
+            request = _core.next_call(call, self._service)
+        except (Error, MemoryError):
+            return
+        if request is None:
+            for running, task in list(self._tasks.items()):
+                if running._open and running.cancelled:
+                    task.cancel()
+            return
+        call.method, call.peer_id, call.body, call.attachments = request
+        with self._lock:
+            self._backlog.append(call)
+            if self._running >= self._workers:
+                return
+            self._running += 1
+            if self._running >= self._threads:
+                with contextlib.suppress(RuntimeError):  # out of threads: this one serves alone
+                    self._add_thread()
+        while self._run_next():
+            pass
+
+    def _run_next(self) -> bool:
+        with self._lock:
+            if not self._backlog or self._closed:
+                self._running -= 1
+                return False
+            call = self._backlog.popleft()
+            handler, loop = self._methods[call.method]
+        try:
+            answer = None if call.cancelled else handler(call)
+            if isinstance(answer, Awaitable):
+                self._defer(call, answer, loop)
+            else:
+                call._answer(answer)
+        except BaseException as error:
+            call._fail(error)
+        return True
+
+    def _defer(self, call: Call, answer: Awaitable[Answer], loop: AbstractEventLoop | None) -> None:
+        import asyncio
+
+        from . import _aio
+
+        async def finish() -> None:
+            try:
+                call._answer(await answer)
+            except asyncio.CancelledError:
+                raise
+            except BaseException as error:
+                call._fail(error)
+
+        def forget(_: object) -> None:
+            del self._tasks[call]
+            call._fail(RemoteError("the handler was cancelled"))
+
+        with self._lock:
+            if loop is None or loop.is_closed():
+                loop = self._own_loop = self._own_loop or _aio.start_loop()
+            task = self._tasks[call] = asyncio.run_coroutine_threadsafe(finish(), loop)
+        task.add_done_callback(forget)
+        if call._open and call.cancelled:
+            task.cancel()
