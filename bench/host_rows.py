@@ -15,7 +15,7 @@ POOL, PLAIN = "Tensorrail, pool", "Tensorrail, plain"
 
 SHM = "UCX_TLS=sm,self"
 STREAMING = "GLIBC_TUNABLES=glibc.cpu.x86_non_temporal_threshold=0x100000"
-MOONCAKE_QUEUE = "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER=65536"
+MOONCAKE_QUEUE = "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER=32768"
 
 SAME_BULK = (
     "Each process has one buffer, and uses it again for every op. Two ops are in flight, the clock "
@@ -123,11 +123,12 @@ ROWS = [
             *both_memories("--rails shm --size 64M"),
             ucx(own("bench-ucx", f"{SHM} tag", f"{SHM} UCX_CMA_SEG_SIZE=8m tag", f"{SHM} put")),
             ucx(
-                ucx_perftest(BULK, 60, f"{SHM} -t ucp_put_bw")
+                ucx_perftest(BULK, 150, "UCX_TLS=posix -t ucp_put_bw")
                 | own(
                     "bench-ucx",
-                    *(f"{tuning} {SHM} put --pool 1".strip() for tuning in ("", STREAMING)),
-                    f"{SHM} tag --pool 1",
+                    "UCX_TLS=posix put --pool 1",
+                    f"{STREAMING} UCX_TLS=posix put --pool 1",
+                    f"{SHM} put --pool 1",
                 ),
                 "UCX, its own memory",
             ),
@@ -208,8 +209,9 @@ ROWS = [
             ),
             mooncake(
                 f"{MOONCAKE_QUEUE} {BLOCKS}",
-                f"{MOONCAKE_QUEUE} MC_TCP_LANES_PER_PEER=16 {BLOCKS}",
-                f"{MOONCAKE_QUEUE} --op read {BLOCKS}",
+                f"--batch 512 {BLOCKS}",
+                f"MC_TCP_LANES_PER_PEER=16 --batch 512 {BLOCKS}",
+                f"--batch 512 --op read {BLOCKS}",
             ),
         ],
         [

@@ -7,7 +7,6 @@ import mmap
 import multiprocessing
 import os
 import random
-import sys
 import time
 import traceback
 from collections.abc import Callable
@@ -98,14 +97,13 @@ def main(body: Callable[[End], None], **defaults: object) -> None:
     for name, default in {"size": 64 << 20, "blocks": 1, "seconds": 1.0, **defaults}.items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
     end = End(parser.parse_args())
-    status = 1
+    # It leaves at once: some libraries take seconds to shut down, or log past the last error.
     try:
         body(end)
         end.swap()
-        status = 0
     except (EOFError, ConnectionError):
-        pass  # the other end has said why
+        os._exit(1)  # the other end has said why
     except Exception:
         traceback.print_exc()
-    sys.stderr.flush()
-    os._exit(status)  # some libraries take seconds to shut down
+        os._exit(1)
+    os._exit(0)
