@@ -49,7 +49,9 @@ find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
 add_library(tensorrail_objects OBJECT ${sources})
 target_include_directories(tensorrail_objects PUBLIC include src)
-target_compile_options(tensorrail_objects PRIVATE -fno-semantic-interposition -fno-plt)
+# Pairing pointers in vector registers stalls the loads that follow, and slows every small op.
+target_compile_options(tensorrail_objects PRIVATE -fno-semantic-interposition -fno-plt
+                       -fno-tree-slp-vectorize)
 target_link_libraries(tensorrail_objects PUBLIC Threads::Threads OpenSSL::Crypto ${CMAKE_DL_LIBS})
 include(cmake/ptx.cmake)
 trl_embed_ptx(tensorrail_objects ${PROJECT_SOURCE_DIR}/src/mem/cuda gather)

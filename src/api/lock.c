@@ -152,7 +152,7 @@ static inline bool is_quiet(const struct trl_node *node)
 {
     const struct trl_core *core = &node->core;
     if (node->sleepers || !node->refs || core->urgent || !trl_list_empty(&node->waiters) ||
-        !trl_list_empty(&core->registry.trash) || node->unpolled >= TRL_UNPOLLED_MAX ||
+        !trl_list_empty(&core->registry.trash) || trl_poll_is_due(node) ||
         atomic_load_explicit(&trl_log_pending, memory_order_relaxed))
         return false;
     return node->burst > TRL_BURST_EAGER || (trl_list_empty(&core->dirty) && !core->hungry &&

@@ -18,8 +18,10 @@
 #define TRL_TOKEN_DIGITS 32
 /* The first posts in a row go out at once. The rest wait for a poll, and share packets. */
 #define TRL_BURST_EAGER 4
-/* A thread that only posts is made to poll after this many, and so keeps up the service. */
-#define TRL_UNPOLLED_MAX 256
+#define TRL_BURST_MAX 256
+/* A thread that only posts is made to poll after this many, and so keeps up the service. It is
+ * more than a poll brings in, so that a receiver that has fallen behind catches up. */
+#define TRL_UNPOLLED_MAX 2048
 
 /* What proves the right to connect. */
 struct trl_credential {
@@ -50,6 +52,7 @@ struct trl_node {
     struct trl_list waiters;
     struct trl_waiter *driver; /* the waiter that polls; with none, the progress thread does */
     _Atomic uint64_t polls;    /* by the user's threads */
+    unsigned run;              /* polls between two looks at the clock */
     unsigned sleepers;         /* on the loop */
     int64_t sleep_until, dispatched_at;
     pthread_t thread;
@@ -134,6 +137,11 @@ void trl_bell_sleep(struct trl_bell *bell, int64_t until);
 void trl_bell_ring(struct trl_bell *bell);
 
 /* progress.c */
+static inline bool trl_poll_is_due(const struct trl_node *node)
+{
+    return node->burst >= TRL_BURST_MAX || node->unpolled >= TRL_UNPOLLED_MAX;
+}
+
 typedef bool trl_condition_fn(const void *subject);
 /* Drives the rails until the condition holds. TRL_EAGAIN, with no message, if time runs out. */
 int trl_wait(struct trl_node *node, trl_condition_fn *condition, const void *subject,

@@ -7,11 +7,21 @@
 /* Larger ops gain nothing from sharing a packet. */
 #define BURST_SIZE_MAX (64 * TRL_KIB)
 
-static inline int begin(struct trl_node *node, const struct trl_op_opts *given,
-                        struct trl_op_opts *opts)
+/* Options of this release's size are used where they lie. Others become `*opts` by way of `copy`.
+ */
+static inline int begin(struct trl_node *node, const struct trl_op_opts **opts,
+                        struct trl_op_opts *copy)
 {
-    int status = trl_import(trl_op_opts, opts, given);
-    return trl_likely(!status) ? trl_enter_briefly(node) : status;
+    static const struct trl_op_opts defaults;
+    if (!*opts) {
+        *opts = &defaults;
+    } else if (trl_unlikely((*opts)->struct_size != sizeof(*copy))) {
+        int status = trl_import(trl_op_opts, copy, *opts);
+        if (status)
+            return status;
+        *opts = copy;
+    }
+    return trl_enter_briefly(node);
 }
 
 static inline int finish(struct trl_node *node, int status, bool small, struct trl_op **handle)
@@ -24,14 +34,14 @@ static inline int finish(struct trl_node *node, int status, bool small, struct t
 }
 
 static int post(struct trl_peer *peer, enum trl_op_type type, const struct trl_transfer *transfer,
-                const struct trl_op_opts *given, struct trl_op **op)
+                const struct trl_op_opts *opts, struct trl_op **op)
 {
     struct trl_node *node = trl_node_of(peer->core);
-    struct trl_op_opts opts;
-    int status = begin(node, given, &opts);
+    struct trl_op_opts copy;
+    int status = begin(node, &opts, &copy);
     if (trl_unlikely(status))
         return status;
-    status = trl_transfer_post(peer, type, transfer, &opts, op);
+    status = trl_transfer_post(peer, type, transfer, opts, op);
     return finish(node, status, trl_list_empty(&peer->ready[1]), op);
 }
 
@@ -39,11 +49,13 @@ static int post_transfer(struct trl_peer *peer, enum trl_op_type type,
                          const struct trl_transfer *given, const struct trl_op_opts *opts,
                          struct trl_op **op)
 {
+    if (trl_likely(given->struct_size == sizeof(*given) && given->block_count <= LOCKED_BLOCKS_MAX))
+        return post(peer, type, given, opts, op);
     struct trl_transfer transfer;
     int status = trl_import(trl_transfer, &transfer, given);
     if (trl_unlikely(status))
         return status;
-    if (trl_likely(transfer.block_count <= LOCKED_BLOCKS_MAX) || transfer.plan)
+    if (transfer.block_count <= LOCKED_BLOCKS_MAX || transfer.plan)
         return post(peer, type, &transfer, opts, op);
     status = trl_plan_make(NULL, transfer.blocks, transfer.block_count, &transfer.plan);
     if (status)
@@ -110,30 +122,33 @@ void trl_channel_close(trl_channel *channel)
 }
 
 int trl_send(trl_channel *channel, uint64_t tag, trl_region *region, const void *data,
-             uint64_t size, const struct trl_op_opts *given, trl_op **op)
+             uint64_t size, const struct trl_op_opts *opts, trl_op **op)
 {
     if (trl_unlikely(!channel))
         return trl_fail_null("the channel");
     struct trl_node *node = trl_node_of(channel->peer->core);
-    struct trl_op_opts opts;
-    int status = begin(node, given, &opts);
+    struct trl_op_opts copy;
+    int status = begin(node, &opts, &copy);
     if (trl_unlikely(status))
         return status;
-    status = trl_send_post(channel, tag, region, data, size, &opts, op);
+    status = trl_send_post(channel, tag, region, data, size, opts, op);
+    /* Settling would do this too, but the rest of its work need not delay the message. */
+    if (!node->burst && !status)
+        trl_stream_flush(channel->peer);
     return finish(node, status, size <= BURST_SIZE_MAX, op);
 }
 
 int trl_recv(trl_channel *channel, uint64_t tag, trl_region *region, void *data, uint64_t capacity,
-             const struct trl_op_opts *given, trl_op **op)
+             const struct trl_op_opts *opts, trl_op **op)
 {
     if (trl_unlikely(!channel))
         return trl_fail_null("the channel");
     struct trl_node *node = trl_node_of(channel->peer->core);
-    struct trl_op_opts opts;
-    int status = begin(node, given, &opts);
+    struct trl_op_opts copy;
+    int status = begin(node, &opts, &copy);
     if (trl_unlikely(status))
         return status;
-    status = trl_recv_post(channel, tag, region, data, capacity, &opts, op);
+    status = trl_recv_post(channel, tag, region, data, capacity, opts, op);
     node->unpolled++;
     node->refs += !status && op;
     return trl_leave(node, status);

@@ -16,8 +16,9 @@
 #define DEVICE_SPIN (2 * TRL_MSEC)
 #define DEVICE_PAUSE_SHARE 32
 #define DEVICE_PAUSE_MAX TRL_MSEC
-/* Polls between two looks at the clock, which costs as much as several. */
-#define POLLS_PER_LOOK 32
+/* A look at the clock costs as much as several polls of memory, so polls come in runs this long. */
+#define RUN_TIME (2 * TRL_USEC)
+#define RUN_MAX 1024
 
 struct trl_waiter {
     struct trl_list entry;
@@ -80,7 +81,7 @@ static int turn(struct trl_node *node)
 void trl_progress_publish(struct trl_node *node)
 {
     struct trl_core *core = &node->core;
-    if (trl_unlikely(node->unpolled >= TRL_UNPOLLED_MAX)) {
+    if (trl_unlikely(trl_poll_is_due(node))) {
         unsigned burst = node->burst;
         core->now = trl_now();
         turn(node);
@@ -186,8 +187,8 @@ static inline bool spin(struct trl_node *node)
     if (turn(node))
         return true;
     struct trl_core *core = &node->core;
-    for (int i = 1; i < POLLS_PER_LOOK && core->untimed && !core->due &&
-                    !atomic_load_explicit(&node->contenders, memory_order_relaxed);
+    for (unsigned i = 0; i < node->run && core->untimed && !core->due &&
+                         !atomic_load_explicit(&node->contenders, memory_order_relaxed);
          i++) {
         int events = trl_core_poll(core);
         if (events || !trl_list_empty(&core->dirty)) {
@@ -203,13 +204,18 @@ static void drive(struct trl_node *node, struct trl_waiter *self, int64_t until)
     struct trl_core *core = &node->core;
     node->driver = self;
     for (int64_t active_at = core->now;;) {
-        if (spin(node))
-            active_at = core->now;
+        int64_t began = core->now;
+        bool active = spin(node);
+        if (active)
+            active_at = began;
         if (self->condition(self->subject) || core->now >= until || has_errands(node))
             break;
         self->asleep = true;
         rest(node, core->now - active_at, until);
         self->asleep = false;
+        if (!active && active_at == began && core->untimed)
+            node->run = core->now - began > RUN_TIME ? node->run / 2
+                                                     : (unsigned)trl_min(node->run + 8, RUN_MAX);
         if (self->condition(self->subject))
             break;
     }

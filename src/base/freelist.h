@@ -25,7 +25,7 @@ struct trl_freelist {
 };
 
 /* Uninitialised, and aligned as malloc's. NULL when memory has run out. */
-static inline void *trl_freelist_get(struct trl_freelist *list, size_t size)
+static TRL_HOT void *trl_freelist_get(struct trl_freelist *list, size_t size)
 {
     size += sizeof(struct trl_free_block);
     unsigned order = 64U - (unsigned)__builtin_clzll((size - 1) | 63);
@@ -42,7 +42,7 @@ static inline void *trl_freelist_get(struct trl_freelist *list, size_t size)
     return block + 1;
 }
 
-static inline void trl_freelist_put(struct trl_freelist *list, void *memory)
+static TRL_HOT void trl_freelist_put(struct trl_freelist *list, void *memory)
 {
     if (!memory)
         return;

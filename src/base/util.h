@@ -59,15 +59,21 @@ static inline bool trl_within(uint64_t offset, uint64_t size, uint64_t limit)
     return size <= limit && offset <= limit - size;
 }
 
-/* memcpy, with no call for the sizes of a few words. */
+static inline void trl_copy_ends(char *to, const char *from, size_t size, size_t width)
+{
+    __builtin_memcpy(to, from, width);
+    __builtin_memcpy(to + size - width, from + size - width, width);
+}
+
+/* memcpy, with no call for the sizes of a few words. Whole words, since a wider load of what was
+ * just stored by words would stall. */
 static inline void trl_copy_small(void *to, const void *from, size_t size)
 {
     if (size - 8 <= 8) {
-        uint64_t first, last;
-        __builtin_memcpy(&first, from, 8);
-        __builtin_memcpy(&last, (const char *)from + size - 8, 8);
-        __builtin_memcpy(to, &first, 8);
-        __builtin_memcpy((char *)to + size - 8, &last, 8);
+        trl_copy_ends(to, from, size, 8);
+    } else if (size - 16 <= 16) {
+        trl_copy_ends(to, from, 16, 8);
+        trl_copy_ends((char *)to + size - 16, (const char *)from + size - 16, 16, 8);
     } else if (size) {
         __builtin_memcpy(to, from, size);
     }

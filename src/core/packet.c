@@ -7,14 +7,15 @@
 
 #define STAGE_SIZE_MIN (64 * TRL_KIB)
 
-static uint32_t seal_of(struct trl_packet head, const void *body, size_t size)
+static __attribute__((noinline)) uint32_t seal_of(struct trl_packet head, const void *body,
+                                                  size_t size)
 {
     head.seal = 0;
     return (uint32_t)trl_hash(body, size, trl_hash(&head, sizeof(head), 0));
 }
 
-bool trl_packet_send(struct trl_path *path, enum trl_packet_kind kind, uint64_t seq,
-                     const void *body, size_t size)
+TRL_HOT bool trl_packet_send(struct trl_path *path, enum trl_packet_kind kind, uint64_t seq,
+                             const void *body, size_t size)
 {
     struct trl_peer *peer = path->peer;
     struct trl_packet head = {.seq = seq, .ack = peer->rx.received, .kind = kind};
@@ -96,7 +97,8 @@ static bool take_rails(struct trl_peer *peer, const char *from)
     return true;
 }
 
-static bool take_hello(struct trl_peer *peer, const struct trl_wire_hello *hello, size_t size)
+static TRL_COLD bool take_hello(struct trl_peer *peer, const struct trl_wire_hello *hello,
+                                size_t size)
 {
     if (peer->rails || size < sizeof(*hello) || !hello->rail_count ||
         hello->rail_count > TRL_RAILS_MAX || hello->stage_size < STAGE_SIZE_MIN ||
@@ -122,8 +124,8 @@ static bool take_hello(struct trl_peer *peer, const struct trl_wire_hello *hello
     return take_rails(peer, (const char *)(hello + 1));
 }
 
-static bool take_signal(struct trl_peer *peer, const struct trl_packet *head, const char *body,
-                        size_t size)
+static TRL_COLD bool take_signal(struct trl_peer *peer, const struct trl_packet *head,
+                                 const char *body, size_t size)
 {
     struct trl_signal signal;
     if (size != sizeof(signal))
@@ -136,7 +138,7 @@ static bool take_signal(struct trl_peer *peer, const struct trl_packet *head, co
     return true;
 }
 
-static bool take_bye(struct trl_peer *peer, const struct trl_wire_bye *bye, size_t size)
+static TRL_COLD bool take_bye(struct trl_peer *peer, const struct trl_wire_bye *bye, size_t size)
 {
     if (size < sizeof(*bye))
         return false;

@@ -65,7 +65,7 @@ struct trl_record *trl_stream_newest(struct trl_peer *peer)
     return (struct trl_record *)(tx->data + (tx->last - tx->base));
 }
 
-void trl_stream_flush(struct trl_peer *peer)
+TRL_HOT void trl_stream_flush(struct trl_peer *peer)
 {
     struct trl_tx *tx = &peer->tx;
     struct trl_rx *rx = &peer->rx;

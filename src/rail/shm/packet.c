@@ -60,7 +60,8 @@ int trl_shm_send(struct trl_link *base, const void *head, size_t head_size, cons
         trl_shm_rouse(link);
         return TRL_EAGAIN;
     }
-    link->tx_at = trl_ring_put(link->own->ring, link->tx_at, head, head_size, body, body_size);
+    link->tx_at = trl_ring_put(link->own->ring, link->tx_at, &link->tx_littered, head, head_size,
+                               body, body_size);
     ring_if_wanted(link, &link->peer->wants_packet, &link->rung_packet);
     /* This multiplies the rate of a stream, but in a dialogue it would add to the latency. */
     if (++link->unanswered > BURST_AFTER_PACKETS)
@@ -103,7 +104,15 @@ static inline bool unblocked(struct trl_shm_link *link)
 
 static int poll_hot(struct trl_shm_link *link)
 {
-    int events = has_packet(link) ? trl_shm_deliver(link, BYTES_PER_POLL) : 0;
+    int events = 0;
+    if (has_packet(link)) {
+        /* In a dialogue, the answer's line can come while the answer is made, and a look for a
+         * second packet would only delay it by a cache miss. */
+        bool dialogue = link->unanswered == 1;
+        if (dialogue)
+            trl_ring_claim(link->own->ring, link->tx_at);
+        events = trl_shm_deliver(link, dialogue ? 1 : BYTES_PER_POLL);
+    }
     if (trl_unlikely(events < 0)) {
         trl_error_set("the peer put a malformed packet in shared memory");
         trl_shm_fail(link);

@@ -37,23 +37,25 @@ static inline bool trl_ring_fits(uint64_t at, size_t size, uint64_t consumed)
     return trl_ring_next(at, size) - consumed < TRL_SHM_RING;
 }
 
-/* Returns the next position. Sequentially consistent, for the doorbell's sake. */
-static inline uint64_t trl_ring_put(char *ring, uint64_t at, const void *head, size_t head_size,
-                                    const void *body, size_t body_size)
+/* Returns the next position. Sequentially consistent, for the doorbell's sake. `*littered` is how
+ * far lines may begin with the payload of the lap before. */
+static inline uint64_t trl_ring_put(char *ring, uint64_t at, uint64_t *littered, const void *head,
+                                    size_t head_size, const void *body, size_t body_size)
 {
     size_t size = head_size + body_size;
     uint64_t next = trl_ring_next(at, size);
 
-    /* Old payload may look like the next mark. Clearing it every time would move a second line. */
+    /* Old payload may look like the next mark. Even a look at that moves a second line. */
     _Atomic uint32_t *stale = trl_ring_mark(ring, next);
-    if (trl_unlikely((uint16_t)atomic_load_explicit(stale, memory_order_relaxed) ==
-                     trl_ring_lap(next)))
+    if (next < *littered &&
+        (uint16_t)atomic_load_explicit(stale, memory_order_relaxed) == trl_ring_lap(next))
         atomic_store_explicit(stale, trl_ring_lap(next) ^ 0x8000U, memory_order_relaxed);
+    if (next - at > TRL_SHM_LINE)
+        *littered = next + TRL_SHM_RING;
 
     char *bytes = ring + at % TRL_SHM_RING + sizeof(uint32_t);
-    if (body_size)
-        memcpy(bytes + head_size, body, body_size);
-    memcpy(bytes, head, head_size);
+    trl_copy_small(bytes + head_size, body, body_size);
+    trl_copy_small(bytes, head, head_size);
     atomic_store(trl_ring_mark(ring, at), (uint32_t)size << 16 | trl_ring_lap(at));
     return next;
 }

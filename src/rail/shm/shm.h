@@ -68,7 +68,7 @@ struct trl_shm_link {
     struct trl_link base;
     struct trl_shm_segment *own, *peer; /* `peer` is NULL until its hello */
     uint64_t rx_at, rx_reported;
-    uint64_t tx_at, tx_consumed;
+    uint64_t tx_at, tx_consumed, tx_littered;
     uint32_t rung_packet, rung_room; /* the peer's wishes that have been met */
     uint32_t unanswered;             /* packets sent since one came */
     uint32_t idle_polls;
