@@ -15,7 +15,8 @@
 
 static int must(int status)
 {
-    bench_require(status >= 0, trl_last_error());
+    if (status < 0)
+        errx(1, "%s", trl_last_error());
     return status;
 }
 
@@ -65,8 +66,10 @@ int main(int argc, char **argv)
     trl_grant *grant = NULL;
     char ticket[TRL_TICKET_MAX];
     struct trl_op_opts opts = {.struct_size = sizeof(opts)};
-    struct trl_transfer transfer = TRL_INIT(trl_transfer, .region = open_end(&node, size * count), .ticket = ticket);
-    must(trl_grant_create(open_end(&target, size * count), &TRL_INIT(trl_grant_opts, .access = TRL_WRITE), &grant));
+    struct trl_transfer transfer =
+        TRL_INIT(trl_transfer, .region = open_end(&node, size * count), .ticket = ticket);
+    must(trl_grant_create(open_end(&target, size * count),
+                          &TRL_INIT(trl_grant_opts, .access = TRL_WRITE), &grant));
     transfer.ticket_size = (size_t)must(trl_grant_ticket(grant, ticket, sizeof(ticket)));
     must(trl_connect(node, trl_node_address(target), 0, &peer));
     must(trl_queue_create(node, &opts.queue));
@@ -87,7 +90,8 @@ int main(int argc, char **argv)
         ops += ROUNDS_PER_LOOK * depth;
     } while (bench_now() < until);
     char more[64];
-    snprintf(more, sizeof(more), ", \"ns_per_block\": %.3f", (bench_now() - until + seconds) * 1e9 / ops / (double)count);
+    snprintf(more, sizeof(more), ", \"ns_per_block\": %.3f",
+             (bench_now() - until + seconds) * 1e9 / ops / (double)count);
     bench_report(start, ops, 0, more);
     free(blocks);
     return 0;

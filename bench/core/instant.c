@@ -158,9 +158,20 @@ static enum trl_rail_mood arm(struct trl_rail *rail)
 }
 
 static const struct trl_rail_ops ops = {
-    .close = close_rail, .reach = reach, .offer = offer, .answer = answer, .join = join,
-    .disconnect = disconnect, .reg = reg, .dereg = dereg, .expose = expose, .conceal = conceal,
-    .send = send_packet, .post = post, .poll = poll_rail, .arm = arm,
+    .close = close_rail,
+    .reach = reach,
+    .offer = offer,
+    .answer = answer,
+    .join = join,
+    .disconnect = disconnect,
+    .reg = reg,
+    .dereg = dereg,
+    .expose = expose,
+    .conceal = conceal,
+    .send = send_packet,
+    .post = post,
+    .poll = poll_rail,
+    .arm = arm,
 };
 
 static void open_rail(const struct trl_rail_env *env, const char *selector,
@@ -168,12 +179,21 @@ static void open_rail(const struct trl_rail_env *env, const char *selector,
 {
     static unsigned opened;
     /* As the verbs rail's. */
-    const struct trl_rail_pace pace = {.piece_min = 64 * TRL_KIB, .piece_max = TRL_MIB, .window = 4 * TRL_MIB, .blocks = 32, .lanes = 1};
+    const struct trl_rail_pace pace = {.piece_min = 64 * TRL_KIB,
+                                       .piece_max = TRL_MIB,
+                                       .window = 4 * TRL_MIB,
+                                       .blocks = 1024,
+                                       .lanes = 1};
     struct instant *end = &ends[opened++ % 2];
     (void)selector;
     end->rail = (struct trl_rail){.ops = &ops, .env = env};
-    end->rail.caps = (struct trl_rail_caps){.flags = TRL_RAIL_PINS, .kinds = 1U << TRL_MEM_HOST, .packet_max = 8 * TRL_KIB,
-                                            .eager_max = 4 * TRL_KIB, .host = pace, .device = pace, .numa_node = -1};
+    end->rail.caps = (struct trl_rail_caps){.flags = TRL_RAIL_PINS,
+                                            .kinds = 1U << TRL_MEM_HOST,
+                                            .packet_max = 8 * TRL_KIB,
+                                            .eager_max = 4 * TRL_KIB,
+                                            .host = pace,
+                                            .device = pace,
+                                            .numa_node = -1};
     end->link.rail = &end->rail;
     end->other = &ends[opened % 2];
     trl_list_init(&end->posted);

@@ -15,7 +15,7 @@ static uint32_t payload_of(const struct trl_op *op)
     return op->moves_inline ? (uint32_t)op->size : 0;
 }
 
-bool trl_inline_suits(const struct trl_op *op)
+TRL_HOT bool trl_inline_suits(const struct trl_op *op)
 {
     const struct trl_rail_caps *caps = &op->peer->carrier->port->rail->caps;
     /* The owner would hear of such a read before its bytes had been checked. */

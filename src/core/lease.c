@@ -55,10 +55,12 @@ int trl_lease_get(struct trl_op *op)
     return TRL_OK;
 }
 
-void trl_lease_put(struct trl_op *op)
+TRL_HOT void trl_lease_put(struct trl_op *op)
 {
-    op->lease->refs--;
-    review(op->peer, op->lease);
+    struct trl_lease *lease = op->lease;
+    const struct trl_path *carrier = op->peer->carrier;
+    if (!--lease->refs && (lease->status || lease->once || !carrier || !is_current(lease, carrier)))
+        review(op->peer, lease);
     op->lease = NULL;
 }
 

@@ -238,6 +238,8 @@ void trl_transfer_review(struct trl_op *op);
 
 /* schedule.c */
 void trl_schedule(struct trl_peer *peer);
+/* Starts a small op of one block, if all it needs is to be given to a rail. */
+bool trl_schedule_whole(struct trl_op *op);
 /* Why the op's bytes were staged on the path. */
 const char *trl_op_staging(const struct trl_op *op, const struct trl_path *path);
 void trl_schedule_post(struct trl_path *path);
@@ -283,6 +285,8 @@ struct trl_piece *trl_piece_new(struct trl_path *path, struct trl_op *op,
                                 const struct trl_view *view);
 /* Runs steps until one has to wait. */
 void trl_piece_run(struct trl_piece *piece);
+/* The same for an op's piece whose only step is TRL_STEP_POST. */
+void trl_piece_post(struct trl_piece *piece);
 /* The step that waited has ended. */
 void trl_piece_step_done(struct trl_piece *piece, int status);
 /* Ends a piece that neither the rail nor the peer is working on. */

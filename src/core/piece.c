@@ -4,8 +4,8 @@
 
 #include "core/channel.h"
 
-struct trl_piece *trl_piece_new(struct trl_path *path, struct trl_op *op,
-                                const struct trl_view *view)
+TRL_HOT struct trl_piece *trl_piece_new(struct trl_path *path, struct trl_op *op,
+                                        const struct trl_view *view)
 {
     struct trl_piece *piece = trl_freelist_get(&path->peer->core->freelist, sizeof(*piece));
     if (trl_unlikely(!piece)) {
@@ -38,6 +38,16 @@ static const struct trl_mem_kind *kind_of(const struct trl_piece *piece)
     return trl_kind_of(&piece->view.arena->mem);
 }
 
+static inline void leave_path(struct trl_piece *piece)
+{
+    struct trl_path *path = piece->path;
+    trl_list_unlink(&piece->path_entry);
+    trl_list_remove(&piece->owner_entry);
+    (*(piece->op ? &path->own_count : &path->served_count))--;
+    path->in_flight -= piece->op ? piece->bytes : 0;
+    path->peer->piece_count--;
+}
+
 void trl_piece_detach(struct trl_piece *piece)
 {
     struct trl_path *path = piece->path;
@@ -51,12 +61,8 @@ void trl_piece_detach(struct trl_piece *piece)
     trl_freelist_put(&peer->core->freelist, piece->wire);
     piece->wire = NULL;
     trl_list_remove(&piece->entry);
-    trl_list_remove(&piece->path_entry);
-    trl_list_remove(&piece->owner_entry);
     path->posted_count -= piece->posted;
-    (*(piece->op ? &path->own_count : &path->served_count))--;
-    path->in_flight -= piece->op ? piece->bytes : 0;
-    peer->piece_count--;
+    leave_path(piece);
     trl_peer_touch(peer);
 }
 
@@ -75,7 +81,7 @@ void trl_piece_redo(struct trl_piece *piece)
     trl_transfer_review(op);
 }
 
-static void account(struct trl_piece *piece)
+static TRL_HOT void account(struct trl_piece *piece)
 {
     struct trl_op *op = piece->op;
     struct trl_path *path = piece->path;
@@ -162,7 +168,7 @@ int trl_pieces_poll_copies(struct trl_core *core)
 }
 
 /* In a staging buffer the blocks lie end to end. */
-static int pack_blocks(struct trl_piece *piece, bool local, bool remote)
+static __attribute__((noinline)) int pack_blocks(struct trl_piece *piece, bool local, bool remote)
 {
     struct trl_work *work = &piece->work;
     struct trl_block *packed = &piece->wire_one;
@@ -187,7 +193,7 @@ static int pack_blocks(struct trl_piece *piece, bool local, bool remote)
     return TRL_OK;
 }
 
-static int prepare_work(struct trl_piece *piece)
+static TRL_HOT int prepare_work(struct trl_piece *piece)
 {
     struct trl_op *op = piece->op;
     struct trl_path *path = piece->path;
@@ -216,6 +222,11 @@ static int prepare_work(struct trl_piece *piece)
     trl_list_append(&path->pending, &piece->entry);
     trl_peer_touch(path->peer);
     return TRL_EAGAIN;
+}
+
+TRL_HOT void trl_piece_post(struct trl_piece *piece)
+{
+    prepare_work(piece); /* with nothing to pack, it cannot fail */
 }
 
 static int start_step(struct trl_piece *piece, enum trl_step step)
@@ -288,6 +299,20 @@ static int work_failure(const struct trl_piece *piece, int status)
     return trl_fail(TRL_ECANCELLED, "the source was withdrawn");
 }
 
+/* trl_piece_finish, for an op's piece that held nothing and had no other step. */
+static inline void finish_plain(struct trl_piece *piece)
+{
+    struct trl_op *op = piece->op;
+    struct trl_peer *peer = op->peer;
+    account(piece);
+    leave_path(piece);
+    trl_piece_free(op->core, piece);
+    /* Only work that waits for room on the rail has any use for the news. */
+    if (peer->piece_count || !trl_list_empty(&peer->ready[0]) || !trl_list_empty(&peer->ready[1]))
+        trl_peer_touch(peer);
+    trl_transfer_review(op);
+}
+
 void trl_on_work_done(struct trl_link *link, struct trl_work *work, int status)
 {
     struct trl_piece *piece = trl_container(work, struct trl_piece, work);
@@ -295,6 +320,11 @@ void trl_on_work_done(struct trl_link *link, struct trl_work *work, int status)
     piece->posted = false;
     path->posted_count--;
     path->progressed = path->peer->heard = true;
+    if (trl_likely(!status && piece->route == TRL_STEP_POST && piece->op &&
+                   !piece->view.arena->needs_flush)) {
+        finish_plain(piece);
+        return;
+    }
     if (piece->op && piece->ask)
         trl_ask_release(piece);
     if (trl_unlikely(status))

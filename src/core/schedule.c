@@ -11,7 +11,7 @@
 #define RATE_MEMORY (200 * TRL_MSEC)
 #define RATE_STALE TRL_SEC
 
-void trl_schedule_measure(struct trl_path *path, uint64_t bytes)
+TRL_HOT void trl_schedule_measure(struct trl_path *path, uint64_t bytes)
 {
     int64_t now = path->peer->core->now;
     if (bytes < MEASURE_MIN)
@@ -41,7 +41,8 @@ static const struct trl_rail_pace *pace_of(const struct trl_path *path, bool dev
 }
 
 /* Each piece goes where it would end first, so unequal rails add up and end together. */
-static struct trl_path *choose_path(struct trl_peer *peer, const struct trl_op *op, bool small)
+static inline struct trl_path *choose_path(struct trl_peer *peer, const struct trl_op *op,
+                                           bool small)
 {
     struct trl_path *best = peer->carrier;
     bool device = !trl_view_is_host(&op->view);
@@ -140,6 +141,20 @@ static void cut(struct trl_piece *piece, struct trl_cursor *from, uint64_t limit
         *from = (struct trl_cursor){first + 1, from->end, 0};
 }
 
+static inline void launch(struct trl_piece *piece, unsigned route)
+{
+    struct trl_path *path = piece->path;
+    piece->route = piece->steps = (uint16_t)route;
+    if (!path->in_flight)
+        path->rate.since = path->peer->core->now;
+    path->in_flight += piece->bytes;
+    path->used_at = ++path->peer->turn;
+    if (route == TRL_STEP_POST)
+        trl_piece_post(piece);
+    else
+        trl_piece_run(piece);
+}
+
 static void start_piece(struct trl_op *op, struct trl_path *path, struct trl_piece *piece)
 {
     struct trl_peer *peer = op->peer;
@@ -165,12 +180,7 @@ static void start_piece(struct trl_op *op, struct trl_path *path, struct trl_pie
 
     if (op->flags & TRL_OP_CHECKSUM || peer->checksum)
         route |= TRL_STEP_DIGEST | TRL_STEP_CHECK;
-    piece->route = piece->steps = (uint16_t)route;
-    if (!path->in_flight)
-        path->rate.since = op->core->now;
-    path->in_flight += piece->bytes;
-    path->used_at = ++peer->turn;
-    trl_piece_run(piece);
+    launch(piece, route);
 }
 
 static bool needs_keys(const struct trl_op *op)
@@ -211,6 +221,35 @@ static bool step(struct trl_peer *peer, struct trl_op *op, bool small)
         start_piece(op, path, piece);
     else
         trl_op_fail(op, TRL_ENOMEM);
+    return true;
+}
+
+TRL_HOT bool trl_schedule_whole(struct trl_op *op)
+{
+    struct trl_peer *peer = op->peer;
+    struct trl_lease *lease = trl_map_get(&peer->leases, op->grant);
+    if (op->plan || !lease || lease->status || op->flags & TRL_OP_CHECKSUM || trl_peer_barred(peer))
+        return false;
+    struct trl_path *path = choose_path(peer, op, true);
+    if (!path || trl_path_has(path, TRL_RAIL_PULL_ONLY) ||
+        !trl_view_is_direct(&op->view, path->port) ||
+        op->size > trl_min(pace_of(path, !trl_view_is_host(&op->view))->piece_min, TRL_SAMPLED_MAX))
+        return false;
+    const struct trl_lease_key *key = &lease->keys[path->index];
+    struct trl_piece *piece = key->epoch == path->epoch && key->known && !key->staged
+                                  ? trl_piece_new(path, op, &op->view)
+                                  : NULL;
+    if (!piece)
+        return false;
+    lease->refs++;
+    op->lease = lease;
+    op->phase = TRL_OP_MOVING;
+    op->todo.at = op->todo.end;
+    piece->one = op->one;
+    piece->blocks = &piece->one;
+    piece->count = 1;
+    piece->bytes = op->size;
+    launch(piece, TRL_STEP_POST);
     return true;
 }
 

@@ -117,14 +117,15 @@ static int take_notification(struct trl_op *op, const struct trl_transfer *trans
     return TRL_OK;
 }
 
-/* One that rides in the stream need not wait for the scheduler, unless others do. */
+/* A small one need not wait for the scheduler, unless others do. */
 static inline void start(struct trl_op *op)
 {
     struct trl_peer *peer = op->peer;
-    if (trl_list_empty(&peer->ready[0]) && trl_stream_has_room(peer) && trl_inline_suits(op)) {
+    bool clear = trl_list_empty(&peer->ready[0]) && trl_stream_has_room(peer);
+    if (clear && trl_inline_suits(op)) {
         op->moves_inline = op->size != 0;
         trl_inline_start(op);
-    } else {
+    } else if (!clear || !trl_schedule_whole(op)) {
         trl_transfer_ready(op);
     }
 }
@@ -170,7 +171,7 @@ void trl_transfer_ready(struct trl_op *op)
     trl_peer_touch(op->peer);
 }
 
-void trl_transfer_review(struct trl_op *op)
+TRL_HOT void trl_transfer_review(struct trl_op *op)
 {
     if (!op->status && (op->todo.at != op->todo.end || !trl_list_empty(&op->redo))) {
         if (trl_list_empty(&op->entry))
