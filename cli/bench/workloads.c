@@ -111,17 +111,19 @@ static int follow_send(struct trl_end *end, uint64_t *received)
     return 0;
 }
 
-/* Sends, if asked to, and takes the next message. The receive is posted while ours is in flight. */
-static int volley(struct trl_end *end, bool send, struct trl_result *result)
+static int hit(struct trl_end *end, trl_op **out)
 {
     const struct trl_op_opts opts = TRL_INIT(trl_op_opts, .flags = end->spec.op_flags);
-    trl_op *out = NULL, *in = NULL;
-    int status = TRL_OK;
-    if (send)
-        status = trl_send(end->channel, TAG_DATA, end->source.region, end->source.addr,
-                          end->spec.size, &opts, &out);
-    if (!status)
-        status = trl_recv(end->channel, TRL_ANY_TAG, end->sink.region, end->sink.addr,
+    return trl_cli_try(trl_send(end->channel, TAG_DATA, end->source.region, end->source.addr,
+                                end->spec.size, &opts, out),
+                       "pingpong");
+}
+
+/* Takes the next message, and takes over `out`, which is ours in flight or NULL. */
+static int await_return(struct trl_end *end, trl_op *out, struct trl_result *result)
+{
+    trl_op *in = NULL;
+    int status = trl_recv(end->channel, TRL_ANY_TAG, end->sink.region, end->sink.addr,
                           end->spec.size, NULL, &in);
     if (!status && out) {
         status = trl_op_finish(out, NULL);
@@ -163,27 +165,35 @@ double trl_tally_percentile(const struct trl_tally *tally, double fraction)
     return ((double)(SUB_BUCKETS + bucket % SUB_BUCKETS) + 0.5) * (double)width;
 }
 
+/* The clock is read just after each send, while the message is in flight, so it delays nothing. */
 static int drive_pingpong(struct trl_end *end, int64_t until, struct trl_tally *tally)
 {
-    int64_t before = trl_cli_now();
+    int64_t now = 0;
     do {
-        if (volley(end, true, NULL))
+        trl_op *out;
+        if (hit(end, &out))
             return -1;
-        int64_t now = trl_cli_now();
-        trl_tally_add(tally, now - before);
+        int64_t before = now;
+        now = trl_cli_now();
+        if (before)
+            trl_tally_add(tally, now - before);
+        if (await_return(end, out, NULL))
+            return -1;
         tally->ops += 2;
-        before = now;
-    } while (before < until);
+    } while (now < until);
+    trl_tally_add(tally, trl_cli_now() - now);
     return send_ends(end, 1);
 }
 
 static int follow_pingpong(struct trl_end *end, uint64_t *received)
 {
     struct trl_result result = {.struct_size = sizeof(result)};
-    for (bool reply = false; !volley(end, reply, &result); reply = true) {
+    for (trl_op *out = NULL; !await_return(end, out, &result);) {
         if (result.tag == TAG_END)
             return 0;
         *received += result.size == end->spec.size;
+        if (hit(end, &out))
+            break;
     }
     return -1;
 }
