@@ -23,8 +23,8 @@ test:
 bench:
 	@scripts/install-deps build bench
 	@bench/install-peers
-	@$(MAKE) --no-print-directory all
-	@cmake --build --preset release --target bench
+	@cmake --preset release -DTRL_PYTHON=ON --log-level=WARNING >/dev/null
+	@cmake --build --preset release --target bench python
 	@bench/run $(ARGS)
 
 lint:

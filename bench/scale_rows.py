@@ -13,7 +13,7 @@ THRESHOLDS = {
     "shm": [8 * KIB, 32 * KIB, 256 * KIB, 512 * KIB, 16 * MIB],
     "tcp": [32 * KIB, 256 * KIB, 512 * KIB, 2 * MIB],
 }
-SWEEP_SHARE = 0.06  # of a round's seconds
+SWEEP_SHARE = 0.075  # of a round's seconds
 
 
 def tenfold(what: str, note: str, *cases: tuple[str, dict[str, Measure]]) -> Row:

@@ -29,7 +29,7 @@ def parse_options() -> argparse.Namespace:
     add("--list", action="store_true", help="name the rows, and run none")
     add("--only", action="append", metavar="NAME", help="only contenders whose names have this")
     add("--rounds", type=int, default=5, help="runs of each contender; default 5")
-    add("--seconds", type=float, default=0.5, help="the timed part of a run; default 0.5")
+    add("--seconds", type=float, default=0.4, help="the timed part of a run; default 0.4")
     add("--out", type=Path, default=ROOT / "build-bench", help="folder for the results")
     add("--load", type=Path, metavar="JSON", help="report and plot these results, and run nothing")
     add("--page", type=Path, metavar="MARKDOWN", help="also fill the marked tables of this page")

@@ -57,6 +57,7 @@ def own(name: str, *settings: str) -> dict[str, Measure]:
 def script(name: str, *settings: str) -> dict[str, Measure]:
     """A script in bench/peers."""
     env = {"UCX_NET_DEVICES": "lo", "OMP_NUM_THREADS": "1", "MC_LOG_LEVEL": "ERROR"}
+    env["PYTHONPATH"] = str(BUILD / "python")
     return each([PYTHON, ROOT / f"bench/peers/with_{name}.py"], *settings, env=env)
 
 
