@@ -75,7 +75,9 @@ static const struct setting table[] = {
 
     {FIELD(ofi_rdma), &count, "-1", "-1", "1", "1 is RDMA, 0 send/receive, -1 the best there is"},
     {FIELD(ofi_endpoints), &count, "2", "1", "2", "endpoints of a link; 2 gives packets their own"},
-    {FIELD(ofi_eager), &bytes, "8K", "0", "64K", "largest message that is sent without an advert"},
+    {FIELD(ofi_eager), &bytes, "8K", "-1", "64K",
+     "largest message that needs no receive; -1 is none"},
+    {FIELD(ofi_rotate), &flag, "0", "0", "1", "control packets take every rail in turn, not one"},
 };
 
 /* Variables that are read where they are needed. */

@@ -32,6 +32,7 @@ struct trl_settings {
     int64_t ofi_rdma;
     int64_t ofi_endpoints;
     int64_t ofi_eager;
+    int64_t ofi_rotate;
 };
 
 int trl_settings_load(struct trl_settings *settings, const char *overrides);

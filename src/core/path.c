@@ -31,12 +31,20 @@ static void choose_active(struct trl_peer *peer)
         active |= trl_bit(path->index);
     }
     peer->active = active;
+    peer->rotates = active & (active - 1) && best->rail->caps.flags & TRL_RAIL_IN_TURN;
     if (peer->carrier && active & trl_bit(peer->carrier->index))
         return;
     peer->carrier = active ? trl_first_path(peer, active) : NULL;
-    peer->eager_max = active ? peer->carrier->port->rail->caps.eager_max : 0;
+    bool eager = active && !trl_path_has(peer->carrier, TRL_RAIL_NEVER_EAGER);
+    peer->eager_below = eager ? peer->carrier->port->rail->caps.eager_max + 1 : 0;
     peer->tx.sent = peer->tx.acked;
     peer->rx.ack_now = peer->rx.received != 0;
+}
+
+void trl_paths_rotate(struct trl_peer *peer)
+{
+    uint64_t later = peer->active & ~(2 * trl_bit(peer->carrier->index) - 1);
+    peer->carrier = trl_first_path(peer, later ? later : peer->active);
 }
 
 void trl_path_break(struct trl_path *path, const char *reason)

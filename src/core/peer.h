@@ -81,18 +81,19 @@ enum trl_peer_state {
 struct trl_peer {
     struct trl_core *core;
     enum trl_peer_state state;
-    int status;  /* why it has ended, or is about to */
-    bool chores; /* a link, a signal or the peer itself needs attention */
-    bool owes;   /* a path owes a ping or a pong */
-    bool heard;  /* since the last tick */
-    bool pings;  /* it has pinged since the last tick */
-    bool alert;  /* ticks come fast */
+    int status;   /* why it has ended, or is about to */
+    bool chores;  /* a link, a signal or the peer itself needs attention */
+    bool owes;    /* a path owes a ping or a pong */
+    bool heard;   /* since the last tick */
+    bool pings;   /* it has pinged since the last tick */
+    bool alert;   /* ticks come fast */
+    bool rotates; /* several paths take turns as the carrier */
     bool dialled, was_ready, leaving, said_bye, sealed, checksum;
     struct trl_list dirty;
     struct trl_tx tx;
     struct trl_rx rx;
     struct trl_path *carrier; /* of the stream */
-    uint64_t eager_max;       /* of its rail */
+    uint64_t eager_below;     /* smaller messages go eagerly on its rail */
     uint64_t active;          /* paths that are up and of the best type that is */
     uint64_t unfenced;        /* paths */
     uint64_t fence_seq;       /* the peer's stream, up to here, tells what a fence cut off */
@@ -275,6 +276,9 @@ void trl_path_offer(struct trl_path *path);
 void trl_path_signal(struct trl_path *path);
 void trl_path_take_signal(struct trl_peer *peer, const struct trl_packet *head,
                           const struct trl_signal *signal);
+/* Gives the stream to the next active path. Links keep no order between them, so none of it may be
+ * on its way. */
+void trl_paths_rotate(struct trl_peer *peer);
 void trl_paths_chores(struct trl_peer *peer);
 /* The path, if that link is open. */
 struct trl_path *trl_path_find(struct trl_peer *peer, struct trl_wire_link link);

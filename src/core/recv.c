@@ -61,9 +61,33 @@ static void send_advert(struct trl_peer *peer, uint64_t send, const struct trl_g
     }
 }
 
+static TRL_HOT void free_message(struct trl_channel *channel, struct trl_message *message)
+{
+    struct trl_peer *peer = channel->peer;
+    trl_list_remove(&message->entry);
+    trl_list_remove(&message->tag_entry);
+    if (message->send)
+        trl_map_remove(&peer->announced, message->send);
+    trl_credit_return(channel, message->send ? 0 : message->size);
+    trl_freelist_put(&peer->core->freelist, message);
+}
+
+/* An empty message has nothing to write, so any advert but a refusal ends its send. */
+static bool take_empty(struct trl_op *op, struct trl_message *message)
+{
+    struct trl_channel *channel = op->channel;
+    if (!deliver(op, message->tag, "", 0, message->port))
+        return false;
+    send_advert(channel->peer, message->send, &(struct trl_grant){.id = 1});
+    free_message(channel, message);
+    return true;
+}
+
 static bool advertise(struct trl_op *op, struct trl_message *message)
 {
     struct trl_peer *peer = op->peer;
+    if (trl_unlikely(!message->size))
+        return take_empty(op, message);
     trl_op_widen(op);
     int status = trl_grant_advertise(op, message->size, &message->advert);
     if (status) {
@@ -82,17 +106,6 @@ static bool advertise(struct trl_op *op, struct trl_message *message)
         if (!trl_path_has(trl_first_path(peer, left), TRL_RAIL_PULL_ONLY))
             trl_grant_send_key(message->advert, trl_first_path(peer, left));
     return true;
-}
-
-static TRL_HOT void free_message(struct trl_channel *channel, struct trl_message *message)
-{
-    struct trl_peer *peer = channel->peer;
-    trl_list_remove(&message->entry);
-    trl_list_remove(&message->tag_entry);
-    if (message->send)
-        trl_map_remove(&peer->announced, message->send);
-    trl_credit_return(channel, message->send ? 0 : message->size);
-    trl_freelist_put(&peer->core->freelist, message);
 }
 
 void trl_message_drop(struct trl_channel *channel, struct trl_message *message)
@@ -308,7 +321,7 @@ TRL_HOT void trl_on_eager(struct trl_peer *peer, const struct trl_wire_eager *ea
 
 void trl_on_announce(struct trl_peer *peer, const struct trl_wire_announce *announce)
 {
-    if (!announce->send || !announce->size || trl_map_get(&peer->announced, announce->send)) {
+    if (!announce->send || trl_map_get(&peer->announced, announce->send)) {
         trl_peer_violation(peer, "announced a malformed message");
         return;
     }

@@ -34,7 +34,7 @@ TRL_HOT int trl_send_post(struct trl_channel *channel, uint64_t tag, struct trl_
     struct trl_wire_eager *eager;
     if (trl_unlikely(
             !trl_op_is_plain(peer->core, opts) || !trl_stream_has_room(peer) || peer->leaving ||
-            size > peer->eager_max || tag == TRL_ANY_TAG || !trl_list_empty(&channel->sends) ||
+            size >= peer->eager_below || tag == TRL_ANY_TAG || !trl_list_empty(&channel->sends) ||
             !trl_buffer_is_plain(peer->core, region, data, size) ||
             !trl_stream_fits(peer, sizeof(*eager) + size) || !trl_credit_spend(channel, size)))
         return post(channel, tag, region, data, size, opts, handle);
@@ -111,7 +111,7 @@ bool trl_send_start(struct trl_op *op)
     struct trl_peer *peer = op->peer;
     if (trl_unlikely(op->mark || !trl_stream_has_room(peer)))
         return false;
-    bool eager = op->size <= peer->eager_max;
+    bool eager = op->size < peer->eager_below;
     if (!trl_credit_spend(op->channel, eager ? op->size : 0))
         return false;
     return eager ? send_eagerly(op) : announce(op);
@@ -159,6 +159,11 @@ void trl_on_advert(struct trl_peer *peer, const struct trl_wire_advert *advert)
         trl_op_fail(op,
                     trl_fail(TRL_ECANCELLED, "the send was cancelled, since %s closed the channel",
                              peer->name));
+        return;
+    }
+    if (!op->size) {
+        op->rails = trl_bit(peer->rx.path->port->index);
+        trl_op_end(op);
         return;
     }
     if (advert->kind >= TRL_MEM_KINDS || trl_map_get(&peer->leases, advert->grant)) {

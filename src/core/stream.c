@@ -98,6 +98,8 @@ void trl_stream_acked(struct trl_peer *peer, uint64_t ack)
     tx->sent = trl_max(tx->sent, ack);
     if (ack == tx->end)
         tx->base = ack; /* start over at the front, which is in the cache */
+    if (trl_unlikely(peer->rotates) && ack == tx->end)
+        trl_paths_rotate(peer);
     if (!trl_list_empty(&peer->confirming))
         trl_sends_confirm(peer);
 }

@@ -122,6 +122,10 @@ enum trl_rail_flags {
     TRL_RAIL_PINS = 1U << 2,
     /* Its links may stay open and silent when the peer's process dies. */
     TRL_RAIL_NO_HANGUP = 1U << 3,
+    /* The stream moves on to the next rail whenever all of it has been acknowledged. */
+    TRL_RAIL_IN_TURN = 1U << 4,
+    /* Even an empty message waits for its receive. `eager_max` is 0. */
+    TRL_RAIL_NEVER_EAGER = 1U << 5,
 };
 
 /* How the core cuts ops into work for one link. */

@@ -159,18 +159,66 @@ CASE(ofi_revokes_by_ending_a_key, .settings = "ofi_rdma=0 link_timeout=30")
 }
 
 /* A message that goes eagerly needs no receive in order to complete. */
-CASE(ofi_eager_can_be_0, .settings = "ofi_eager=0")
+static void expect_eager(struct side *s, uint64_t size, bool eager)
 {
-    trl_channel *channel = channel_new(s, 1);
+    trl_channel *channel = channel_new(s, 1 + size);
     trl_op *op = NULL;
     char byte = 0;
     if (s->client) {
-        expect_ok(trl_send(channel, 1, NULL, "x", 1, NULL, &op));
-        expect_status(trl_op_wait(op, 2 * MOMENT, NULL), TRL_EAGAIN);
+        expect_ok(trl_send(channel, 1, NULL, "x", size, NULL, &op));
+        expect_status(trl_op_wait(op, eager ? PATIENCE : 2 * MOMENT, NULL),
+                      eager ? TRL_OK : TRL_EAGAIN);
     }
     meet();
     expect_ok(s->client ? trl_op_finish(op, NULL) : recv_now(channel, 1, NULL, &byte, 1, NULL));
-    expect(s->client || byte == 'x');
+    expect_eq(byte, !s->client && size ? 'x' : 0);
+}
+
+CASE(ofi_eager_can_be_0, .settings = "ofi_eager=0")
+{
+    expect_eager(s, 0, true);
+    expect_eager(s, 1, false);
+}
+
+CASE(ofi_eager_can_be_off, .settings = "ofi_eager=-1")
+{
+    expect_eager(s, 0, false);
+    expect_eager(s, 1, false);
+    traffic_stop(traffic_start(s, MIB));
+}
+
+/* Each answer acknowledges its question. Returns how many questions took the second rail. */
+static unsigned ask_on_two_rails(struct side *s, unsigned count)
+{
+    unsigned second = 0;
+    s->rails = "ofi:tcp,ofi:shm";
+    side_connect(s);
+    trl_channel *channel = channel_new(s, 1);
+    for (int i = 0; i < 2; i++)
+        eventually(rail_of(s->peer, i).state == TRL_RAIL_ACTIVE);
+    meet();
+    for (unsigned i = 0, got; i < count; i++) {
+        struct trl_result result;
+        if (s->client)
+            expect_ok(send_now(channel, i, NULL, &i, sizeof(i)));
+        expect_ok(recv_now(channel, TRL_ANY_TAG, NULL, &got, sizeof(got), &result));
+        if (!s->client)
+            expect_ok(send_now(channel, i, NULL, &i, sizeof(i)));
+        expect_eq(got, i);
+        second += result.rails == 2;
+    }
+    return second;
+}
+
+CASE(ofi_packets_take_one_rail, .start = APART, .settings = "link_timeout=30")
+{
+    expect_eq(ask_on_two_rails(s, 20) % 20, 0);
+}
+
+CASE(ofi_packets_take_each_rail_in_turn, .start = APART, .settings = "ofi_rotate=1 link_timeout=30")
+{
+    expect_eq(ask_on_two_rails(s, 20), 10);
+    traffic_stop(traffic_start(s, MIB));
 }
 
 /* The relay's end looks like the peer's death, and only the link tells them apart. Later the peer

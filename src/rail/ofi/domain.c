@@ -115,13 +115,16 @@ static void locate(struct ofi_rail *rail)
 
 static void set_caps(struct ofi_rail *rail)
 {
+    const struct trl_settings *settings = rail->base.env->settings;
     struct trl_rail_caps *caps = &rail->base.caps;
     bool rdma = rail->address.rdma;
     uint64_t piece_max = trl_min(TRL_MIB, rdma ? rail->info->ep_attr->max_msg_size : TRL_MIB);
     caps->flags = TRL_RAIL_NO_HANGUP | (rdma && rail->pins ? TRL_RAIL_PINS : TRL_RAIL_SOFT);
     caps->kinds = rdma ? (1U << TRL_MEM_KINDS) - 1 : 1U << TRL_MEM_HOST;
     caps->packet_max = OFI_PACKET_SLOT - sizeof(struct ofi_header);
-    caps->eager_max = (uint32_t)rail->base.env->settings->ofi_eager;
+    caps->flags |= settings->ofi_rotate ? TRL_RAIL_IN_TURN : 0;
+    caps->flags |= settings->ofi_eager < 0 ? TRL_RAIL_NEVER_EAGER : 0;
+    caps->eager_max = settings->ofi_eager < 0 ? 0 : (uint32_t)settings->ofi_eager;
     caps->host = caps->device = (struct trl_rail_pace){
         .piece_min = trl_min(64 * TRL_KIB, piece_max),
         .piece_max = piece_max,
