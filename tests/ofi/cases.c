@@ -263,6 +263,20 @@ CASE(ofi_lets_an_idle_node_sleep)
     }
 }
 
+/* ---- For every provider ---------------------------------------------------------------------- */
+
+/* A reset would make up for writes whose news is lost, and so hide that from other cases. */
+CASE(large_messages_need_no_reset, .settings = "link_timeout=5s")
+{
+    struct buffer *buffer = buffer_new(s, 20 * KIB, POOL);
+    trl_channel *channel = channel_new(s, 1);
+    for (uint64_t i = 0; i < 80; i++)
+        expect_ok(s->client
+                      ? send_now(channel, i, buffer->region, buffer->addr, buffer->size)
+                      : recv_now(channel, i, buffer->region, buffer->addr, buffer->size, NULL));
+    expect_eq(rail_of(s->peer, 0).resets, 0);
+}
+
 /* ---- Against strict.c ----------------------------------------------------------------------- */
 
 CASE(strict_efa_gets_every_mechanism, .start = APART)

@@ -159,6 +159,12 @@ static const struct trl_rail_ops ops = {
     .arm = trl_ofi_arm,
 };
 
+static bool rxm_shares_receives(void)
+{
+    const char *shared = getenv("FI_OFI_RXM_USE_SRX");
+    return shared && !strcmp(shared, "1");
+}
+
 static void learn_abilities(struct ofi_rail *rail, bool rdma)
 {
     struct fi_info *info = rail->info;
@@ -170,9 +176,11 @@ static void learn_abilities(struct ofi_rail *rail, bool rdma)
     rail->gated = ofi_provider_is(info, "shm");
     rail->iov_max = (unsigned)trl_max(
         1, trl_min(OFI_IOV_MAX, trl_min(info->tx_attr->iov_limit, info->tx_attr->rma_iov_limit)));
-    /* cxi reports the size that its sends carry, and by default refuses it on writes. */
-    rail->completion_data =
-        info->domain_attr->cq_data_size >= sizeof(uint32_t) && !ofi_provider_is(info, "cxi");
+    /* cxi reports the size that its sends carry, and by default refuses it on writes. With a shared
+     * receive queue, verbs takes such a write for a message, and delivers an old one again. */
+    rail->completion_data = info->domain_attr->cq_data_size >= sizeof(uint32_t) &&
+                            !ofi_provider_is(info, "cxi") &&
+                            !(ofi_provider_is(info, "verbs;ofi_rxm") && rxm_shares_receives());
     rail->ops = ops;
     if (rdma) {
         rail->ops.reg = trl_ofi_reg;
@@ -203,9 +211,8 @@ static int probe(struct ofi_rail *rail)
  * endpoint closed. A shared receive queue avoids that, and only the environment can ask for one. */
 static bool would_crash_on_closing(const struct fi_info *info)
 {
-    const char *shared = getenv("FI_OFI_RXM_USE_SRX");
     return ofi_provider_is(info, "verbs;ofi_rxm") && trl_fi.version() < FI_VERSION(2, 7) &&
-           !(shared && !strcmp(shared, "1"));
+           !rxm_shares_receives();
 }
 
 static int start(struct ofi_rail *rail, bool rdma, unsigned ordinal)
