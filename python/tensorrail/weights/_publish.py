@@ -1,0 +1,354 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The publisher's side.
+
+A pull is a manifest, reads, and a confirmation. Between the first and the last, the puller holds
+the edition that it was given. An edition's memory changes only after it has been retired, and a
+retired edition is never confirmed. That is why no pull succeeds on a mix of versions.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import threading
+import time
+import weakref
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorrail as trl
+
+from . import _exchange, _tensors
+from ._exchange import File, Json, Piece, encode
+from ._tensors import Buffer, Model, Weight
+
+_GLANCE = 0.05  # seconds between looks for pullers that have died
+_WAIT_MAX = 1e6
+
+PullId = tuple[int, str]  # the peer's id, and its own name for the pull
+
+
+class _Edition:
+    """One version of a model, as peers read it."""
+
+    def __init__(self, node: trl.Node, version: int, *, in_place: bool) -> None:
+        self.version = version
+        self.in_place = in_place
+        self.manifest = b""
+        self.holders: set[PullId] = set()
+        self.buffers: dict[str, Buffer] = {}  # by device
+        self._node = node
+        self._lent: list[tuple[Weight, int]] = []  # each with its count of edits
+        self._regions: list[trl.Region] = []
+
+    def _ticket(self, memory: Any) -> bytes:
+        self._regions.append(self._node.register(memory, read_only=True))
+        return self._regions[-1].grant().ticket
+
+    def lend(self, weights: list[Weight]) -> dict[Weight, Piece]:
+        self._lent = [(weight, weight.edits()) for weight in weights]
+        pieces: dict[Weight, Piece] = {}
+        for run in _tensors.runs(weights):
+            ticket = self._ticket(run.memory())
+            pieces |= {w: Piece(ticket, run.offset(w), w.size) for w in run.weights}
+        return pieces
+
+    def copy(self, weights: list[Weight], device: str | None) -> dict[Weight, Piece]:
+        """Uses those of `buffers` that have the right size."""
+        sizes, places = _tensors.pack(weights, device)
+        self.buffers = {d: b for d, b in self.buffers.items() if b.memory.nbytes == sizes.get(d)}
+        for where in sizes.keys() - self.buffers.keys():
+            self.buffers[where] = Buffer(self._node, sizes[where], where)
+        for place in places:
+            place.weight.store(self.buffers[place.device], place.offset)
+        tickets = {d: self._ticket(buffer.memory) for d, buffer in self.buffers.items()}
+        return {p.weight: Piece(tickets[p.device], p.offset, p.weight.size) for p in places}
+
+    def describe(self, weights: list[Weight], pieces: dict[Weight, Piece]) -> None:
+        """A tied weight is in the file under each name, and in memory once."""
+        header: Json = {"__metadata__": {"format": "pt", "version": str(self.version)}}
+        data, end = [], 0
+        for weight in weights:
+            for name in weight.names:
+                offsets = [end, end := end + weight.size]
+                header[name] = {"dtype": weight.dtype, "shape": weight.shape}
+                header[name]["data_offsets"] = offsets
+                if weight.size:
+                    data.append(pieces[weight])
+        text = encode(header)
+        text += b" " * (-len(text) % 8)
+        head = len(text).to_bytes(_exchange.PREFIX, "little") + text
+        pooled = self._node.alloc(len(head))
+        memoryview(pooled)[:] = head
+        file = File([Piece(self._ticket(pooled), 0, len(head)), *data])
+        about = {"model_version": self.version, "folder": False, "files": [file.to_json()]}
+        self.manifest = encode(_exchange.STAMP | about)
+        if len(text) > _exchange.HEADER_MAX or len(self.manifest) > 1 << 24:
+            raise trl.LimitError(
+                "the model has too many tensors; publish its parts under other names"
+            )
+
+    def edited(self) -> str | None:
+        """A lent tensor that has changed, as far as PyTorch knows."""
+        return next((w.names[0] for w, edits in self._lent if w.edits() != edits), None)
+
+    def in_use(self) -> bool:
+        for key in list(self.holders):
+            try:
+                self._node.peer(key[0])
+            except trl.Error:  # it has left
+                self.holders.remove(key)
+        return bool(self.holders)
+
+    def revoke(self) -> dict[str, Buffer]:
+        """Ends all access, and hands over the buffers."""
+        for region in self._regions:
+            region.release()
+        buffers, self.buffers = self.buffers, {}
+        self._regions, self._lent = [], []
+        return buffers
+
+
+@dataclass
+class _Shelf:
+    """What is published under one name."""
+
+    turn: threading.Lock = field(default_factory=threading.Lock)  # of publish and withdraw
+    editions: list[_Edition] = field(default_factory=list)  # at most two, the older first
+    latest: _Edition | None = None  # what a new pull gets
+
+
+@dataclass
+class _Request:
+    name: str | None
+    min_version: int
+    answer: Future[bytes] = field(default_factory=Future)
+
+
+def _refusal(reason: str, *, retry: bool = False) -> bytes:
+    return encode({"error": reason, "retry": retry})
+
+
+class _Publisher:
+    """All that a node publishes. The node's table of methods keeps it alive."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self.shelves: dict[str, _Shelf] = {}
+        self._waiting: dict[PullId, _Request] = {}
+
+    # ---- For pullers ----
+
+    def handle(self, call: trl.Call) -> bytes | Awaitable[bytes]:
+        try:
+            request = json.loads(call.body)
+            if any(request[key] != value for key, value in _exchange.STAMP.items()):
+                return _refusal("it speaks another version of the model exchange")
+            key = (call.peer_id, str(request.get("pull", "")))
+            if request["ask"] == "confirm":
+                return self._confirm(key)
+            name = request.get("name")
+            if request["ask"] != "manifest" or not isinstance(name, str | None):
+                raise ValueError
+            wanted = _Request(name, int(request.get("min_version", 0)))
+            wait = min(_WAIT_MAX, float(request.get("wait", 0)))
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+            return _refusal("it does not know this request; run the same release on both sides")
+        with self._changed:
+            self._release(key)
+            return self._offer(key, wanted) or self._offer_later(key, wanted, wait)
+
+    async def _offer_later(self, key: PullId, request: _Request, wait: float) -> bytes:
+        with self._changed:
+            if answer := self._offer(key, request):
+                return answer
+            self._waiting[key] = request
+        try:
+            await asyncio.wait([asyncio.wrap_future(request.answer)], timeout=wait)
+        finally:
+            with self._changed:
+                if self._waiting.get(key) is request:
+                    del self._waiting[key]
+                lack = self._lack(request)
+        return request.answer.result() if request.answer.done() else _refusal(lack, retry=True)
+
+    def _offer(self, key: PullId, request: _Request) -> bytes | None:
+        """The answer, or None if the request must wait."""
+        names = list(self.shelves) if request.name is None else [request.name]
+        if len(names) > 1:
+            return _refusal(f"it has several models; name one of {sorted(names)}")
+        shelf = self.shelves.get(names[0]) if names else None
+        edition = shelf.latest if shelf else None
+        if not edition or edition.version < request.min_version or edition.edited():
+            return None
+        edition.holders.add(key)
+        return edition.manifest
+
+    def _lack(self, request: _Request) -> str:
+        held = []
+        for name, shelf in self.shelves.items():
+            if edition := shelf.latest:
+                held.append(f"version {edition.version} of {name!r}")
+                if tensor := edition.edited():
+                    held[-1] += f", but changed {tensor!r} without calling withdraw()"
+        what = "a model" if request.name is None else repr(request.name)
+        if request.min_version:
+            what = f"version {request.min_version} of {what}"
+        return f"{what} is not published; the node offers {'; '.join(held) or 'nothing now'}"
+
+    def _release(self, key: PullId) -> _Edition | None:
+        self._waiting.pop(key, None)
+        for shelf in self.shelves.values():
+            for edition in shelf.editions:
+                if key in edition.holders:
+                    edition.holders.remove(key)
+                    self._changed.notify_all()
+                    return edition
+        return None
+
+    def _confirm(self, key: PullId) -> bytes:
+        with self._changed:
+            edition = self._release(key)
+            if not edition:
+                return _refusal("the version was withdrawn or replaced in mid-pull", retry=True)
+            if tensor := edition.edited():
+                return _refusal(f"it changed {tensor!r} without calling withdraw()", retry=True)
+        return encode({"unchanged": True})
+
+    # ---- For the owner ----
+
+    def shelf(self, name: str) -> _Shelf:
+        with self._changed:
+            return self.shelves.setdefault(name, _Shelf())
+
+    def _wait(self, done: Callable[[], bool], timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while not done() and (left := deadline - time.monotonic()) > 0:
+            self._changed.wait(min(left, _GLANCE))
+
+    def make_room(self, shelf: _Shelf, timeout: float) -> dict[str, Buffer]:
+        """Retires an edition that nobody holds, or else the older of two. Returns its buffers."""
+        with self._changed:
+            editions = shelf.editions
+            self._wait(lambda: len(editions) < 2 or not all(e.in_use() for e in editions), timeout)
+            spare = [e for e in editions if not e.in_use()] or editions[:-1]
+            if not spare:
+                return {}
+            editions.remove(spare[0])
+            if shelf.latest is spare[0]:
+                shelf.latest = None
+        return spare[0].revoke()
+
+    def add(self, shelf: _Shelf, edition: _Edition) -> None:
+        """Those who wait get it at once, so that the next publish cannot pass them by."""
+        with self._changed:
+            shelf.editions.append(edition)
+            shelf.latest = edition
+            for key, request in list(self._waiting.items()):
+                if answer := self._offer(key, request):
+                    del self._waiting[key]
+                    request.answer.set_result(answer)
+
+    def clear(self, shelf: _Shelf, timeout: float) -> None:
+        with contextlib.ExitStack() as afterwards, self._changed:
+            shelf.latest = None
+            try:
+                self._wait(lambda: not any(e.in_use() for e in shelf.editions), timeout)
+            finally:
+                while shelf.editions:
+                    afterwards.callback(shelf.editions.pop().revoke)
+
+
+_publishers: weakref.WeakValueDictionary[int, _Publisher] = weakref.WeakValueDictionary()
+_publishers_lock = threading.Lock()
+
+
+def _publisher_of(node: trl.Node) -> _Publisher:
+    with _publishers_lock:
+        publisher = _publishers.get(node.incarnation)
+        if not publisher:
+            publisher = _Publisher()
+            # On this thread it might bind to an event loop, which `publish` then blocks.
+            with ThreadPoolExecutor(1) as other:
+                other.submit(node.serve, _exchange.METHOD, publisher.handle).result()
+            _publishers[node.incarnation] = publisher
+        return publisher
+
+
+def _check_successor(latest: _Edition | None, name: str, version: int) -> None:
+    if latest and latest.in_place:
+        raise trl.InvalidError(
+            f"version {latest.version} of {name!r} was published with copy=False and is still "
+            "being offered; call withdraw() before you change its tensors or publish again"
+        )
+    if latest and version <= latest.version:
+        raise trl.InvalidError(
+            f"{name!r} is at version {latest.version}, so {version} is not newer; give a higher "
+            "one, or withdraw() first to go back"
+        )
+
+
+def publish(
+    node: trl.Node,
+    model: Model,
+    *,
+    version: int,
+    name: str = "model",
+    copy: bool = True,
+    device: str | None = None,
+    timeout: float = 30.0,
+) -> None:
+    """Offers a version of a model to the node's peers, until the next one or `withdraw`.
+
+    By default it takes a snapshot, so the model may change as soon as this returns. Pulls that
+    have begun finish on their own version. The node keeps at most two snapshots under a name.
+
+    Args:
+        model: A Module, or a mapping of names to tensors.
+        version: Higher than the one that is published now.
+        copy: False lends the tensors themselves. Call `withdraw` before you change them.
+        device: Where the snapshot lies, "cpu" or "cuda:N". By default, where each tensor does.
+        timeout: If both snapshots are being read, seconds to wait for one of them. After that,
+            the pulls of the older one start again on a newer one.
+    """
+    version = _exchange.check_version(version, "version")
+    _exchange.check_timeout(timeout)
+    if not isinstance(name, str) or not name:
+        raise trl.InvalidError(f"name is {name!r}; give a string that is not empty")
+    if device is not None and not copy:
+        raise trl.InvalidError(
+            "device places the snapshot, and copy=False takes none; leave one out"
+        )
+    weights = _tensors.survey(model)
+    lent = [w for w in weights if w.size and w.plain and not copy]
+    copied = [w for w in weights if w.size and (copy or not w.plain)]
+    publisher = _publisher_of(node)
+    shelf = publisher.shelf(name)
+    with shelf.turn:
+        _check_successor(shelf.latest, name, version)
+        edition = _Edition(node, version, in_place=not copy)
+        edition.buffers = publisher.make_room(shelf, timeout)
+        try:
+            pieces = edition.copy(copied, device) | edition.lend(lent)
+            edition.describe(weights, pieces)
+            _tensors.synchronize([*edition.buffers, *(weight.device for weight in weights)])
+        except BaseException:
+            edition.revoke()
+            raise
+        publisher.add(shelf, edition)
+
+
+def withdraw(node: trl.Node, *, name: str = "model", timeout: float = 30.0) -> None:
+    """Stops offering a model. When this returns, no peer reads it, and its memory is free.
+
+    Pulls that have begun get `timeout` seconds to finish. Those that do not, and new ones, wait
+    for the next version. A name that is not published is left as it is.
+    """
+    _exchange.check_timeout(timeout)
+    publisher = _publishers.get(node.incarnation)
+    if publisher and (shelf := publisher.shelves.get(name)):
+        with shelf.turn:
+            publisher.clear(shelf, timeout)
