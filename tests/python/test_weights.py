@@ -1,0 +1,544 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Weight sync. The test's process holds one side, and other processes or the command the other."""
+
+import asyncio
+import json
+import math
+import multiprocessing
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tensorrail as trl
+from tensorrail import weights
+
+PATIENCE = 120  # seconds; only a hang reaches it
+COMMAND = [sys.executable, "-m", "tensorrail"]
+BOTH_WAYS = pytest.mark.parametrize("copy", [True, False], ids=["snapshot", "in_place"])
+
+
+@pytest.fixture(scope="module")
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture(scope="module")
+def others():
+    """Two processes that run this file's functions."""
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="module")
+def torch_process(torch):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield pool
+
+
+@pytest.fixture
+def publisher():
+    with trl.Node() as node:
+        yield node
+
+
+@pytest.fixture
+def peer(publisher):
+    """A connection to the publisher from this process, for tests that order each step."""
+    with trl.Node() as node:
+        yield node.connect(publisher.address)
+
+
+@pytest.fixture
+def thread():
+    with ThreadPoolExecutor(40) as pool:
+        yield pool.submit
+
+
+def filled(value, count=3, size=100):
+    return {f"layer{i}": np.full(size, value, np.int64) for i in range(count)}
+
+
+def values(state):
+    return {int(value) for array in state.values() for value in (array.min(), array.max())}
+
+
+def ask(peer, question, **more):
+    """One step of the exchange in docs/cli.md."""
+    request = {"service": "model", "version": 1, "ask": question} | more
+    return json.loads(peer.call("tensorrail.model", json.dumps(request).encode()).wait().body)
+
+
+def last_value(peer, manifest):
+    piece, value = manifest["files"][0]["pieces"][-1], np.zeros(1, np.int64)
+    peer.read(value, bytes.fromhex(piece["ticket"]), [(0, piece["offset"], 8)]).wait()
+    return value[0]
+
+
+# ---- PyTorch models ----
+
+
+def language_model(seed):
+    """It has tied weights, a parameter that is not contiguous, and buffers of other dtypes."""
+    import torch
+    from torch import nn
+
+    torch.manual_seed(seed)
+    model = nn.Sequential(
+        nn.Embedding(500, 32), nn.Linear(32, 32), nn.BatchNorm1d(32), nn.Linear(32, 500)
+    )
+    model[3].weight = model[0].weight
+    model[1].weight = nn.Parameter(torch.randn(32, 32).t())
+    model(torch.arange(9))
+    return model.eval()
+
+
+def output(model):
+    import torch
+
+    return model(torch.arange(20)).detach().numpy()
+
+
+def pull_language_model(address, rails):
+    model = language_model(2)
+    places = [parameter.data_ptr() for parameter in model.parameters()]
+    with trl.Node(rails=rails) as node:
+        pulled = weights.pull(node.connect(address), model, checksum=True)
+    assert [parameter.data_ptr() for parameter in model.parameters()] == places
+    return pulled, output(model)
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize("rails", ["shm", "tcp"])
+def test_a_model_gives_the_same_output(publisher, torch_process, copy, rails):
+    model = language_model(1)
+    weights.publish(publisher, model, version=7, copy=copy)
+    pulled, theirs = torch_process.submit(pull_language_model, publisher.address, rails).result()
+    assert np.array_equal(theirs, output(model))
+    assert (pulled.version, pulled.rails) == (7, (rails,))
+    assert pulled.size == sum(t.nbytes for t in (*model.parameters(), *model.buffers()))
+
+
+def assortment(torch, seed):
+    noise = torch.rand(6, 10, generator=torch.Generator().manual_seed(seed)) * 100
+    dtypes = "float64 float16 bfloat16 float8_e4m3fn float8_e5m2 int8 uint16 int64 complex64"
+    state = {name: noise[:3, :3].to(getattr(torch, name)) for name in dtypes.split()}
+    return state | {
+        "bool": noise > 50,
+        "scalar": noise[0, 0].clone(),
+        "empty": noise[:0],
+        "every other": noise.clone()[:, ::2],
+        "offset": noise.clone()[2:4],
+        "one strided": noise.clone()[:1, 3],
+        "conjugate": torch.complex(noise, noise).conj(),
+        "channels last": noise.view(1, 2, 3, 10).to(memory_format=torch.channels_last),
+        'näme "\\\n': noise.clone(),
+    }
+
+
+def listed(state):
+    return {name: (t.dtype, tuple(t.shape), t.tolist()) for name, t in state.items()}
+
+
+@BOTH_WAYS
+def test_tensors_of_every_kind(torch, publisher, peer, copy):
+    source = assortment(torch, 1)
+    with torch.inference_mode():
+        target = assortment(torch, 2)
+    weights.publish(publisher, source, version=1, copy=copy)
+    weights.pull(peer, target)
+    assert listed(target) == listed(source)
+    assert target["every other"].stride() == (10, 2)
+
+
+@BOTH_WAYS
+def test_numpy_and_pytorch_mix(torch, publisher, peer, copy):
+    matrix = np.arange(12, dtype=np.float32).reshape(3, 4)
+    source = {"fortran": matrix.T, "swapped": matrix.astype(">f4"), "scalar": np.float32(3)}
+    source |= {"broadcast": np.broadcast_to(matrix[0], (2, 4)), "torch": torch.ones(2, 2)}
+    weights.publish(publisher, source, version=1, copy=copy)
+    for make in (torch.zeros, lambda shape: np.zeros(shape, ">f4", order="F")):
+        target = {name: make(tuple(tensor.shape)) for name, tensor in source.items()}
+        weights.pull(peer, target)
+        assert all(target[name].tolist() == source[name].tolist() for name in source)
+
+
+@BOTH_WAYS
+def test_adjacent_tensors_move_in_one_op(torch, publisher, peer, copy):
+    source, target = torch.arange(1000.0), torch.zeros(1002)
+    views = {str(i): view for i, view in enumerate(source.split(2))}
+    weights.publish(publisher, views, version=1, copy=copy)
+    assert len(ask(peer, "manifest")["files"][0]["pieces"]) == 2  # the header, and the data
+    reads = []
+
+    class Counting:
+        node, call = peer.node, peer.call
+
+        def read(self, *arguments, **options):
+            reads.append(peer.read(*arguments, **options))
+            return reads[-1]
+
+    weights.pull(Counting(), {str(i): view for i, view in enumerate(target[1:-1].split(2))})
+    assert target.tolist() == [0, *source.tolist(), 0]
+    assert [op.size for op in reads[1:]][-1:] == [4000]
+    assert len(reads) <= 3  # the others are for the header
+
+
+def test_autograd_notices_a_pull(torch, publisher, peer):
+    weights.publish(publisher, {"w": torch.ones(3)}, version=1)
+    parameter = torch.zeros(3, requires_grad=True)
+    loss = (parameter * parameter).sum()
+    weights.pull(peer, {"w": parameter})
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_ties(publisher, peer):
+    one, two = np.full(4, 1), np.full(4, 2)
+
+    def pull(source, target):
+        weights.withdraw(publisher)
+        weights.publish(publisher, source, version=1)
+        return weights.pull(peer, target), values(target)
+
+    def tied():
+        return dict.fromkeys("ab", np.zeros(4, int))
+
+    assert pull({"a": one, "b": one}, {"a": two.copy(), "b": two.copy()})[1] == {1}
+    assert pull({"b": one}, tied())[1] == {1}
+    assert pull({"a": one, "b": one.copy()}, tied())[1] == {1}
+    with pytest.raises(weights.MismatchError, match="tied here and differ there"):
+        pull({"a": one, "b": two}, target := tied())
+    assert values(target) == {0}
+
+
+# ---- Refusals ----
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"layer2": np.zeros(100, np.float64)}, r"'layer2' is 'F64' \[100\] here and 'I64'"),
+        ({"layer2": np.zeros((10, 10), np.int64)}, r"\[10, 10\] here and 'I64' \[100\] there"),
+        ({"more": np.zeros(1)}, "'more' is not published"),
+        ({"layer2": None}, "'layer2' is not in the model"),
+    ],
+)
+def test_a_mismatch_writes_nothing(publisher, peer, change, words):
+    weights.publish(publisher, filled(5), version=1)
+    target = {name: array for name, array in (filled(0) | change).items() if array is not None}
+    with pytest.raises(weights.MismatchError, match=words):
+        weights.pull(peer, target)
+    assert values(target) == {0}
+    weights.withdraw(publisher, timeout=math.inf)  # the failed pull holds nothing
+
+
+def test_names_may_differ_if_not_strict(publisher, peer):
+    weights.publish(publisher, filled(5), version=1)
+    target = filled(0, count=2) | {"more": np.zeros(1)}
+    pulled = weights.pull(peer, target, strict=False)
+    assert (pulled.missing, pulled.unexpected) == (("more",), ("layer2",))
+    assert [array[0] for array in target.values()] == [5, 5, 0]
+
+
+def test_what_cannot_be_synced_is_refused(torch, publisher, peer):
+    for value, words in [
+        ({"step": 3}, "of type dict"),
+        (torch.ones(2).to_sparse(), "sparse"),
+        (torch.ones(2, device="meta"), "device meta"),
+        (np.array(["text"]), "dtype"),
+    ]:
+        with pytest.raises((TypeError, trl.InvalidError), match=f"'odd'.*{words}"):
+            weights.publish(publisher, {"odd": value}, version=1)
+    for value in (torch.ones(1).expand(3), np.frombuffer(bytes(8))):
+        with pytest.raises(trl.InvalidError, match="read-only or expanded"):
+            weights.pull(peer, {"odd": value})
+    model = torch.nn.Linear(2, 2)
+    model.register_state_dict_post_hook(lambda _, state, *__: state.update(bias=state["bias"] + 0))
+    with pytest.raises(trl.InvalidError, match="a copy of 'bias'"):
+        weights.pull(peer, model)
+    for options in ({"version": -1}, {"name": ""}, {"timeout": math.nan}):
+        with pytest.raises(trl.InvalidError, match=next(iter(options))):
+            weights.publish(publisher, filled(1), **{"version": 1} | options)
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"[]", b"\x80\x04K\x01.", b'{"service":"model","version":2}', b"[" * 100_000]
+)
+def test_a_bad_request_gets_an_error(publisher, peer, body):
+    weights.publish(publisher, filled(1), version=1)
+    assert "error" in json.loads(peer.call("tensorrail.model", body).wait().body)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        b"\x80\x04K\x01.",
+        b"[]",
+        b'{"w":{"dtype":"U8","shape":[4],"data_offsets":[0,5]}}',
+        b'{"w":{"dtype":"U8","shape":[4],"data_offsets":[-4,0]}}',
+        b'{"w":{"dtype":"U8","shape":[4],"data_offsets":[0,3]}}',
+    ],
+)
+def test_a_bad_header_writes_nothing(publisher, peer, header):
+    file = len(header).to_bytes(8, "little") + header + b"data"
+    piece = {
+        "ticket": publisher.register(file).grant().ticket.hex(),
+        "offset": 0,
+        "size": len(file),
+    }
+    answer = {"files": [{"kind": "safetensors", "pieces": [piece]}], "unchanged": True}
+    publisher.serve("tensorrail.model", lambda _: json.dumps(answer).encode())
+    target = {"w": np.zeros(4, np.uint8)}
+    with pytest.raises((trl.ProtocolError, weights.MismatchError)):
+        weights.pull(peer, target)
+    assert values(target) == {0}
+
+
+# ---- Names and versions ----
+
+
+def test_many_wait_for_a_version(publisher, peer, thread):
+    """There are more of them than the publisher has threads for handlers."""
+    targets = [filled(0) for _ in range(24)]
+    pulls = [thread(weights.pull, peer, target, name="model", version=2) for target in targets]
+    time.sleep(0.05)
+    publisher.serve("other", lambda _: b"")
+    time.sleep(0.05)
+    weights.publish(publisher, filled(1), version=1)
+    assert weights.pull(peer, filled(0)).version == 1
+    assert not any(pull.done() for pull in pulls)
+    weights.publish(publisher, filled(2), version=2)
+    assert {pull.result().version for pull in pulls} == {2}
+    assert all(values(target) == {2} for target in targets)
+
+
+def test_versions(publisher, peer):
+    with pytest.raises(trl.DeadlineError, match="no model"):
+        weights.pull(peer, filled(0), timeout=0.05)
+    weights.publish(publisher, filled(5), version=5)
+    assert weights.pull(peer, filled(0), min_version=3).version == 5
+    with pytest.raises(trl.RevokedError, match="version 3 is gone"):
+        weights.pull(peer, filled(0), version=3)
+    with pytest.raises(trl.DeadlineError):
+        weights.pull(peer, filled(0), version=6, timeout=0.05)
+    assert "offers version 5 of 'model'" in ask(peer, "manifest", min_version=6)["error"]
+    with pytest.raises(trl.InvalidError, match="not newer"):
+        weights.publish(publisher, filled(5), version=5)
+    weights.withdraw(publisher)
+    weights.publish(publisher, filled(0), version=0)
+    assert weights.pull(peer, filled(1), version=0).version == 0
+
+
+def test_names(publisher, peer):
+    weights.publish(publisher, filled(1), name="policy", version=1)
+    weights.publish(publisher, filled(2), name="critic", version=1)
+    with weights.Puller(peer.node, target := filled(0)) as puller:
+        with pytest.raises(trl.RemoteError, match=r"name one of \['critic', 'policy'\]"):
+            puller.pull(peer)
+        for name, value in [("policy", 1), ("critic", 2)]:
+            puller.pull(peer, name=name)
+            assert values(target) == {value}
+
+
+def test_publishing_from_a_coroutine_does_not_need_its_loop(publisher, peer, thread):
+    async def train():
+        weights.publish(publisher, filled(1), version=1)
+        pull = thread(weights.pull, peer, filled(0), version=2)
+        time.sleep(0.05)
+        weights.publish(publisher, filled(2), version=2)
+        return pull.result(PATIENCE).version
+
+    assert asyncio.run(train()) == 2
+
+
+# ---- Publishing during a pull ----
+
+
+def test_a_pull_keeps_its_snapshot_until_two_more_are_read(publisher, peer):
+    state = filled(1)
+
+    def advance(version):
+        for array in state.values():
+            array[:] = version
+        weights.publish(publisher, state, version=version, timeout=0)
+
+    advance(1)
+    patient, evicted = (ask(peer, "manifest", pull=name) for name in ("patient", "evicted"))
+    for version in (2, 3, 4):
+        advance(version)
+    assert last_value(peer, patient) == 1
+    assert ask(peer, "confirm", pull="patient") == {"unchanged": True}
+    later = ask(peer, "manifest", pull="later")
+    advance(5)
+    with pytest.raises(trl.RevokedError):
+        last_value(peer, evicted)
+    assert ask(peer, "confirm", pull="evicted")["retry"]
+    assert last_value(peer, later) == 4
+
+
+@pytest.mark.parametrize("end", ["confirm", "leave"])
+def test_withdraw_waits_for_a_pull(publisher, peer, thread, end):
+    weights.publish(publisher, filled(1), version=1, copy=False)
+    manifest = ask(peer, "manifest")
+    withdrawal = thread(weights.withdraw, publisher, timeout=math.inf)
+    time.sleep(0.1)
+    assert last_value(peer, manifest) == 1
+    assert not withdrawal.done()
+    if end == "confirm":
+        assert ask(peer, "confirm") == {"unchanged": True}
+    else:
+        peer.close()
+    withdrawal.result(PATIENCE)
+
+
+def test_forgetting_to_withdraw_is_caught(torch, publisher, peer):
+    state = {"w": torch.zeros(4)}
+    weights.publish(publisher, state, version=1, copy=False)
+    ask(peer, "manifest")
+    state["w"].add_(1)
+    assert "changed 'w' without calling withdraw()" in ask(peer, "confirm")["error"]
+    assert "without calling withdraw()" in ask(peer, "manifest")["error"]
+    with pytest.raises(trl.InvalidError, match="call withdraw"):
+        weights.publish(publisher, state, version=2, copy=False)
+
+
+class Interrupted:
+    """A peer that calls `interrupt` when the first pull is about to be confirmed."""
+
+    def __init__(self, peer, interrupt):
+        self.node, self.read, self._peer, self._interrupts = peer.node, peer.read, peer, [interrupt]
+
+    def call(self, method, body, **options):
+        if b'"confirm"' in body and self._interrupts:
+            self._interrupts.pop()()
+        return self._peer.call(method, body, **options)
+
+
+def test_a_pull_that_is_cut_short_starts_again_or_says_so(publisher, peer):
+    def pull(successor, **options):
+        def replace():
+            weights.withdraw(publisher, timeout=0)
+            weights.publish(publisher, successor, version=2)
+
+        weights.withdraw(publisher)
+        weights.publish(publisher, filled(1), version=1)
+        pulled = weights.pull(Interrupted(peer, replace), target := filled(0), **options)
+        return pulled.version, values(target)
+
+    assert pull(filled(2)) == (2, {2})
+    with pytest.raises(trl.RevokedError, match="partly overwritten"):
+        pull(filled(2), version=1)
+    with pytest.raises(weights.MismatchError, match=r"only in the version before.*partly over"):
+        pull(filled(2, count=2), strict=False)
+    with pytest.raises(trl.Error, match="partly overwritten"):
+        weights.pull(Interrupted(peer, publisher.close), filled(0, count=2))
+
+
+RACED = {"count": 24, "size": 1 << 13}
+
+
+def keep_pulling(address, rails, times):
+    with (
+        trl.Node(rails=rails) as node,
+        weights.Puller(node, target := filled(0, **RACED)) as puller,
+    ):
+        peer, version = node.connect(address), 0
+        for _ in range(times):
+            version = puller.pull(peer, min_version=version + 1, timeout=PATIENCE).version
+            assert values(target) == {version}
+    return version
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize("timeout", [0, PATIENCE], ids=["hasty", "patient"])
+def test_no_pull_ends_on_a_mix_of_versions(publisher, others, copy, timeout):
+    state, version, chance = filled(0, **RACED), 0, random.Random(0)
+    times = 100 if timeout else 25  # most attempts on a hasty publisher are cut short
+    pulls = [others.submit(keep_pulling, publisher.address, rail, times) for rail in ("shm", "tcp")]
+    while not all(pull.done() for pull in pulls):
+        version += 1
+        if not copy:
+            weights.withdraw(publisher, timeout=timeout)
+        for array in state.values():
+            array[:] = version
+        weights.publish(publisher, state, version=version, copy=copy, timeout=timeout)
+        if not timeout:  # some pauses are long enough for a pull, however loaded the machine
+            time.sleep(min(0.0005 * chance.paretovariate(0.7), 0.02) * (1 + version // 1000))
+    assert all(times <= pull.result() <= version for pull in pulls)
+
+
+def pull_and_freeze(address):
+    with trl.Node() as node:
+
+        def freeze():
+            peer.notify(str(os.getpid()).encode()).wait()
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+        peer, target = node.connect(address), filled(0)
+        return weights.pull(Interrupted(peer, freeze), target).version, values(target)
+
+
+def test_a_stopped_puller_delays_the_publisher_by_its_timeout(publisher, others):
+    weights.publish(publisher, state := filled(1), version=1, copy=False)
+    pull = others.submit(pull_and_freeze, publisher.address)
+    pid = int(publisher.next_notification(PATIENCE).payload)
+    weights.withdraw(publisher, timeout=0.1)
+    for array in state.values():
+        array[:] = 2
+    weights.publish(publisher, state, version=2, copy=False)
+    while not pull.done():
+        os.kill(pid, signal.SIGCONT)
+        time.sleep(0.01)
+    assert pull.result() == (2, {2})
+
+
+# ---- The command ----
+
+
+@BOTH_WAYS
+def test_the_command_pulls_what_is_published(torch, publisher, tmp_path, copy):
+    from safetensors.torch import load_file
+
+    state = assortment(torch, 1) | language_model(1).state_dict()
+    weights.publish(publisher, filled(1), name="other", version=1)
+    weights.publish(publisher, state, name="policy", version=9, copy=copy)
+    pull = [*COMMAND, "pull", publisher.address, "-o", tmp_path / "out", "--json", "--verify"]
+    assert "name one of" in subprocess.run(pull, capture_output=True, text=True).stderr
+    summary = json.loads(subprocess.check_output([*pull, "--name", "policy"]))
+    assert (summary["model_version"], summary["tensors"]) == (9, len(state))
+    assert listed(load_file(tmp_path / "out")) == listed(state)
+    subprocess.check_output([*pull, "--name", "policy", "--only", "*.bias"])
+    assert listed(load_file(tmp_path / "out")) == listed(
+        {k: state[k] for k in state if "bias" in k}
+    )
+
+
+def test_pulling_what_the_command_serves(torch, tmp_path):
+    from safetensors.torch import save_file
+
+    source, target = language_model(1), language_model(2)
+    state = {k: v.contiguous() for k, v in source.state_dict().items() if k != "3.weight"}
+    shard_of = {name: f"{name[0]}.safetensors" for name in state}
+    for shard in set(shard_of.values()):
+        tensors = {name: state[name] for name in state if shard_of[name] == shard}
+        save_file(tensors, tmp_path / shard, {"longer than the first read": "." * 70_000})
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))
+    serve = [*COMMAND, "serve", tmp_path]
+    with trl.Node() as node, subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            peer = node.connect(server.stdout.readline().strip())
+            assert weights.pull(peer, target).version == 0
+            assert np.array_equal(output(target), output(source))
+            with pytest.raises(trl.RemoteError, match="only version 0"):
+                weights.pull(peer, target, min_version=1)
+            os.truncate(tmp_path / "0.safetensors", 100)
+            with pytest.raises(trl.RemoteError, match="truncated"):
+                weights.pull(peer, target)
+        finally:
+            server.terminate()
