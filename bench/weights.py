@@ -1,0 +1,125 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Times weight sync beside torch.distributed's broadcast, between two processes on one host.
+
+A time runs from the trainer's first call until both sides have finished, publishing included.
+"""
+
+import argparse
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+
+import timings
+import torch
+import torch.distributed as dist
+from tensorrail import distributed, weights
+
+Sync = Callable[[], object]
+
+
+def transformer(width: int, layers: int, device: str) -> dict[str, torch.Tensor]:
+    """With width 768 and 12 layers, the 148 tensors of GPT-2 small."""
+    shapes = [(50257, width), (1024, width), (width,), (width,)]
+    for rows, columns in [(1, 3), (1, 1), (1, 4), (4, 1)] * layers:
+        shapes += [(rows * width, columns * width), (columns * width,)]
+    shapes += [(width,)] * 4 * layers
+    return {
+        str(i): torch.zeros(s, dtype=torch.bfloat16, device=device) for i, s in enumerate(shapes)
+    }
+
+
+def ours(rails: str, state: dict[str, torch.Tensor]) -> dict[str, Sync]:
+    mesh = distributed.connect(rails=rails)
+    puller = weights.Puller(mesh.node, state)
+    version = 0
+
+    def sync(name: str, pull: Callable[..., object]) -> None:
+        nonlocal version
+        version += 1
+        if mesh.rank:
+            pull(mesh.peers[0], name=name, version=version)
+            return
+        weights.withdraw(mesh.node, name="in place")
+        weights.publish(mesh.node, state, name=name, version=version, copy=name == "snapshot")
+
+    return {
+        f"Tensorrail {rails}": partial(sync, "snapshot", partial(weights.pull, model=state)),
+        f"Tensorrail {rails}, Puller": partial(sync, "snapshot", puller.pull),
+        f"Tensorrail {rails}, Puller, copy=False": partial(sync, "in place", puller.pull),
+    }
+
+
+def broadcast_each(group: dist.ProcessGroup, tensors: list[torch.Tensor]) -> None:
+    for work in [dist.broadcast(tensor, 0, group, async_op=True) for tensor in tensors]:
+        work.wait()
+
+
+def broadcast_buckets(group: dist.ProcessGroup, tensors: list[torch.Tensor]) -> None:
+    """What DistributedDataParallel does."""
+    dist._broadcast_coalesced(group, tensors, 250 << 20, 0)
+
+
+def timed(sync: Sync, tensors: list[torch.Tensor], value: int) -> float:
+    def settle() -> None:
+        if tensors[0].is_cuda:
+            torch.cuda.synchronize()
+
+    for tensor in tensors:
+        tensor.fill_(0 if dist.get_rank() else value)
+    settle()
+    dist.barrier()
+    start = time.monotonic()
+    sync()
+    settle()
+    times = torch.tensor([-start, time.monotonic()], dtype=torch.float64)
+    dist.all_reduce(times, dist.ReduceOp.MAX)
+    if any(bound != value for tensor in tensors for bound in tensor.aminmax()):
+        raise SystemExit("wrong values arrived")
+    return float(times.sum())
+
+
+def be_rank(rank: int, store: str, options: argparse.Namespace) -> None:
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    backends = ["gloo"]
+    if options.device == "cuda":
+        # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
+        os.environ["NCCL_HOSTID"] = f"host{rank}"
+        backends.append("nccl")
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    state = transformer(options.width, options.layers, options.device)
+    tensors = list(state.values())
+    flat = [torch.cat([tensor.flatten() for tensor in tensors])]
+    contenders: dict[str, Callable[[int], float]] = {}
+    for rails in options.rails:
+        contenders |= {n: partial(timed, sync, tensors) for n, sync in ours(rails, state).items()}
+    for backend in backends:
+        group = dist.new_group(backend=backend)
+        for name, function, moved in [
+            ("each tensor", broadcast_each, tensors),
+            ("buckets", broadcast_buckets, tensors),
+            ("model already flat", broadcast_each, flat),
+        ]:
+            contenders[f"{backend}, {name}"] = partial(
+                timed, partial(function, group, moved), moved
+            )
+    seconds = timings.interleave(contenders, options.rounds)
+    if rank:
+        timings.report(seconds, flat[0].nbytes, options.json)
+    dist.destroy_process_group()
+
+
+def main() -> None:
+    parser = timings.parser(__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--rails", nargs="+", default=["shm", "tcp"])
+    parser.add_argument("--width", type=int, default=768)
+    parser.add_argument("--layers", type=int, default=12)
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = f"{folder}/store", parser.parse_args()
+        torch.multiprocessing.start_processes(be_rank, arguments, 2, start_method="fork")
+
+
+if __name__ == "__main__":
+    main()
