@@ -38,6 +38,7 @@ static int create(struct trl_core *core, uint64_t id, const struct trl_view *vie
                                 .view = *view,
                                 .access = (uint8_t)access,
                                 .kind = (uint8_t)view->arena->mem.device.kind,
+                                .pooled = trl_view_is_pooled(view),
                                 .peer = peer,
                                 .expiry.fire = expire};
     trl_list_init(&grant->region_entry);

@@ -130,7 +130,7 @@ TRL_HOT int trl_op_new(struct trl_peer *peer, enum trl_op_type type, const struc
 TRL_HOT void trl_op_widen(struct trl_op *op)
 {
     op->wide = true;
-    op->stage_source = op->moves_inline = false;
+    op->stage_source = op->moves_inline = op->source_pooled = false;
     op->notify = NULL;
     op->lease = NULL;
     op->plan = NULL;

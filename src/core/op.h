@@ -79,6 +79,7 @@ struct trl_op {
     /* From trl_op_widen, for transfers and large messages. */
     bool stage_source; /* the reader could not map it */
     bool moves_inline;
+    bool source_pooled;
     char *notify; /* NULL for none, as opposed to an empty one */
     struct trl_lease *lease;
     struct trl_plan *plan;

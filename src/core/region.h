@@ -41,6 +41,7 @@ struct trl_grant {
     uint64_t id;
     struct trl_view view;
     uint8_t access, kind;
+    bool pooled;
     bool ended;
     bool brief;            /* it serves one transfer, and is not worth a memory window */
     struct trl_peer *peer; /* that it is bound to */
@@ -55,7 +56,9 @@ struct trl_grant {
 struct trl_ticket {
     char magic[3];
     uint8_t version;
-    uint16_t access, kind;
+    uint16_t access;
+    uint8_t kind;
+    uint8_t pooled; /* a hint */
     uint64_t incarnation, grant, size;
     uint64_t check;
 };
@@ -63,6 +66,11 @@ struct trl_ticket {
 static inline bool trl_view_is_host(const struct trl_view *view)
 {
     return trl_mem_is_host(&view->arena->mem);
+}
+
+static inline bool trl_view_is_pooled(const struct trl_view *view)
+{
+    return view->arena->mem.fd >= 0;
 }
 
 static inline bool trl_view_is_direct(const struct trl_view *view, const struct trl_port *port)

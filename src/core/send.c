@@ -111,7 +111,9 @@ bool trl_send_start(struct trl_op *op)
     struct trl_peer *peer = op->peer;
     if (trl_unlikely(op->mark || !trl_stream_has_room(peer)))
         return false;
-    bool eager = op->size < peer->eager_below;
+    bool eager = op->size < peer->eager_below ||
+                 (op->size && op->size <= peer->carrier->port->rail->caps.plain_eager_max &&
+                  trl_view_is_host(&op->view) && !trl_view_is_pooled(&op->view));
     if (!trl_credit_spend(op->channel, eager ? op->size : 0))
         return false;
     return eager ? send_eagerly(op) : announce(op);

@@ -20,6 +20,7 @@ void trl_ticket_write(const struct trl_grant *grant, struct trl_ticket *ticket)
                                   .version = TRL_TICKET_VERSION,
                                   .access = grant->access,
                                   .kind = grant->kind,
+                                  .pooled = grant->pooled,
                                   .incarnation = grant->core->incarnation,
                                   .grant = grant->id,
                                   .size = grant->view.size};

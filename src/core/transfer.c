@@ -89,7 +89,8 @@ static int take_ticket(struct trl_op *op, const struct trl_transfer *transfer)
         return status;
     op->incarnation = ticket.incarnation;
     op->grant = ticket.grant;
-    op->remote_kind = (uint8_t)ticket.kind;
+    op->remote_kind = ticket.kind;
+    op->source_pooled = op->type == TRL_OP_READ ? ticket.pooled : trl_view_is_pooled(&op->view);
     status = trl_transfer_check_ticket(op);
     if (trl_unlikely(status))
         return status;

@@ -4,14 +4,10 @@
 #include <string.h>
 #include <sys/uio.h>
 
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
-
+#include "rail/shm/bypass.h"
 #include "rail/shm/shm.h"
 
 #define BLOCKS_PER_CALL 255
-#define STREAM_BLOCK_MIN 1024
 
 /*
  * The first part of each call fetches the peer's canary. One call reads one address space, so a
@@ -76,51 +72,18 @@ static int copy_from_process(const struct trl_work *work, const struct trl_shm_p
     return status_of(error);
 }
 
-#ifdef __SSE2__
 /* memcpy bypasses the cache only for sizes far above a piece, as it cannot see the whole op. */
-static void stream(char *to, const char *from, size_t size)
-{
-    size_t at = -(uintptr_t)to % TRL_SHM_LINE;
-    memcpy(to, from, at);
-    for (; size - at >= TRL_SHM_LINE; at += TRL_SHM_LINE) {
-        const __m128i *in = (const __m128i *)(const void *)(from + at);
-        __m128i *out = (__m128i *)(void *)(to + at);
-        __m128i a = _mm_loadu_si128(in), b = _mm_loadu_si128(in + 1);
-        __m128i c = _mm_loadu_si128(in + 2), d = _mm_loadu_si128(in + 3);
-        _mm_stream_si128(out, a);
-        _mm_stream_si128(out + 1, b);
-        _mm_stream_si128(out + 2, c);
-        _mm_stream_si128(out + 3, d);
-    }
-    memcpy(to + at, from + at, size - at);
-}
-
-static void stream_end(void)
-{
-    _mm_sfence();
-}
-#else
-static void stream(char *to, const char *from, size_t size)
-{
-    memcpy(to, from, size);
-}
-
-static void stream_end(void)
-{
-}
-#endif
-
 static void copy_from_mapping(const struct trl_work *work, const char *base, bool bypass)
 {
     for (uint32_t i = 0; i < work->count; i++) {
         const struct trl_block *block = &work->blocks[i];
-        if (bypass && block->size >= STREAM_BLOCK_MIN)
-            stream(work->local.addr + block->local, base + block->remote, block->size);
+        if (bypass && block->size >= TRL_BYPASS_MIN)
+            trl_bypass_copy(work->local.addr + block->local, base + block->remote, block->size);
         else
             memcpy(work->local.addr + block->local, base + block->remote, block->size);
     }
     if (bypass)
-        stream_end();
+        trl_bypass_end();
 }
 
 void trl_shm_copy(struct trl_work *work)

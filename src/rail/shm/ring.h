@@ -7,11 +7,12 @@
  */
 #pragma once
 
-#include <string.h>
-
-#include "rail/shm/wire.h"
+#include "rail/shm/bypass.h"
 
 #define TRL_SHM_REPORT_EVERY (TRL_SHM_RING / 4)
+/* A longer body goes by way of memory. Between two dies, that is four times as fast as taking each
+ * line from the reader's cache and handing it back. */
+#define TRL_SHM_CACHED_MAX 1536
 
 static inline _Atomic uint32_t *trl_ring_mark(char *ring, uint64_t at)
 {
@@ -54,7 +55,12 @@ static inline uint64_t trl_ring_put(char *ring, uint64_t at, uint64_t *littered,
         *littered = next + TRL_SHM_RING;
 
     char *bytes = ring + at % TRL_SHM_RING + sizeof(uint32_t);
-    trl_copy_small(bytes + head_size, body, body_size);
+    if (body_size <= TRL_SHM_CACHED_MAX) {
+        trl_copy_small(bytes + head_size, body, body_size);
+    } else {
+        trl_bypass_copy(bytes + head_size, body, body_size);
+        trl_bypass_end();
+    }
     trl_copy_small(bytes, head, head_size);
     atomic_store(trl_ring_mark(ring, at), (uint32_t)size << 16 | trl_ring_lap(at));
     return next;
