@@ -228,9 +228,10 @@ CASE(ofi_outlives_the_handshakes_relay, .start = APART, .settings = "link_timeou
     struct relay *relay = shake_hands_by_relay(s);
     if (s->client) {
         expect(relay_sever(relay, 0));
-        eventually(relay_connections(relay) == 2);
+        eventually(relay_connections(relay) > 1);
         relay_refuse(relay);
-        relay_sever(relay, 1);
+        for (unsigned i = 1; i < relay_connections(relay); i++)
+            relay_sever(relay, i);
         nap(3 * TRL_SEC / 2);
         pause_other();
         nap(3 * TRL_SEC / 2);
