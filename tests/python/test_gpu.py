@@ -1,0 +1,223 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Tensors on a CUDA GPU, and their streams. Every test skips without one."""
+
+import gc
+import os
+
+import numpy as np
+import pytest
+from support import PATIENCE, eventually
+
+import tensorrail as trl
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+pytestmark = pytest.mark.skipif(not trl.devices(), reason="there is no CUDA GPU")
+both_rails = pytest.mark.parametrize("rails", ["shm", "tcp"])
+
+COUNT = 1 << 20
+LONG = 1_000_000_000  # GPU cycles: about half a second
+
+
+@pytest.fixture
+def torch(node):
+    torch = pytest.importorskip("torch")
+    # Loading a kernel waits for those that run, which would hide a race.
+    warm = torch.zeros(COUNT, device="cuda")
+    torch.cuda._sleep(1)
+    warm.fill_(1).add_(1).clone().sum().item()
+    node.register(warm).release()
+    return torch
+
+
+@pytest.fixture
+def echo(peer, other):
+    """Takes a tensor to the other process's GPU and back."""
+
+    @other
+    def _(state):
+        state.node.serve("echo", lambda call: trl.Reply(b"", call.attachments), device="cuda:0")
+
+    return lambda tensor: peer.call("echo", b"", [tensor], device="cuda").wait().attachments[0]
+
+
+@both_rails
+def test_torch_on_the_gpu(torch, echo):
+    for dtype in torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.int64:
+        for shape in (3, 5), (700, 900), (0, 4):
+            sent = (10 * torch.randn(shape, device="cuda")).to(dtype)
+            got = echo(sent)
+            view = torch.from_dlpack(got)
+            assert (got.device, view.dtype, view.shape) == ("cuda:0", dtype, shape)
+            assert not sent.numel() or view.data_ptr() == got.address
+            assert torch.equal(view.view(torch.uint8), sent.view(torch.uint8))
+    weight = torch.nn.Linear(64, 64, device="cuda").weight
+    assert torch.equal(torch.from_dlpack(echo(weight)), weight)
+    with pytest.raises(BufferError, match="DLPack"):
+        memoryview(echo(weight))
+    with pytest.raises(trl.InvalidError, match="not contiguous"):
+        echo(weight.T)
+
+
+def test_blocks_on_the_gpu_and_pinned_memory(torch, peer, other):
+    ticket = other(lambda state: state.node.register(np.arange(1000)).grant().ticket)
+    order = torch.randperm(1000, device="cuda")
+    blocks = 8 * torch.stack([torch.arange(1000, device="cuda"), order, torch.ones_like(order)]).T
+    for out in torch.zeros_like(order), torch.zeros(1000, dtype=torch.int64).pin_memory():
+        peer.read(out, ticket, blocks).wait()
+        assert torch.equal(out.cpu(), order.cpu())
+
+
+def sink(other):
+    """A grant in the other process, whose distinct values `landed` gives."""
+
+    def grant(state):
+        state.array = np.full(COUNT, -1, "f4")
+        state.peer = state.node.accept(PATIENCE)
+        return state.node.register(state.array).grant(write=True).ticket
+
+    return other(grant)
+
+
+def landed(state):
+    return np.unique(state.array).tolist()
+
+
+@both_rails
+@pytest.mark.parametrize("way", ["write", "named stream", "channel", "rendezvous", "call", "grant"])
+def test_a_tensor_that_a_side_stream_still_writes_arrives_final(torch, node, peer, other, way):
+    ticket, tensor, side = sink(other), torch.zeros(COUNT, device="cuda"), torch.cuda.Stream()
+    region = node.register(tensor)
+
+    @other
+    def _(state):
+        state.node.serve("put", lambda call: np.copyto(state.array, call.attachments[0]))
+
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(LONG)
+        tensor.fill_(7)
+        if way == "write":
+            op = peer.write(region, ticket)
+        elif way == "channel":
+            op = peer.channel().send(tensor)
+        elif way == "rendezvous":
+            op = node.send("key", tensor)
+        elif way == "call":
+            op = peer.call("put", attachments=[tensor])
+        elif way == "grant":
+            op, ticket = None, region.grant().ticket
+    if way == "named stream":
+        op = peer.write(region, ticket, stream=side)
+    assert side.query() == (way == "grant"), "only a grant waits for the stream"
+
+    @other
+    def _(state):
+        if way == "channel":
+            state.peer.channel().recv(state.array).wait()
+        elif way == "rendezvous":
+            state.peer.recv("key", out=state.array).wait()
+        elif way == "grant":
+            state.peer.read(state.array, ticket).wait()
+
+    if op:
+        op.wait()
+    assert other(landed) == [7]
+
+
+def test_without_its_stream_the_old_values_arrive(torch, node, peer, other):
+    """So the test above can fail."""
+    ticket, tensor, side = sink(other), torch.zeros(COUNT, device="cuda"), torch.cuda.Stream()
+    region = node.register(tensor)
+    torch.cuda.synchronize()
+    peer.write(region, ticket).wait()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(4 * LONG)
+        tensor.fill_(7)
+        peer.write(region, ticket, stream=False).wait()
+    assert other(landed) == [0]
+    side.synchronize()
+
+
+def test_a_read_lands_after_the_kernels_queued_before_it(torch, node, peer, other):
+    ticket, tensor = sink(other), torch.zeros(COUNT, device="cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(LONG)
+        tensor.fill_(7)
+        peer.read(tensor, ticket).wait()
+    torch.cuda.synchronize()
+    assert (tensor == -1).all()
+
+
+def test_a_reply_follows_its_handlers_stream(torch, node, peer, other):
+    def produce(call):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            tensor = torch.zeros(COUNT, device="cuda")
+            torch.cuda._sleep(LONG)
+            return trl.Reply(attachments=[tensor.fill_(7)])
+
+    node.serve("produce", produce)
+
+    @other
+    def values(state):
+        reply = state.node.accept(PATIENCE).call("produce").wait()
+        return np.unique(reply.attachments[0]).tolist()
+
+    assert values == [7]
+
+
+def test_pool_memory_is_not_reused_while_a_kernel_will_read_it(torch, node, peer, other):
+    other(lambda state: [state.node.send("k", np.full(COUNT, i, "f4")).size for i in range(1, 6)])
+    peer.recv("k", device="cuda:0").wait()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        view = torch.from_dlpack(peer.recv("k", device="cuda:0").wait())
+        address = view.data_ptr()
+        torch.cuda._sleep(LONG)
+        copy = view.clone()
+        del view
+    gc.collect()
+    later = [peer.recv("k", device="cuda:0").wait() for _ in range(3)]
+    torch.cuda.synchronize()
+    assert (copy == 2).all()
+    del later
+    eventually(
+        lambda: (
+            address in [t.address for t in [node.alloc(4 * COUNT, device="cuda") for _ in range(8)]]
+        )
+    )
+
+
+def test_cupy_on_a_side_stream(node, peer, other, echo):
+    cupy = pytest.importorskip("cupy")
+    source = """extern "C" __global__ void slow_fill(float *to, int count, long long cycles) {
+        for (long long began = clock64(); clock64() - began < cycles;) {}
+        for (int i = threadIdx.x; i < count; i += blockDim.x) to[i] = cycles ? 7 : 0;
+    }"""
+    fill = cupy.RawKernel(source, "slow_fill")
+    ticket, array = sink(other), cupy.empty(COUNT, "f4")
+    fill((1,), (256,), (array, np.int32(COUNT), np.int64(0)))
+    region = node.register(array)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as side:
+        fill((1,), (256,), (array, np.int32(COUNT), np.int64(LONG)))
+        op = peer.write(region, ticket)
+        assert not side.done
+    op.wait()
+    assert other(landed) == [7]
+    got = echo(array.reshape(1024, -1))
+    view = cupy.from_dlpack(got)
+    assert (view.data.ptr, view.shape) == (got.address, (1024, 1024))
+    assert (view.get() == 7).all()
+
+
+def test_jax_on_the_gpu(node, peer, other, echo):
+    jax = pytest.importorskip("jax")
+    if jax.default_backend() != "gpu":
+        pytest.skip("this JAX has no CUDA support")
+    for dtype in "float32", "bfloat16":
+        sent = jax.numpy.arange(COUNT, dtype=dtype).reshape(1024, -1) + 1
+        assert trl.as_tensor(sent).address == sent.unsafe_buffer_pointer()
+        got = jax.numpy.from_dlpack(echo(sent))
+        np.testing.assert_array_equal(np.asarray(got), np.asarray(sent), strict=True)
+    ticket = sink(other)
+    with pytest.raises(trl.AccessError, match="read-only"):
+        peer.read(jax.numpy.zeros(COUNT, "float32"), ticket)

@@ -1,0 +1,188 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Each framework's tensors arrive as they were, or are refused."""
+
+import array
+import ctypes
+import gc
+
+import numpy as np
+import pytest
+
+import tensorrail as trl
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def echo(peer, other):
+    """Takes a tensor to the other process and back."""
+    other(lambda state: state.node.serve("echo", lambda call: trl.Reply(b"", call.attachments)))
+    return lambda tensor: peer.call("echo", attachments=[tensor]).wait().attachments[0]
+
+
+class OnlyDLPack:
+    def __init__(self, inner):
+        self.__dlpack__, self.__dlpack_device__ = inner.__dlpack__, inner.__dlpack_device__
+
+
+class OnlyLegacyDLPack(OnlyDLPack):
+    def __init__(self, inner):
+        super().__init__(inner)
+        self.__dlpack__ = lambda stream=None: inner.__dlpack__()
+
+
+@pytest.mark.parametrize("wrap", [lambda array: array, OnlyDLPack, OnlyLegacyDLPack])
+def test_numpy(echo, wrap):
+    for dtype in map(np.dtype, "?bBhHiIlLqQefdFD"):
+        for shape in [(), (0,), (3, 0, 2), (1, 5), (40, 3, 50)]:
+            sent = np.random.default_rng(0).integers(0, 100, shape).astype(dtype)
+            assert not sent.size or trl.as_tensor(wrap(sent)).address == sent.ctypes.data
+            got = echo(wrap(sent))
+            assert (got.dtype, got.shape, got.nbytes) == (dtype.name, shape, sent.nbytes)
+            for view in np.from_dlpack(got), np.asarray(got), np.from_dlpack(OnlyLegacyDLPack(got)):
+                np.testing.assert_array_equal(view, sent, strict=True)
+                assert not sent.size or view.ctypes.data == got.address
+
+
+def test_the_standard_librarys_buffers(echo):
+    assert bytes(echo(b"abc")) == b"abc"
+    assert memoryview(echo(array.array("d", [1.5, 2]))).tolist() == [1.5, 2]
+    assert memoryview(echo((ctypes.c_int16 * 2 * 2)((1, 2), (3, 4)))).tolist() == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize("wrap", [lambda array: array, OnlyDLPack])
+def test_strided_arrays_are_refused(node, echo, wrap):
+    square = np.arange(16).reshape(4, 4)
+    for view in square.T, square[::2], square[:, 1:], square[::-1], np.broadcast_to(1, (4,)):
+        for use in node.register, echo:
+            with pytest.raises(trl.InvalidError, match="not contiguous"):
+                use(wrap(view))
+    for view in square[1:3], square[2:3].T, square[::4], square[:0].T:
+        np.testing.assert_array_equal(np.asarray(echo(wrap(view))), view, strict=True)
+
+
+def test_dtypes_that_would_be_misread_are_refused(node, echo):
+    for dtype in ">f4", "U3", [("Offset", "i4"), ("b", "f4")], np.longdouble:
+        assert node.register(np.zeros(2, dtype)).size == 2 * np.dtype(dtype).itemsize
+        with pytest.raises(trl.InvalidError, match="no dtype"):
+            echo(np.zeros(2, dtype))
+    for dtype in object, [("a", object)], "datetime64[s]":
+        with pytest.raises(trl.InvalidError, match=r"objects|cannot be exported"):
+            node.register(np.zeros(2, dtype))
+
+
+def frozen():
+    values = np.arange(4)
+    values.flags.writeable = False
+    return values
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: bytes(range(32)),
+        frozen,
+        lambda: OnlyDLPack(frozen()),
+        lambda: pytest.importorskip("jax.numpy").arange(8, dtype="float32"),
+        lambda: pytest.importorskip("jax.numpy").arange(16, dtype="bfloat16"),
+    ],
+)
+def test_read_only_tensors_are_only_sources(node, peer, other, echo, make):
+    tensor = make()
+    ticket = other(lambda state: state.node.register(bytearray(32)).grant(write=True).ticket)
+    region = node.register(tensor)
+    assert bytes(echo(tensor)) == region.load() == bytes(trl.as_tensor(tensor))
+    assert peer.write(region, ticket).wait() == 32
+    assert memoryview(trl.as_tensor(tensor)).readonly
+    for change in [
+        lambda: peer.read(tensor, ticket),
+        lambda: peer.read(region, ticket),
+        lambda: region.grant(write=True),
+        lambda: region.store(b"x"),
+        lambda: peer.channel().recv(tensor),
+        lambda: peer.recv("key", out=tensor),
+    ]:
+        with pytest.raises(trl.AccessError, match="read-only"):
+            change()
+
+
+def test_jax_and_ml_dtypes(echo):
+    jnp = pytest.importorskip("jax.numpy")
+    for dtype in "float32", "int8", "bfloat16", "float8_e4m3fn":
+        sent = jnp.arange(12).astype(dtype).reshape(3, 4)
+        assert trl.as_tensor(sent).address == sent.unsafe_buffer_pointer()
+        for source in sent, np.asarray(sent):
+            got = jnp.from_dlpack(echo(source))
+            assert got.dtype == dtype
+            assert (got == sent).all()
+
+
+def test_torch(echo, torch):
+    for name in "float32", "int64", "bool", "complex64", "bfloat16", "float8_e4m3fn", "float8_e5m2":
+        sent = torch.randn(70, 90).to(getattr(torch, name))[3:]
+        assert trl.as_tensor(sent).address == sent.data_ptr()
+        got = echo(sent)
+        assert (got.dtype, got.shape) == (name, (67, 90))
+        assert bytes(got) == sent.view(torch.uint8).numpy().tobytes()
+        view = torch.from_dlpack(got)
+        assert (view.dtype, view.shape, view.data_ptr()) == (sent.dtype, sent.shape, got.address)
+    assert torch.from_dlpack(echo(torch.empty(0, 3))).shape == (0, 3)
+
+
+def test_a_parameter_is_written_in_place_and_outlives_its_owner(node, peer, other, torch):
+    ticket = other(lambda state: state.node.register(np.ones(1 << 20, "f4")).grant().ticket)
+    weight = torch.nn.Parameter(torch.zeros(1 << 20))
+    region = node.register(weight)
+    peer.read(region, ticket).wait()
+    assert weight.requires_grad
+    assert weight.sum() == 1 << 20
+    weight.data = torch.zeros(1)
+    gc.collect()
+    assert region.load() == np.ones(1 << 20, "f4").tobytes()
+
+
+def test_torch_tensors_that_would_be_misread_are_refused(node, torch):
+    class Wrapper(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, *arguments, **keywords):
+            raise NotImplementedError
+
+    complex_ones = torch.ones(1, dtype=torch.complex64)
+    for tensor, words in [
+        (torch.ones(3, 4).T, "not contiguous"),
+        (torch.ones(1).expand(5), "not contiguous"),
+        (torch.ones(1, 2, 3, 4).to(memory_format=torch.channels_last), "not contiguous"),
+        (complex_ones.conj(), "resolve_conj"),
+        (complex_ones.conj().imag, "resolve_neg"),
+        (torch.eye(3).to_sparse(), "dense"),
+        (torch.ones(3, device="meta"), "dense|no memory"),
+        (torch.Tensor._make_wrapper_subclass(Wrapper, (3,)), "plain tensor"),
+    ]:
+        with pytest.raises(trl.InvalidError, match=words):
+            node.register(tensor)
+
+
+def test_pool_memory_outlives_its_tensor_and_node(node, echo):
+    received = np.from_dlpack(echo(np.arange(100_000)))
+    allocated = np.asarray(node.alloc((2, 3), np.float32))
+    allocated[:] = 7
+    echo(np.zeros(100_000))
+    node.close()
+    gc.collect()
+    assert (received == np.arange(100_000)).all()
+    assert allocated.tolist() == [[7] * 3] * 2
+
+
+def test_bad_allocations(node):
+    for arguments, error in [
+        ((-1,), trl.InvalidError),
+        (((2**40, 2**40),), trl.OutOfMemoryError),
+        (((1,) * 33,), trl.LimitError),
+        ((1, "float"), trl.InvalidError),
+        ((1, "uint8", "tpu"), trl.InvalidError),
+    ]:
+        with pytest.raises(error):
+            node.alloc(*arguments)
