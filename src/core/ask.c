@@ -59,9 +59,11 @@ int trl_ask_send(struct trl_piece *piece, enum trl_step step)
     enum trl_record_type type = step == TRL_STEP_PULL    ? TRL_RECORD_PULL
                                 : step == TRL_STEP_STAGE ? TRL_RECORD_STAGE
                                                          : TRL_RECORD_CHECK;
+    bool known = false;
+    uint32_t slot = step == TRL_STEP_PULL ? trl_kept_choose(piece, &known) : 0;
     struct trl_wire_ask *ask =
         trl_stream_put(peer, type, op->type == TRL_OP_READ ? TRL_READ : TRL_WRITE,
-                       sizeof(*ask) + piece->count * sizeof(struct trl_block));
+                       sizeof(*ask) + (known ? 0 : piece->count * sizeof(struct trl_block)));
     if (!ask)
         return TRL_EAGAIN; /* the peer's end takes it back */
     ask->ask = piece->ask;
@@ -70,7 +72,9 @@ int trl_ask_send(struct trl_piece *piece, enum trl_step step)
     ask->id = key.id;
     ask->base = key.base;
     ask->kind = source->arena->mem.device.kind;
-    write_blocks(piece, (char *)(ask + 1));
+    ask->slot = slot;
+    if (!known)
+        write_blocks(piece, (char *)(ask + 1));
     op->touched += step == TRL_STEP_PULL;
     return TRL_EAGAIN;
 }
@@ -216,6 +220,19 @@ static int take_blocks(struct trl_piece *piece, const struct trl_wire_ask *ask)
     return TRL_OK;
 }
 
+static int use_kept(struct trl_piece *piece, struct trl_plan *plan)
+{
+    if (plan->local_end > piece->view.size)
+        return trl_fail(TRL_ERANGE, "the blocks reach up to byte %" PRIu64 ", outside the grant",
+                        plan->local_end);
+    atomic_fetch_add(&plan->refs, 1);
+    piece->kept = plan;
+    piece->blocks = plan->blocks;
+    piece->count = (uint32_t)plan->count;
+    piece->bytes = plan->bytes;
+    return TRL_OK;
+}
+
 static int choose_route(struct trl_piece *piece, const struct trl_wire_ask *ask)
 {
     struct trl_path *path = piece->path;
@@ -249,14 +266,16 @@ void trl_on_ask(struct trl_peer *peer, const struct trl_wire_ask *ask)
 {
     struct trl_path *path = trl_path_find(peer, ask->link);
     size_t size = trl_wire_tail_size(ask);
-    if (!path)
-        return;
-    if (!ask->ask || !size || size % sizeof(struct trl_block) ||
+    if (!ask->ask || (!size && !ask->slot) || size % sizeof(struct trl_block) ||
         size > TRL_ASK_BLOCKS_MAX * sizeof(struct trl_block) ||
-        path->served_count >= 2 * TRL_PATH_PIECES_MAX) {
+        (path && path->served_count >= 2 * TRL_PATH_PIECES_MAX)) {
         trl_peer_violation(peer, "sent a malformed request, or too many");
         return;
     }
+    /* The peer counts on its list being kept, even if the link has closed. */
+    struct trl_plan *kept = ask->slot ? trl_kept_take(peer, ask) : NULL;
+    if (!path || (ask->slot && !kept))
+        return;
     /* A sum tells about the bytes, so it takes the access that moved them. */
     bool write = ask->head.type == TRL_RECORD_PULL ||
                  (ask->head.type == TRL_RECORD_CHECK && ask->head.flags & TRL_WRITE);
@@ -267,7 +286,7 @@ void trl_on_ask(struct trl_peer *peer, const struct trl_wire_ask *ask)
         piece->ask = ask->ask;
         piece->grant = grant;
         trl_list_append(&grant->pieces, &piece->owner_entry);
-        status = take_blocks(piece, ask);
+        status = kept ? use_kept(piece, kept) : take_blocks(piece, ask);
         if (!status)
             status = choose_route(piece, ask);
         if (!status) {

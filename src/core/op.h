@@ -10,6 +10,7 @@ struct trl_plan {
     atomic_uint refs;
     bool recycled; /* it is one op's, and from the node's freelist */
     size_t count;
+    uint64_t serial; /* of its first block, among all in this process; 0 if it is recycled */
     uint64_t bytes, local_end, remote_end;
     struct trl_block blocks[];
 };
@@ -148,6 +149,7 @@ struct trl_piece {
     uint32_t count;
     uint64_t bytes;
     struct trl_block *owned, *wire; /* blocks that go with the piece */
+    struct trl_plan *kept;          /* that has its blocks, if it serves */
     struct trl_chunk *chunk;
     uint64_t ask;
     void *window;
@@ -221,8 +223,8 @@ static inline bool trl_op_is_watched(const struct trl_op *op)
     return !op->began && trl_op_extent(op) <= TRL_SAMPLED_MAX && op->peer->sweep.place;
 }
 
-/* plan.c. Needs no lock unless it is given a freelist. */
-int trl_plan_make(struct trl_freelist *freelist, const struct trl_block *blocks, size_t count,
+/* plan.c. Needs no lock unless it is given a freelist. The blocks may lie unaligned. */
+int trl_plan_make(struct trl_freelist *freelist, const void *blocks, size_t count,
                   struct trl_plan **out);
 void trl_plan_unref(struct trl_freelist *freelist, struct trl_plan *plan);
 
@@ -318,6 +320,15 @@ void trl_ask_revoke(struct trl_piece *piece);
 void trl_on_ask(struct trl_peer *peer, const struct trl_wire_ask *ask);
 void trl_on_result(struct trl_peer *peer, const struct trl_wire_result *result);
 void trl_on_release(struct trl_peer *peer, const struct trl_wire_release *release);
+
+/* kept.c. A number that, with their count, names the piece's blocks if they may come again; or 0.
+ */
+uint64_t trl_piece_list(const struct trl_piece *piece);
+/* The peer's slot for the blocks of a pull, or 0 for none. `known` if it has them already. */
+uint32_t trl_kept_choose(const struct trl_piece *piece, bool *known);
+/* The blocks of an ask that names a slot. NULL if the peer is doomed. */
+struct trl_plan *trl_kept_take(struct trl_peer *peer, const struct trl_wire_ask *ask);
+void trl_kept_free(struct trl_peer *peer);
 
 /* stock.c */
 void trl_stocks_init(struct trl_core *core);

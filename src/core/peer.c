@@ -176,6 +176,7 @@ static void end(struct trl_peer *peer)
     trl_leases_sweep(peer);
     trl_channels_end(peer);
     trl_stream_free(peer);
+    trl_kept_free(peer);
 
     trl_timer_unset(&core->timers, &peer->timer);
     trl_timer_unset(&core->timers, &peer->sweep);

@@ -106,6 +106,7 @@ struct trl_peer {
     struct trl_map asks, holds, leases;
     struct trl_list lease_list, grants;
     uint64_t last_id; /* of asks and sends */
+    struct trl_kept *kept;
     struct {
         struct trl_list waiting, sent;
         uint64_t asked, answered;

@@ -21,6 +21,7 @@ TRL_HOT struct trl_piece *trl_piece_new(struct trl_path *path, struct trl_op *op
     piece->count = 0;
     piece->bytes = piece->ask = 0;
     piece->chunk = NULL;
+    piece->kept = NULL;
     piece->window = NULL;
     piece->view = *view;
     trl_list_init(&piece->entry);
@@ -68,6 +69,8 @@ void trl_piece_detach(struct trl_piece *piece)
 
 void trl_piece_free(struct trl_core *core, struct trl_piece *piece)
 {
+    if (piece->kept)
+        trl_plan_unref(NULL, piece->kept);
     trl_freelist_put(&core->freelist, piece->owned);
     trl_freelist_put(&core->freelist, piece);
 }
@@ -205,6 +208,7 @@ static TRL_HOT int prepare_work(struct trl_piece *piece)
     work->blocks = piece->blocks;
     work->count = piece->count;
     work->bytes = piece->bytes;
+    work->list = trl_piece_list(piece);
     if (op && !remote_packed) {
         const struct trl_lease_key *key = &op->lease->keys[path->index];
         work->key = key->key;

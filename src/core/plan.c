@@ -1,8 +1,11 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Block lists, checked and merged. */
 #include <inttypes.h>
+#include <string.h>
 
 #include "core/op.h"
+
+static _Atomic uint64_t next_serial = 1;
 
 static int fail_block(size_t index, const struct trl_block *block)
 {
@@ -12,12 +15,13 @@ static int fail_block(size_t index, const struct trl_block *block)
                     index, block->local, block->remote, block->size);
 }
 
-static int fill(struct trl_plan *plan, const struct trl_block *blocks, size_t count)
+static int fill(struct trl_plan *plan, const char *blocks, size_t count)
 {
     uint64_t bytes = 0, local_end = 0, remote_end = 0, local_next = 0, remote_next = 0;
     size_t kept = 0;
     for (size_t i = 0; i < count; i++) {
-        struct trl_block block = blocks[i];
+        struct trl_block block;
+        memcpy(&block, blocks + i * sizeof(block), sizeof(block));
         bool adjacent = kept && block.local == local_next && block.remote == remote_next;
         uint64_t local, remote;
         if (trl_unlikely(__builtin_add_overflow(block.local, block.size, &local) ||
@@ -42,7 +46,7 @@ static int fill(struct trl_plan *plan, const struct trl_block *blocks, size_t co
     return TRL_OK;
 }
 
-int trl_plan_make(struct trl_freelist *freelist, const struct trl_block *blocks, size_t count,
+int trl_plan_make(struct trl_freelist *freelist, const void *blocks, size_t count,
                   struct trl_plan **out)
 {
     if (count > TRL_BLOCKS_MAX)
@@ -50,12 +54,13 @@ int trl_plan_make(struct trl_freelist *freelist, const struct trl_block *blocks,
                         TRL_BLOCKS_MAX, count);
     if (count && !blocks)
         return trl_fail(TRL_EINVAL, "the block list is NULL, but its count is %zu", count);
-    size_t size = sizeof(struct trl_plan) + count * sizeof(*blocks);
+    size_t size = sizeof(struct trl_plan) + count * sizeof(struct trl_block);
     struct trl_plan *plan = freelist ? trl_freelist_get(freelist, size) : malloc(size);
     if (!plan)
         return trl_fail_memory();
     atomic_init(&plan->refs, 1);
     plan->recycled = freelist != NULL;
+    plan->serial = freelist ? 0 : atomic_fetch_add(&next_serial, count);
     int status = fill(plan, blocks, count);
     if (status)
         trl_plan_unref(freelist, plan);

@@ -183,7 +183,8 @@ struct TRL_WIRE trl_wire_ask {
     uint64_t ask, grant;
     struct trl_wire_link link;
     uint64_t id, base;
-    uint64_t kind; /* of the memory behind the key */
+    uint32_t kind; /* of the memory behind the key */
+    uint32_t slot; /* if not 0, keep the blocks there; with no blocks, use those that it has */
 };
 
 /* A failure's text follows. */

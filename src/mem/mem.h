@@ -55,6 +55,8 @@ struct trl_copy {
     char *local;                    /* block.local counts from here */
     char *other;                    /* block.remote counts from here */
     const struct trl_block *blocks; /* valid until the copy has ended */
+    /* If not 0, the blocks may come again: the same `list` and `count` are the same blocks. */
+    uint64_t list;
     uint32_t count;
     bool to_local;
     bool packed; /* ignore block.remote: the blocks lie end to end in `other` */

@@ -82,6 +82,7 @@ struct trl_work {
     const struct trl_block *blocks; /* at least one, and none is empty */
     uint32_t count;
     uint64_t bytes;
+    uint64_t list;         /* as in struct trl_copy */
     struct trl_list entry; /* free for the rail's use, like `scratch` */
     uint64_t scratch[12];
 };

@@ -20,6 +20,8 @@
 #define TABLE_PIECES 65536
 #define TABLES_AT_START 3
 #define JOBS_AT_START 32
+#define SHELF_LISTS 8
+#define SHELF_PIECES (UINT64_C(2) * SHARES)
 
 /* Pinned rows for the kernel. They are taken in order, and all come back with the last user. */
 struct table {
@@ -38,10 +40,23 @@ struct job {
     uint64_t row_count;
 };
 
+/*
+ * The rows of a list that may come again, in the GPU's memory. Writing them and fetching them over
+ * the bus takes longer than the copy. Only one stream uses a shelf, so it can be refilled at once.
+ */
+struct shelf {
+    uint64_t list, used_at, row_count;
+    uint32_t count;
+    bool to_local;
+};
+
 struct trl_copier {
     unsigned index;
     struct job *idle;
     struct table *tables;
+    char *shelf_rows; /* of all shelves; NULL until one is wanted */
+    uint64_t turn;
+    struct shelf shelves[SHELF_LISTS];
 };
 
 static int add_table(struct trl_copier *copier, uint64_t capacity)
@@ -151,19 +166,30 @@ void trl_cuda_copier_close(struct trl_copier *copier)
             trl_cu.cuMemFreeHost(table->pieces);
         free(table);
     }
+    if (alive && copier->shelf_rows)
+        trl_cu.cuMemFree(copier->shelf_rows);
     if (alive)
         trl_gpu_leave(&visit);
     free(copier);
+}
+
+static char *target_of(const struct trl_copy *copy)
+{
+    return copy->to_local ? copy->local : copy->other;
+}
+
+static char *source_of(const struct trl_copy *copy)
+{
+    return copy->to_local ? copy->other : copy->local;
 }
 
 /* `before` is the sum of the sizes of the earlier blocks. */
 static struct trl_piece piece_of(const struct trl_copy *copy, uint32_t i, uint64_t before)
 {
     const struct trl_block *block = &copy->blocks[i];
-    char *local = copy->local + block->local;
-    char *other = copy->other + (copy->packed ? before : block->remote);
-    return copy->to_local ? (struct trl_piece){{local}, other, block->size}
-                          : (struct trl_piece){{other}, local, block->size};
+    uint64_t other = copy->packed ? before : block->remote;
+    return copy->to_local ? (struct trl_piece){{block->local}, other, block->size}
+                          : (struct trl_piece){{other}, block->local, block->size};
 }
 
 static int use_engine(const struct trl_copy *copy, void *stream)
@@ -172,14 +198,15 @@ static int use_engine(const struct trl_copy *copy, void *stream)
     uint64_t before = 0;
     for (uint32_t i = 0; !result && i < copy->count; i++) {
         struct trl_piece piece = piece_of(copy, i, before);
-        result = trl_cu.cuMemcpyAsync(piece.to, piece.from, piece.size, stream);
+        result = trl_cu.cuMemcpyAsync(target_of(copy) + piece.to, source_of(copy) + piece.from,
+                                      piece.size, stream);
         before += piece.size;
     }
     return trl_cuda_check(result, "cannot start a GPU copy");
 }
 
 /* Goes around the CPU's cache, which would first fetch each line that only the GPU will read. */
-static void write_row(struct trl_piece *row, uint64_t to_or_number, const char *from, uint64_t size)
+static void write_row(struct trl_piece *row, uint64_t to_or_number, uint64_t from, uint64_t size)
 {
 #if defined(__x86_64__)
     _mm_stream_si64((long long *)&row->number, (long long)to_or_number);
@@ -200,8 +227,8 @@ static uint64_t write_copy_rows(struct trl_copy copy, uint64_t limit, struct trl
         before += piece.size;
         uint64_t at = 0;
         for (; piece.size - at > limit; at += limit)
-            write_row(row++, (uintptr_t)piece.to + at, piece.from + at, limit);
-        write_row(row++, (uintptr_t)piece.to + at, piece.from + at, piece.size - at);
+            write_row(row++, piece.to + at, piece.from + at, limit);
+        write_row(row++, piece.to + at, piece.from + at, piece.size - at);
     }
     return (uint64_t)(row - rows);
 }
@@ -212,7 +239,7 @@ static uint64_t write_digest_rows(struct trl_copy *copy, uint64_t limit, struct 
     struct trl_piece *row = rows;
     uint64_t sum = 0, number = 0;
     for (uint32_t i = 0; i < copy->count; i++) {
-        const char *from = copy->local + copy->blocks[i].local;
+        uint64_t from = (uintptr_t)copy->local + copy->blocks[i].local;
         uint64_t size = copy->blocks[i].size, at = 0;
         sum += trl_digest_term(size, number++);
         for (; size - at > limit; at += limit)
@@ -224,8 +251,8 @@ static uint64_t write_digest_rows(struct trl_copy *copy, uint64_t limit, struct 
     return (uint64_t)(row - rows);
 }
 
-static int use_kernel(struct trl_copier *copier, struct job *job, struct trl_copy *copy,
-                      uint64_t bytes, void *kernel, void *stream)
+static int write_rows(struct trl_copier *copier, struct job *job, struct trl_copy *copy,
+                      uint64_t bytes)
 {
     uint64_t limit = trl_round_up(trl_max(bytes / SHARES, 1), PIECE_MIN);
     struct table *table = NULL;
@@ -238,37 +265,91 @@ static int use_kernel(struct trl_copier *copier, struct job *job, struct trl_cop
 #if defined(__x86_64__)
     _mm_sfence();
 #endif
-    uint64_t taken = trl_round_up(job->row_count, TRL_GATHER_PIECES);
-    table->used += taken;
+    table->used += trl_round_up(job->row_count, TRL_GATHER_PIECES);
     table->users++;
     job->table = table;
+    return TRL_OK;
+}
 
-    void *arguments[] = {(void *)&job->rows, &job->row_count};
-    return trl_cuda_check(trl_cu.cuLaunchKernel(kernel, (unsigned)(taken / TRL_GATHER_PIECES), 1, 1,
-                                                TRL_GATHER_PIECES * TRL_GATHER_LANES, 1, 1, 0,
+/* The digest kernel takes only the first two arguments. */
+static int run_kernel(const struct trl_gpu *gpu, const struct trl_copy *copy, void *rows,
+                      uint64_t count, void *stream)
+{
+    char *to = target_of(copy), *from = source_of(copy);
+    void *arguments[] = {(void *)&rows, &count, (void *)&to, (void *)&from};
+    unsigned grid = (unsigned)(trl_round_up(count, TRL_GATHER_PIECES) / TRL_GATHER_PIECES);
+    return trl_cuda_check(trl_cu.cuLaunchKernel(copy->digest ? gpu->digest : gpu->gather, grid, 1,
+                                                1, TRL_GATHER_PIECES * TRL_GATHER_LANES, 1, 1, 0,
                                                 stream, arguments, NULL),
                           "cannot launch a kernel");
+}
+
+static bool shelf_has(const struct shelf *shelf, const struct trl_copy *copy)
+{
+    return shelf->list == copy->list && shelf->count == copy->count &&
+           shelf->to_local == copy->to_local;
+}
+
+/* The shelf that has the copy's rows, or else the one to put them on. NULL if they get none. */
+static struct shelf *choose_shelf(struct trl_copier *copier, const struct trl_copy *copy)
+{
+    size_t size = SHELF_LISTS * SHELF_PIECES * sizeof(struct trl_piece);
+    if (!copy->list || copy->other_host || copy->packed || copy->digest ||
+        (!copier->shelf_rows && trl_cu.cuMemAlloc(&copier->shelf_rows, size)))
+        return NULL;
+    struct shelf *best = copier->shelves;
+    for (int i = 1; i < SHELF_LISTS && !shelf_has(best, copy); i++)
+        if (shelf_has(&copier->shelves[i], copy) || copier->shelves[i].used_at < best->used_at)
+            best = &copier->shelves[i];
+    best->used_at = ++copier->turn;
+    return best;
+}
+
+static char *rows_on(const struct trl_copier *copier, const struct shelf *shelf)
+{
+    return copier->shelf_rows +
+           (size_t)(shelf - copier->shelves) * SHELF_PIECES * sizeof(struct trl_piece);
+}
+
+static int fill_shelf(const struct trl_copier *copier, struct shelf *shelf, const struct job *job,
+                      const struct trl_copy *copy, void *stream)
+{
+    int result = trl_cu.cuMemcpyAsync(rows_on(copier, shelf), job->rows,
+                                      job->row_count * sizeof(*job->rows), stream);
+    *shelf = (struct shelf){result ? 0 : copy->list, shelf->used_at, job->row_count, copy->count,
+                            copy->to_local};
+    return trl_cuda_check(result, "cannot give the GPU a block list");
 }
 
 static int launch(struct trl_copier *copier, struct job *job, struct trl_copy *copy,
                   const struct trl_gpu *gpu, void *stream)
 {
+    struct shelf *shelf = gpu->gather ? choose_shelf(copier, copy) : NULL;
+    if (shelf && shelf_has(shelf, copy))
+        return run_kernel(gpu, copy, rows_on(copier, shelf), shelf->row_count, stream);
+
     uint64_t bytes = 0;
     for (uint32_t i = 0; i < copy->count; i++)
         bytes += copy->blocks[i].size;
-    if (!copy->digest) {
-        bool few_large = copy->count <= ENGINE_BLOCKS && bytes >= copy->count * ENGINE_BLOCK_MIN;
-        return copy->count == 1 || few_large || !gpu->gather
-                   ? use_engine(copy, stream)
-                   : use_kernel(copier, job, copy, bytes, gpu->gather, stream);
-    }
-    if (!gpu->digest)
+    bool few_large = copy->count <= ENGINE_BLOCKS && bytes >= copy->count * ENGINE_BLOCK_MIN;
+    if (!copy->digest && (copy->count == 1 || few_large || !gpu->gather))
+        return use_engine(copy, stream);
+    if (copy->digest && !gpu->digest)
         return trl_fail(
             TRL_ENOTSUP,
             "cuda:%u makes no checksums, since its kernels did not load; " TRL_KERNEL_CURE,
             copier->index);
     copy->sum = 0;
-    return copy->count ? use_kernel(copier, job, copy, bytes, gpu->digest, stream) : TRL_OK;
+    if (!copy->count)
+        return TRL_OK;
+    int status = write_rows(copier, job, copy, bytes);
+    bool shelved = shelf && job->row_count <= SHELF_PIECES;
+    if (!status && shelved)
+        status = fill_shelf(copier, shelf, job, copy, stream);
+    if (status)
+        return status;
+    return run_kernel(gpu, copy, shelved ? rows_on(copier, shelf) : (char *)job->rows,
+                      job->row_count, stream);
 }
 
 static int enqueue(struct trl_copier *copier, struct job *job, struct trl_copy *copy,

@@ -119,7 +119,7 @@ DEVICE word first_row()
 }
 
 /*
- * This warp's row, which is empty past the end of the table. The table is in host memory, so a
+ * This warp's row, which is empty past the end of the table. The table may be in host memory, so a
  * thread block fetches its rows with one read of the bus.
  */
 DEVICE const word *fetch_row(const trl_piece *table, word count, unsigned thread)
@@ -134,12 +134,14 @@ DEVICE const word *fetch_row(const trl_piece *table, word count, unsigned thread
     return rows + thread / LANES * WORDS;
 }
 
-extern "C" __attribute__((global)) void trl_gather(const trl_piece *table, word count)
+extern "C" __attribute__((global)) void trl_gather(const trl_piece *table, word count, word to,
+                                                   word from)
 {
     unsigned thread = __nvvm_read_ptx_sreg_tid_x();
     const word *row = fetch_row(table, count, thread);
     if (row[2])
-        copy_piece((GLOBAL char *)row[0], (const GLOBAL char *)row[1], row[2], thread % LANES);
+        copy_piece((GLOBAL char *)(to + row[0]), (const GLOBAL char *)(from + row[1]), row[2],
+                   thread % LANES);
 }
 
 /* The CPU adds up the thread blocks' sums, since PCIe may have no atomics. */

@@ -80,6 +80,7 @@ static int start_device(struct trl_shm_rail *rail, struct trl_work *work)
     read->device.copy = (struct trl_copy){.local = work->local.addr,
                                           .other = read->source.base,
                                           .blocks = work->blocks,
+                                          .list = work->list,
                                           .count = work->count,
                                           .to_local = true};
     int status = trl_copiers_get(&rail->copiers, work->local.mem->device, &read->device.copier);
