@@ -11,12 +11,14 @@ endforeach()
 
 add_executable(trl-checksum checksum.c)
 target_link_libraries(trl-checksum PRIVATE test_harness)
+add_executable(trl-plans plans.c)
+target_link_libraries(trl-plans PRIVATE test_harness)
 add_executable(trl-sums sums.c)
 target_link_libraries(trl-sums PRIVATE test_harness tensorrail_objects)
 get_target_property(lto tensorrail_objects INTERPROCEDURAL_OPTIMIZATION)
 set_target_properties(trl-sums PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${lto})
 
-function(checksum_test name program)
+function(device_test name program)
   add_test(NAME ${name} COMMAND ${program} ${ARGN})
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
 endfunction()
@@ -28,11 +30,12 @@ else()
   set(device cuda)
   set(scale full)
 endif()
-checksum_test(sums.cpu trl-sums --rails tcp --scale small)
-checksum_test(sums.${device} trl-sums --rails tcp --scale ${scale} --device ${device})
+device_test(plans.${device} trl-plans --rails shm --device ${device})
+device_test(sums.cpu trl-sums --rails tcp --scale small)
+device_test(sums.${device} trl-sums --rails tcp --scale ${scale} --device ${device})
 foreach(rail shm tcp)
-  checksum_test(checksum.${rail}.${device}-cpu trl-checksum --rails ${rail} --scale ${scale}
+  device_test(checksum.${rail}.${device}-cpu trl-checksum --rails ${rail} --scale ${scale}
                 --device ${device} --peer-device cpu)
-  checksum_test(checksum.${rail}.cpu-${device} trl-checksum --rails ${rail} --scale ${scale}
+  device_test(checksum.${rail}.cpu-${device} trl-checksum --rails ${rail} --scale ${scale}
                 --device cpu --peer-device ${device})
 endforeach()
