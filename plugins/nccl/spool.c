@@ -11,6 +11,8 @@
 #include "plugin.h"
 
 #define SPOOL_SIZE (UINT32_C(8) << 20)
+/* With larger ones, NCCL's own buffers hold more than a spool, whose copy would only delay them. */
+#define MESSAGE_MAX (SPOOL_SIZE / 4)
 #define EARNED_AFTER (UINT64_C(4) << 20) /* bytes that a comm has carried */
 #define ALIGNMENT 128
 #define HUGE_PAGE (UINT32_C(2) << 20)
@@ -39,7 +41,7 @@ static int open_spool(struct comm *comm, struct spool *spool)
 void spool_consider(struct comm *comm, struct spool *spool, size_t size)
 {
     struct device *device = comm->device;
-    spool->carried += size;
+    spool->carried += size <= MESSAGE_MAX ? size : 0;
     if (spool->bytes || spool->carried < EARNED_AFTER ||
         device->spool_bytes + SPOOL_SIZE > device->spool_limit)
         return;
@@ -140,7 +142,7 @@ static bool find_place(struct spool_lease *lease, uint32_t size, uint32_t *offse
 bool spool_reserve(struct spool_lease *lease, int tag, size_t size, uint32_t *offset)
 {
     size_t padded = size ? (size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT : ALIGNMENT;
-    if (tag != lease->offer.tag || padded > lease->offer.capacity ||
+    if (tag != lease->offer.tag || !lease->offer.capacity || size > MESSAGE_MAX ||
         lease->sent - lease->delivered >= SPOOL_MESSAGES || !has_stalled(lease) ||
         !find_place(lease, (uint32_t)padded, offset))
         return false;

@@ -2,7 +2,7 @@
 /* On TCP, a sender may run ahead of a receiver that has stalled. */
 #include "proxy.h"
 
-#define EARNING (4 * MIB)
+#define LARGEST (2 * MIB) /* that is spooled; two of them earn a spool */
 
 /* A message with another tag needs its advert, so the sender has heard all that came before. */
 static void catch_up(struct link *link)
@@ -13,8 +13,9 @@ static void catch_up(struct link *link)
 
 static struct link *open_with_spool(struct side *s)
 {
-    struct link *link = link_open(s, EARNING);
-    finish(s->client ? post_send(link, 0, EARNING, RANK) : post_receive(link, 0, EARNING));
+    struct link *link = link_open(s, LARGEST + KIB);
+    for (int i = 0; i < 2; i++)
+        finish(s->client ? post_send(link, 0, LARGEST, RANK) : post_receive(link, 0, LARGEST));
     catch_up(link);
     return link;
 }
@@ -55,6 +56,7 @@ CASE(spool_is_bounded_in_bytes_and_messages, .start = APART)
     expect_backlog(s, link, MIB + 1, 7);
     expect_backlog(s, link, 100, 128);
     expect_backlog(s, link, MIB, 8);
+    expect_backlog(s, link, LARGEST + 1, 0);
     link_close(link);
     net_unload();
 }
@@ -68,7 +70,7 @@ CASE(spool_memory_has_a_limit, .start = APART)
     expect_backlog(s, second, KIB, 0);
     link_close(first);
     struct link *third = open_with_spool(s);
-    expect_backlog(s, third, 3 * MIB, 2);
+    expect_backlog(s, third, LARGEST, 4);
     link_close(second);
     link_close(third);
     net_unload();
@@ -152,7 +154,7 @@ CASE(spool_refuses_a_buffer_that_is_too_small, .start = APART)
         group_add(&group, link, 0, 100, RANK);
         nccl_result result = net_receive(link->comm, &group, &request);
         expect_eq(result ? result : outcome(request, NULL), NCCL_INVALID_USAGE);
-        expect_pattern(link->buffer, CLIENT_SEED);
+        expect_range(link->buffer, 0, KIB, CLIENT_SEED, 0);
     }
     link_close(link);
     net_unload();
