@@ -37,12 +37,27 @@ static int port_of(const char *rail)
     return after(rail, "verbs:") ? (int)strtol(strrchr(rail, ':') + 1, NULL, 10) : 0;
 }
 
-static bool admits_adapter(const char *selector, int port)
+/* False for a rail that runs on sockets or shared memory, and not on an RDMA adapter. */
+static bool name_adapter(const char *rail, char name[RAIL_NAME_MAX])
+{
+    static const char *const without[] = {"ofi:tcp", "ofi:net", "ofi:sockets", "ofi:udp", "ofi:shm"};
+    const char *start = after(rail, "ofi:") ? strrchr(rail, ':') + 1 : after(rail, "verbs:");
+    for (size_t i = 0; i < sizeof(without) / sizeof(*without); i++)
+        if (!start || after(rail, without[i]))
+            return false;
+    /* EFA's domains are named like rdmap16s27-rdm. */
+    const char *end = strstr(start, "-rdm");
+    snprintf(name, RAIL_NAME_MAX, "%.*s", (int)((end ? end : strchrnul(start, ':')) - start), start);
+    return true;
+}
+
+/* A libfabric domain names no port. */
+static bool is_chosen_adapter(const char *rail)
 {
     const char *list = variable("NCCL_IB_HCA");
     char name[RAIL_NAME_MAX];
-    snprintf(name, sizeof(name), "%.*s", (int)strcspn(selector, ":"), selector);
-    return !variable_number("NCCL_IB_DISABLE", 0) && (!list || list_admits(list, name, port));
+    return !list || !name_adapter(rail, name) ||
+           list_admits(list, name, after(rail, "verbs:") ? port_of(rail) : -1);
 }
 
 static bool has_rail(const struct survey *survey, const char *name)
@@ -56,14 +71,16 @@ static bool has_rail(const struct survey *survey, const char *name)
 /* Why the plugin leaves the rail alone, or NULL. */
 static const char *objection(const struct survey *survey, const struct trl_rail_info *rail)
 {
-    const char *name = rail->name, *last = strrchr(name, ':');
+    const char *name = rail->name;
     if (rail->state == TRL_RAIL_UNUSABLE)
         return rail->reason;
     if (!strcmp(name, "shm"))
         return "NCCL has its own paths within a host";
-    if ((after(name, "verbs:") && !admits_adapter(after(name, "verbs:"), port_of(name))) ||
-        (after(name, "ofi:verbs") && !admits_adapter(last + 1, -1)))
-        return "NCCL_IB_HCA or NCCL_IB_DISABLE rules it out";
+    /* Jobs on EFA and Slingshot often set this, to keep NCCL's own verbs transport away. */
+    if (variable_number("NCCL_IB_DISABLE", 0) && (after(name, "verbs:") || after(name, "ofi:verbs")))
+        return "NCCL_IB_DISABLE rules it out";
+    if (!is_chosen_adapter(name))
+        return "NCCL_IB_HCA rules it out";
     if (has_rail(survey, name))
         return "it is named twice";
     if (survey->count && !same_kind(survey->rails[0].rails, name))

@@ -85,6 +85,28 @@ static void expect_devices(struct side *s, const char *name, const char *value, 
     net_unload();
 }
 
+/* For the stand-in for EFA, whose one adapter is named lo. */
+CASE(ofi_follows_ib_hca, .start = ALONE)
+{
+    const char *name = "NCCL_IB_HCA";
+    s->rails = "ofi:efa,tcp";
+    s->device = "cpu";
+    net_configure(s);
+    expect_devices(s, name, "=lo:1", "efa/lo ");
+    expect_devices(s, name, "^mlx5", "efa/lo ");
+    expect_devices(s, name, "^lo", "lo ");
+    expect_devices(s, name, "mlx5", "lo ");
+    unsetenv(name);
+    setenv("NCCL_IB_DISABLE", "1", 1);
+    expect_devices(s, "TENSORRAIL_RAILS", "ofi:efa", "efa/lo ");
+}
+
+CASE(ib_hca_leaves_sockets_alone, .start = ALONE)
+{
+    net_configure(s);
+    expect_devices(s, "NCCL_IB_HCA", "mlx5", rails_are(s, "ofi") ? "tcp/lo " : "lo ");
+}
+
 static void add_interface(const char *name, int subnet)
 {
     if (!run_shell("ip link add %s type veth peer name far%d", name, subnet))
