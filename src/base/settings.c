@@ -64,6 +64,7 @@ static const struct setting table[] = {
     {FIELD(force_flush), &flag, "0", "0", "1", "flush after RDMA into any GPU memory"},
 
     {FIELD(tcp_streams), &count, "0", "0", "64", "bulk sockets of a TCP link; 0 is one a worker"},
+    {FIELD(tcp_window), &bytes, "8M", "1M", "1G", "bytes in flight for each bulk socket"},
     {FIELD(tcp_near), &bytes, "256K", "0", "1M",
      "largest piece that the waiting thread copies itself, and not a worker"},
 

@@ -21,6 +21,7 @@ struct trl_settings {
     int64_t force_flush;
 
     int64_t tcp_streams;
+    int64_t tcp_window;
     int64_t tcp_near;
 
     int64_t shm_ptrace;

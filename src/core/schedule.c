@@ -163,9 +163,12 @@ static void start_piece(struct trl_op *op, struct trl_path *path, struct trl_pie
     const struct trl_rail_pace *pace = pace_of(path, !staged && !trl_view_is_host(&op->view));
     uint64_t shares =
         (uint64_t)__builtin_popcountll(peer->active) * (staged ? STAGE_OVERLAP : pace->lanes);
-    uint64_t limit = op->size <= pace->piece_min
-                         ? pace->piece_min
-                         : trl_max(trl_round_up(op->size / shares + 1, CUT_ALIGN), pace->piece_min);
+    uint64_t limit = pace->piece_min;
+    if (op->size > limit) {
+        /* The window holds two pieces for each lane, so that none runs dry. */
+        uint64_t share = trl_min(op->size / shares + 1, pace->window / pace->lanes / 2);
+        limit = trl_max(trl_round_up(share, CUT_ALIGN), limit);
+    }
     limit = trl_min(limit, staged ? trl_min(pace->piece_max, peer->stage_size) : pace->piece_max);
 
     struct trl_piece *old = trl_list_first(&op->redo, struct trl_piece, owner_entry);

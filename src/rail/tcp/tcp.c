@@ -12,7 +12,6 @@
 #define BLIND_POLLS 3
 #define PIECE_MIN (512 * TRL_KIB)
 #define PIECE_MAX (2 * TRL_MIB)
-#define LANE_WINDOW (4 * PIECE_MAX)
 
 static int tcp_expose(struct trl_link *link, const struct trl_span *span, unsigned access,
                       bool lasting, struct trl_key *key, void **window)
@@ -116,7 +115,7 @@ static void describe(struct trl_tcp_rail *rail)
     struct trl_rail_pace pace = {
         .piece_min = PIECE_MIN,
         .piece_max = PIECE_MAX,
-        .window = rail->bulk * LANE_WINDOW,
+        .window = rail->bulk * (uint64_t)settings->tcp_window,
         .blocks = TRL_TCP_BLOCKS,
         .lanes = rail->bulk,
     };
