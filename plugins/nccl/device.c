@@ -154,10 +154,17 @@ static void choose_settings(char *text, size_t size)
         {"TENSORRAIL_NAP", "nap=200us"},
         /* One thread serves all of NCCL's comms, and must not copy its 128 KiB steps as well. */
         {"TENSORRAIL_TCP_NEAR", "tcp_near=64K"},
+        /* NCCL waits for a whole step, so a worker that is held up should have little of it. */
+        {"TENSORRAIL_TCP_WINDOW", "tcp_window=2M"},
     };
     for (size_t i = 0; i < sizeof(settings) / sizeof(*settings); i++)
         if (!variable(settings[i][0]))
             append(text, size, " ", settings[i][1]);
+    /* Each rank has two threads that spin. Where the library would start 8 workers, 6 do better. */
+    cpu_set_t cpus;
+    if (!variable("TENSORRAIL_WORKERS") && !sched_getaffinity(0, sizeof(cpus), &cpus) &&
+        CPU_COUNT(&cpus) >= 8)
+        append(text, size, " ", "workers=6");
 }
 
 static nccl_result open_node(struct device *device)

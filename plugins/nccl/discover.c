@@ -40,14 +40,16 @@ static int port_of(const char *rail)
 /* False for a rail that runs on sockets or shared memory, and not on an RDMA adapter. */
 static bool name_adapter(const char *rail, char name[RAIL_NAME_MAX])
 {
-    static const char *const without[] = {"ofi:tcp", "ofi:net", "ofi:sockets", "ofi:udp", "ofi:shm"};
+    static const char *const without[] = {"ofi:tcp", "ofi:net", "ofi:sockets", "ofi:udp",
+                                          "ofi:shm"};
     const char *start = after(rail, "ofi:") ? strrchr(rail, ':') + 1 : after(rail, "verbs:");
     for (size_t i = 0; i < sizeof(without) / sizeof(*without); i++)
         if (!start || after(rail, without[i]))
             return false;
     /* EFA's domains are named like rdmap16s27-rdm. */
     const char *end = strstr(start, "-rdm");
-    snprintf(name, RAIL_NAME_MAX, "%.*s", (int)((end ? end : strchrnul(start, ':')) - start), start);
+    snprintf(name, RAIL_NAME_MAX, "%.*s", (int)((end ? end : strchrnul(start, ':')) - start),
+             start);
     return true;
 }
 
@@ -77,7 +79,8 @@ static const char *objection(const struct survey *survey, const struct trl_rail_
     if (!strcmp(name, "shm"))
         return "NCCL has its own paths within a host";
     /* Jobs on EFA and Slingshot often set this, to keep NCCL's own verbs transport away. */
-    if (variable_number("NCCL_IB_DISABLE", 0) && (after(name, "verbs:") || after(name, "ofi:verbs")))
+    if (variable_number("NCCL_IB_DISABLE", 0) &&
+        (after(name, "verbs:") || after(name, "ofi:verbs")))
         return "NCCL_IB_DISABLE rules it out";
     if (!is_chosen_adapter(name))
         return "NCCL_IB_HCA rules it out";
