@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <ctime>
 
 #include <cuda_runtime.h>
@@ -30,6 +31,14 @@ static double positive(const char *text)
     return value;
 }
 
+/* The command line has `count` arguments and then --seconds. */
+static double duration_from(int argc, char **argv, int count, const char *usage)
+{
+    if (argc != count + 3 || strcmp(argv[count + 1], "--seconds"))
+        die("usage", usage);
+    return positive(argv[count + 2]);
+}
+
 static double seconds_on(clockid_t clock)
 {
     timespec time;
@@ -45,8 +54,12 @@ template <typename T> static T *gpu_array(size_t count)
 }
 
 constexpr unsigned GRID = 1024, THREADS = 256;
-#define EACH_WORD(i, count)                                                                        \
-    for (size_t i = blockIdx.x * THREADS + threadIdx.x; i < (count); i += GRID * THREADS)
+constexpr size_t STRIDE = GRID * THREADS;
+
+static __device__ size_t thread_number()
+{
+    return blockIdx.x * THREADS + threadIdx.x;
+}
 
 /* Linear in the seed, so the sum of two patterns is the pattern of their seeds' sum. */
 static __device__ uint32_t pattern(uint32_t seed, size_t at)
@@ -56,8 +69,8 @@ static __device__ uint32_t pattern(uint32_t seed, size_t at)
 
 static __global__ void fill(uint32_t *words, size_t count, uint32_t seed)
 {
-    EACH_WORD(i, count)
-    words[i] = pattern(seed, i);
+    for (size_t i = thread_number(); i < count; i += STRIDE)
+        words[i] = pattern(seed, i);
 }
 
 static __device__ bool wrong_word;

@@ -29,8 +29,7 @@ static __global__ void gather(list list)
 
 static __global__ void compare(list list)
 {
-    EACH_WORD (i, list.count * list.words)
-    {
+    for (size_t i = thread_number(); i < list.count * list.words; i += STRIDE) {
         size_t block = i / list.words, within = i % list.words;
         if (list.target[list.to[block] * list.words + within] !=
             pattern(1, list.from[block] * list.words + within))
@@ -63,10 +62,10 @@ static double rate(const list &list, unsigned threads, double duration)
 
 int main(int argc, char **argv)
 {
-    if (argc != 4 || (size_t)positive(argv[1]) % sizeof(uint4))
-        die("usage", "trl-bench-gather BLOCK_BYTES BLOCKS SECONDS; bytes are a multiple of 16");
+    double duration = duration_from(argc, argv, 2, "bench-gather BLOCK_BYTES BLOCKS --seconds S");
     size_t words = positive(argv[1]) / sizeof(uint32_t), count = positive(argv[2]);
-    double duration = positive(argv[3]);
+    if (!words || words % 4)
+        die(argv[1], "a block's bytes are a multiple of 16");
     list list = {gpu_array<uint32_t>(count * words),
                  gpu_array<uint32_t>(count * words),
                  shuffled(count, 1),

@@ -5,7 +5,6 @@
  */
 #include <algorithm>
 #include <csignal>
-#include <cstring>
 #include <string>
 
 #include <nccl.h>
@@ -45,9 +44,9 @@ static void meet()
 
 static __global__ void compare(const uint32_t *got, size_t count, uint32_t seed)
 {
-    EACH_WORD (i, count)
-    if (got[i] != pattern(seed, i))
-        wrong_word = true;
+    for (size_t i = thread_number(); i < count; i += STRIDE)
+        if (got[i] != pattern(seed, i))
+            wrong_word = true;
 }
 
 /* Returns the slowest rank's time. In send/recv, each even rank sends to the next. */
@@ -72,33 +71,28 @@ static double run(bool reduces, int repeats)
     return *std::max_element(shared->seconds, shared->seconds + ranks);
 }
 
-static void measure(const char *operation, double duration)
+static void measure(bool reduces, double duration)
 {
-    bool reduces = !strcmp(operation, "all-reduce");
-    if (!reduces && strcmp(operation, "send"))
-        die(operation, "the operations are all-reduce and send");
     run(reduces, 1); /* it connects */
     int repeats = std::max(REPEATS_MIN, (int)(duration / run(reduces, 1)));
     fill<<<GRID, THREADS>>>(target, words, 0);
     double took = run(reduces, repeats), cpu = 0;
     if (reduces || rank % 2)
         compare<<<GRID, THREADS>>>(target, words, reduces ? ranks * (ranks + 1) / 2 : rank);
-    expect_right(operation);
+    expect_right("NCCL");
 
     double gbytes = (double)repeats * words * sizeof(uint32_t) / 1e9;
     for (int i = 0; i < ranks; i++)
         cpu += shared->cpu_seconds[i];
-    int version = 0;
-    ncclGetVersion(&version);
     if (!rank)
-        printf("{\"op\": \"%s\", \"gbytes_per_s\": %.4f, \"cpu_s_per_gb\": %.4f, \"nccl\": %d}\n",
-               operation, gbytes / took, cpu / gbytes, version);
+        printf("{\"gbytes_per_s\": %f, \"seconds\": %f, \"cpu_seconds\": %f}\n", gbytes / took,
+               took, cpu);
     fflush(stdout);
 }
 
 /*
- * The GPU gives processes their turns in the order in which they opened it. A ring of four runs
- * three times as fast with that order as against it, so it is not left to a race.
+ * The ranks open the GPU one after another. When they race, a ring of four runs at one of several
+ * paces, up to three times apart, as the GPU's turns go with the ring or against it.
  */
 static void join()
 {
@@ -134,10 +128,16 @@ static void open_board()
 
 int main(int argc, char **argv)
 {
-    if (argc < 5 || (ranks = positive(argv[1])) % 2 || !ranks || ranks > RANKS_MAX)
-        die("usage", "trl-bench-nccl 2|4|6|8 BYTES SECONDS all-reduce|send...");
-    words = positive(argv[2]) / sizeof(uint32_t);
-    double duration = positive(argv[3]);
+    const char *usage = "bench-nccl all-reduce|send 2|4|6|8 BYTES --seconds S, or --version";
+    int version = 0;
+    if (argc == 2 && !strcmp(argv[1], "--version") && !ncclGetVersion(&version))
+        return printf("%d.%d.%d\n", version / 10000, version / 100 % 100, version % 100) < 0;
+    double duration = duration_from(argc, argv, 3, usage);
+    bool reduces = !strcmp(argv[1], "all-reduce");
+    ranks = positive(argv[2]);
+    words = positive(argv[3]) / sizeof(uint32_t);
+    if ((!reduces && strcmp(argv[1], "send")) || !ranks || ranks % 2 || ranks > RANKS_MAX)
+        die("usage", usage);
     open_board();
     for (rank = 0; rank < ranks; rank++) {
         pid_t child = fork();
@@ -147,8 +147,7 @@ int main(int argc, char **argv)
             continue;
         prctl(PR_SET_PDEATHSIG, SIGKILL); /* so one that fails takes the others with it */
         join();
-        for (int i = 4; i < argc; i++)
-            measure(argv[i], duration);
+        measure(reduces, duration);
         meet();
         _Exit(0);
     }

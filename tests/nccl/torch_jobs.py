@@ -13,7 +13,6 @@ import hashlib
 import multiprocessing
 import os
 import signal
-import statistics
 import sys
 import tempfile
 import time
@@ -52,7 +51,6 @@ class Options:
     ranks: list[int]
     protocols: list[str]
     largest: int
-    rounds: int
     timeout: float
 
 
@@ -268,54 +266,9 @@ def kill(options: Options) -> Iterator[str]:
         yield f"{ranks} ranks: every survivor raised ncclRemoteError within {slowest:.2f} s"
 
 
-# ---- Bandwidth ---------------------------------------------------------------------------------
-
-
-def rate(operation: Callable[[], object], size: int) -> float:
-    """The median in GB/s, after two runs that connect and warm up."""
-    times = []
-    for _ in range(2 + 7):
-        dist.all_reduce(blank(1))
-        torch.cuda.synchronize()
-        began = time.perf_counter()
-        operation()
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - began)
-    return size / statistics.median(times[2:]) / 1e9
-
-
-def measure(rank: int, ranks: int) -> dict[str, float]:
-    tensor = blank(64 * MIB)
-    one_way = dist.recv if rank % 2 else dist.send
-    return {
-        "all-reduce": rate(lambda: dist.all_reduce(tensor), 256 * MIB),
-        "send/recv": rate(lambda: one_way(tensor, rank ^ 1), 256 * MIB),
-    }
-
-
-def bandwidth(options: Options) -> Iterator[str]:
-    slower = []
-    for ranks in options.ranks:
-        # The transports take turns, and rank 1, which receives, keeps the time.
-        rounds = [
-            [run(measure, ranks, env, options.timeout)[1] for env in TRANSPORTS.values()]
-            for _ in range(options.rounds)
-        ]
-        for name in rounds[0][0]:
-            ours, theirs = ([round(pair[side][name], 3) for pair in rounds] for side in (0, 1))
-            yield f"{ranks} ranks, {name} of 256 MiB, GB/s: Tensorrail {ours}, Socket {theirs}"
-            # Beyond two ranks, a ring on one GPU runs at one of a few paces on either transport,
-            # and which one differs from launch to launch.
-            fair = ranks == 2 or name != "all-reduce"
-            if fair and statistics.median(ours) < statistics.median(theirs):
-                slower.append(f"{name} with {ranks} ranks")
-    if slower:
-        raise JobError(f"slower than the socket transport: {', '.join(slower)}")
-
-
 # ---- The command -------------------------------------------------------------------------------
 
-JOBS = {job.__name__: job for job in (collectives, ddp, kill, bandwidth)}
+JOBS = {job.__name__: job for job in (collectives, ddp, kill)}
 
 
 def describe() -> str | None:
@@ -333,13 +286,12 @@ def main() -> int:
     parser.add_argument("--ranks", type=int, nargs="+", choices=[2, 4, 6, 8], default=[2, 4])
     parser.add_argument("--protocols", nargs="+", default=["Simple", "LL128", "LL"])
     parser.add_argument("--largest", type=int, default=SIZES[-1], help="collective, in bytes")
-    parser.add_argument("--rounds", type=int, default=3, help="of each bandwidth measurement")
     parser.add_argument("--timeout", type=float, default=300, help="of each launch, in seconds")
     arguments = vars(parser.parse_args())
     names = arguments.pop("jobs") or list(JOBS)
     options = Options(**arguments)
-    if set(names) - set(JOBS) or options.largest < SIZES[0] or options.rounds < 1:
-        parser.error(f"give jobs from {', '.join(JOBS)}, at least 4 bytes and at least 1 round")
+    if set(names) - set(JOBS) or options.largest < SIZES[0]:
+        parser.error(f"give jobs from {', '.join(JOBS)}, and at least 4 bytes")
 
     # CUDA does not survive a fork, so this process never starts it.
     with multiprocessing.get_context("fork").Pool(1) as pool:
