@@ -195,6 +195,8 @@ bool next_version(struct side *s, int first)
         net_unload();
     if (version == NEWEST)
         return false;
+    if (s->scale == SCALE_TINY && rails_are(s, "verbs"))
+        first = NEWEST;
     net_load(s, !version ? first : s->scale == SCALE_TINY ? NEWEST : version + 1);
     return true;
 }

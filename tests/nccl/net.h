@@ -14,7 +14,8 @@ extern int version;
 /* Of the communicator that this thread serves, from version 11. */
 extern _Thread_local void *context;
 
-/* Runs its body with each version from `first` on, loaded afresh. At tiny scale, only the ends. */
+/* Runs its body with each version from `first` on, loaded afresh. At tiny scale it takes only
+ * the two ends, and on verbs, whose guest is slow, only the newest. */
 #define EACH_VERSION_FROM(first) for (version = 0; next_version(s, first);)
 bool next_version(struct side *s, int first);
 
