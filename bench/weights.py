@@ -40,9 +40,11 @@ def ours(rails: str, state: dict[str, torch.Tensor]) -> dict[str, Sync]:
         version += 1
         if mesh.rank:
             pull(mesh.peers[0], name=name, version=version)
-            return
-        weights.withdraw(mesh.node, name="in place")
-        weights.publish(mesh.node, state, name=name, version=version, copy=name == "snapshot")
+        else:
+            weights.publish(mesh.node, state, name=name, version=version, copy=name == "snapshot")
+        if name == "in place":
+            dist.barrier()
+            weights.withdraw(mesh.node, name=name)
 
     return {
         f"Tensorrail {rails}": partial(sync, "snapshot", partial(weights.pull, model=state)),
