@@ -143,8 +143,8 @@ ROWS = [
             Target(POOL, ["memcpy, one core", "memcpy, all cores"], 0.95),
             Target(PLAIN, ["libfabric", "NIXL"], 1),
         ],
-        f"{SAME_BULK} Memory that UCX allocates is shared, as Tensorrail's pool is. Mooncake has "
-        "no path for host memory on one host but TCP, so see that row.",
+        f"{SAME_BULK} Memory that UCX allocates is shared, as Tensorrail's pool is. Mooncake's "
+        "wheel has only TCP and RDMA transports, so see the TCP row for it.",
     ),
     Row(
         "host/tcp-bulk",
@@ -161,7 +161,7 @@ ROWS = [
                 )
             ),
             libfabric(BULK, 50, "-p tcp -e msg"),
-            nixl(segments("1m"), f"{segments('256k')}", f"{segments('1m')} --op READ"),
+            nixl(segments("1m"), segments("256k"), f"{segments('1m')} --op READ"),
             mooncake(
                 "--split 1",
                 "MC_TCP_SLICE_SIZE=1048576 --split 4",
@@ -174,11 +174,11 @@ ROWS = [
                 peers.package_version("torch"),
             ),
             sockets("one socket", 1),
-            sockets("best sockets", max(CORES // 2, 2), max(CORES, 4)),
+            sockets("several sockets", max(CORES // 2, 2), max(CORES, 4)),
         ],
         [
             *ahead(1.25, "UCX"),
-            *ahead(0.9, "one socket", "best sockets"),
+            *ahead(0.9, "one socket", "several sockets"),
             Target(PLAIN, ["libfabric", "NIXL", "Mooncake", "Gloo"], 1),
         ],
         f"{SAME_BULK} Gloo's sends end once they are in the socket.",

@@ -114,6 +114,8 @@ def main() -> int:
     options.out.mkdir(parents=True, exist_ok=True)
     if options.load:
         results = json.loads(options.load.read_text())
+        if not isinstance(results, dict) or not {"machine", "rows"} <= results.keys():
+            sys.exit(f"bench/run: {options.load} is not a results.json of this suite")
         save(results, options.out)
     else:
         rows = [narrow(row, options.only or [""]) for row in choose_rows(options.rows)]

@@ -39,17 +39,25 @@ def judge_target(row: Record, target: Record) -> None:
         target["met"] = None if met and target["absent"] else met
 
 
+def usual_times(point: Record) -> list[float]:
+    """In order, and without the quickest and slowest fifths."""
+    times = sorted(values(point, "seconds_per_op"))
+    return times[len(times) // 5 : len(times) - len(times) // 5]
+
+
 def find_cliffs(points: list[Record]) -> list[Record]:
     """Steps at which an op gets much dearer for each byte, or much cheaper in all.
 
-    Every run of one size must be that far from every run of the other, so noise makes no cliff.
+    The two sizes' runs must not overlap either, so that noise makes no cliff.
     """
     cliffs = []
     for small, large in pairwise(sorted(points, key=lambda point: point["size"])):
-        before, after = values(small, "seconds_per_op"), values(large, "seconds_per_op")
+        before, after = usual_times(small), usual_times(large)
         growth = large["size"] / small["size"]
-        if min(after) > CLIFF * growth * max(before) or min(before) > CLIFF * max(after):
-            factor = statistics.median(after) / statistics.median(before)
+        factor = statistics.median(after) / statistics.median(before)
+        dearer = factor > CLIFF * growth and after[0] > growth * before[-1]
+        cheaper = factor < 1 / CLIFF and after[-1] < before[0]
+        if dearer or cheaper:
             cliffs.append({"from": small["size"], "to": large["size"], "time_factor": factor})
     return cliffs
 

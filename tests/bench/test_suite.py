@@ -92,7 +92,8 @@ def test_whoever_gave_no_figure_is_named_with_the_reason():
         (1064, [0.5], 0.5),  # and cheaper, so the threshold is too high
         (8000, [8], None),
         (8000, [16], 16),
-        (1064, [2, 1, 2], None),  # noise
+        (1064, [2, 1, 2, 1, 2], None),  # noise
+        (1064, [2, 1, 2], 2),  # one odd run in five hides nothing
     ],
 )
 def test_cliffs(size, times, factor):
@@ -102,7 +103,7 @@ def test_cliffs(size, times, factor):
         )
         for n, t in ((1000, [1]), (size, times))
     ]
-    row = measure_row(Row("made/up", "made up", BANDWIDTH, points), 3, 1)
+    row = measure_row(Row("made/up", "made up", BANDWIDTH, points), 5, 1)
     judge(row)
     assert row["cliffs"] == ([{"from": 1000, "to": size, "time_factor": factor}] if factor else [])
 
