@@ -47,18 +47,22 @@ def _handle_of(stream: Any) -> int:
 
 def stream_for(tensor: _core.Tensor, stream: Stream) -> int | None:
     """The handle of the stream that an op on the tensor follows, if any."""
-    if stream is not None:
-        return None if stream is False else _handle_of(stream)
-    if tensor._gpu < 0:
+    if stream is False or not tensor.nbytes:
         return None
-    return (tensor._stream_of or _frameworks.current_stream)(tensor._gpu)
+    if stream is None:
+        gpu = tensor._gpu
+        return None if gpu < 0 else (tensor._stream_of or _frameworks.current_stream)(gpu)
+    handle = _handle_of(stream)
+    if tensor._gpu < 0:
+        raise InvalidError("the memory is not a GPU's, so it cannot follow a stream; wait for that")
+    return handle
 
 
 def stream_for_all(tensors: Sequence[_core.Tensor], stream: Stream) -> int | None:
     """An op follows one stream, its first GPU tensor's. Any others are waited for here."""
     on_gpu = [tensor for tensor in tensors if tensor._gpu >= 0]
     if not on_gpu:
-        return None
+        return stream_for(tensors[0], stream) if tensors and stream is not None else None
     kinds = {(tensor._gpu, tensor._stream_of): tensor for tensor in on_gpu}
     first, *others = dict.fromkeys((t._gpu, stream_for(t, stream)) for t in kinds.values())
     for device, handle in others:

@@ -91,7 +91,7 @@ class Region(_core.Handle):
         if not read and not write:
             raise InvalidError("the grant allows nothing; set read or write")
         tensor = _core.as_tensor(self)
-        if tensor._gpu >= 0 and (handle := _cuda.stream_for(tensor, stream)) is not None:
+        if (handle := _cuda.stream_for(tensor, stream)) is not None:
             _cuda.synchronize(tensor._gpu, handle)
         access = (_READ if read else 0) | (_WRITE if write else 0)
         # To the C API a size of 0 is the rest of the region, so an empty grant lies at the end.

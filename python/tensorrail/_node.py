@@ -371,7 +371,7 @@ class Node(_core.Node, Receiver):
         deadline it is withdrawn. None sends a dead value, as for a branch that was not taken.
         """
         view = None if tensor is None else _core.as_tensor(tensor)
-        handle = None if view is None or view._gpu < 0 else _cuda.stream_for(view, stream)
+        handle = None if view is None else _cuda.stream_for(view, stream)
         service = self._rendezvous_service()
         return _core.rendezvous_send(service, step, key, view, timeout, checksum, handle)
 

@@ -17,10 +17,10 @@ from ._keeper import logger
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
-    from concurrent.futures import Future
 
     from typing_extensions import Buffer
 
+    from ._aio import Coroutines
     from ._memory import TensorLike
     from ._node import Node
     from ._peer import Peer
@@ -42,7 +42,7 @@ class Reply:
     current when the reply is made. With `checksum`, they are checked from end to end.
     """
 
-    __slots__ = ("_checksum", "_stream", "attachments", "body")
+    __slots__ = ("_checksum", "_followed", "_stream", "attachments", "body")
 
     def __init__(
         self,
@@ -53,18 +53,18 @@ class Reply:
         stream: _cuda.Stream = None,
     ) -> None:
         self.body: bytes = body if type(body) is bytes else bytes(memoryview(body))
-        self.attachments: list[_core.Tensor] = list(as_tensors(attachments))
+        self._followed = as_tensors(attachments)
+        self._stream = _cuda.stream_for_all(self._followed, stream)
         self._checksum = checksum
-        self._stream = _cuda.stream_for_all(self.attachments, stream)
+        self.attachments: list[_core.Tensor] = list(self._followed)
 
     def __repr__(self) -> str:
         return f"<tensorrail.Reply of {len(self.body)} bytes and {len(self.attachments)} tensors>"
 
 
 def received_reply(body: bytes, attachments: list[_core.Tensor]) -> Reply:
-    """Its tensors have arrived, so they follow no stream if the reply is passed on."""
-    reply = Reply.__new__(Reply)
-    reply.body, reply.attachments, reply._checksum, reply._stream = body, attachments, False, None
+    reply = Reply(body)
+    reply.attachments = attachments
     return reply
 
 
@@ -104,7 +104,9 @@ class Call(_core.Handle):
                 f"a handler returns a Reply, bytes or None, not {type(answer).__name__}"
             )
         tensors = as_tensors(answer.attachments)
-        _core.reply(self, answer.body, tensors, answer._checksum, answer._stream)
+        unchanged = tensors == answer._followed
+        stream = answer._stream if unchanged else _cuda.stream_for_all(tensors, None)
+        _core.reply(self, answer.body, tensors, answer._checksum, stream)
 
     def _fail(self, error: BaseException) -> None:
         if isinstance(error, RemoteError):
@@ -134,9 +136,7 @@ class Server:
         self._lock = threading.Lock()
         self._threads = self._running = 0
         self._backlog: collections.deque[Call] = collections.deque()
-        self._tasks: dict[Call, Future[None]] = {}
-        self._own_loop: AbstractEventLoop | None = None
-        self._closed = False
+        self._coroutines: Coroutines | None = None
 
     def add(self, method: str, handler: Handler, device: str) -> None:
         loop = None
@@ -153,16 +153,13 @@ class Server:
     def close(self) -> None:
         """After the service has closed. Handlers that still run are left to finish."""
         with self._lock:
-            self._closed = True
             self._methods.clear()
             unanswered = [*self._backlog]
             self._backlog.clear()
+            if self._coroutines:
+                self._coroutines.close()
         for call in unanswered:
             call._close()
-        for task in list(self._tasks.values()):
-            task.cancel()
-        if self._own_loop:
-            self._own_loop.call_soon_threadsafe(self._own_loop.stop)
 
     def _add_thread(self) -> None:
         threading.Thread(target=self._listen, name="tensorrail-handler", daemon=True).start()
@@ -179,9 +176,8 @@ class Server:
         except (Error, MemoryError):
             return
         if request is None:
-            for running, task in list(self._tasks.items()):
-                if running._open and running.cancelled:
-                    task.cancel()
+            if self._coroutines:
+                self._coroutines.cancel_unwanted()
             return
         call.method, call.peer_id, call.body, call.attachments = request
         with self._lock:
@@ -197,7 +193,7 @@ class Server:
 
     def _run_next(self) -> bool:
         with self._lock:
-            if not self._backlog or self._closed:
+            if not self._backlog or not self._service._open:
                 self._running -= 1
                 return False
             call = self._backlog.popleft()
@@ -213,26 +209,8 @@ class Server:
         return True
 
     def _defer(self, call: Call, answer: Awaitable[Answer], loop: AbstractEventLoop | None) -> None:
-        import asyncio
-
         from . import _aio
 
-        async def finish() -> None:
-            try:
-                call._answer(await answer)
-            except asyncio.CancelledError:
-                raise
-            except BaseException as error:
-                call._fail(error)
-
-        def forget(_: object) -> None:
-            del self._tasks[call]
-            call._fail(RemoteError("the handler was cancelled"))
-
         with self._lock:
-            if loop is None or loop.is_closed():
-                loop = self._own_loop = self._own_loop or _aio.start_loop()
-            task = self._tasks[call] = asyncio.run_coroutine_threadsafe(finish(), loop)
-        task.add_done_callback(forget)
-        if call._open and call.cancelled:
-            task.cancel()
+            self._coroutines = self._coroutines or _aio.Coroutines(self._service)
+            self._coroutines.run(call, answer, loop)

@@ -9,8 +9,9 @@ import subprocess
 import sys
 
 import pytest
-import tensorrail as trl
 from isolated import SECOND_ADDRESS, run_isolated
+
+import tensorrail as trl
 from tensorrail import distributed, weights
 
 RANKS = 3

@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
+
 import tensorrail as trl
 from tensorrail import distributed, weights
 

@@ -166,8 +166,9 @@ def start_cluster(ray):
 
 def main():
     import ray
-    import tensorrail.ray
     import torch
+
+    import tensorrail.ray
 
     tensorrail.ray.register()
     tensorrail.ray.register()

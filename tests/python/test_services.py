@@ -9,7 +9,7 @@ import weakref
 
 import numpy as np
 import pytest
-from support import PATIENCE, eventually
+from support import PATIENCE, eventually, run_script
 
 import tensorrail as trl
 
@@ -194,6 +194,33 @@ def test_a_cancel_reaches_the_handler(peer, other, method):
         op.wait()
     assert caught.value.remote_touched
     assert other(lambda state: state.heard.wait(PATIENCE))
+
+
+def test_coroutines_that_are_cancelled_at_any_moment_end_quietly():
+    source = """
+        import asyncio, contextlib, tensorrail as trl
+        began, cleaned = [], []
+        async def parked(call):
+            began.append(None)
+            try:
+                await asyncio.Event().wait()
+            finally:
+                await asyncio.sleep(0.01)
+                cleaned.append(None)
+        async def settled(call):
+            while len(cleaned) < len(began):
+                await asyncio.sleep(0.01)
+        with trl.Node() as server, trl.Node() as client:
+            server.serve("parked", parked), server.serve("settled", settled)
+            peer = client.connect(server.address)
+            for i in range(300):
+                with contextlib.suppress(trl.DeadlineError):
+                    peer.call("parked", timeout=i * 2e-6).wait()
+            peer.call("settled").wait()
+    """
+    result = run_script(source)
+    assert result.returncode == 0
+    assert "Warning" not in result.stderr
 
 
 def test_draining_finishes_calls_and_refuses_new_ones(peer, other):
