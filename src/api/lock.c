@@ -1,10 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Entering and leaving a node. */
-#include <limits.h>
-#include <linux/futex.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include "api/node.h"
 
 #define LOCK_SPINS 200
@@ -33,7 +28,7 @@ static bool lock_by_spinning(struct trl_node *node)
 {
     for (int i = 0; i < LOCK_SPINS && !atomic_load_explicit(&node->starving, memory_order_relaxed);
          i++) {
-        if (!pthread_mutex_trylock(&node->mutex))
+        if (trl_mutex_try(&node->mutex))
             return true;
         trl_cpu_relax();
     }
@@ -46,15 +41,11 @@ static void lock_by_sleeping(struct trl_node *node)
 {
     pthread_mutex_lock(&node->turnstile);
     pthread_mutex_unlock(&node->turnstile);
-    struct timespec limit;
-    clock_gettime(CLOCK_REALTIME, &limit);
-    limit.tv_nsec += STARVING_AFTER;
-    limit = (struct timespec){limit.tv_sec + limit.tv_nsec / TRL_SEC, limit.tv_nsec % TRL_SEC};
-    if (!pthread_mutex_timedlock(&node->mutex, &limit))
+    if (trl_mutex_lock(&node->mutex, trl_now() + STARVING_AFTER))
         return;
     pthread_mutex_lock(&node->turnstile);
     atomic_store(&node->starving, true);
-    pthread_mutex_lock(&node->mutex);
+    trl_mutex_lock(&node->mutex, TRL_NEVER);
     atomic_store(&node->starving, false);
     pthread_mutex_unlock(&node->turnstile);
 }
@@ -67,32 +58,13 @@ void trl_lock_contended(struct trl_node *node)
     atomic_fetch_sub_explicit(&node->contenders, 1, memory_order_relaxed);
 }
 
-void trl_cond_wait(struct trl_node *node, pthread_cond_t *cond, int64_t until)
-{
-    trl_cond_wait_until(cond, &node->mutex, until);
-    node->core.now = trl_now();
-}
-
-void trl_bell_sleep(struct trl_bell *bell, int64_t until)
-{
-    struct timespec when = {until / TRL_SEC, until % TRL_SEC};
-    syscall(SYS_futex, &bell->armed, FUTEX_WAIT_BITSET_PRIVATE, 1,
-            until == TRL_NEVER ? NULL : &when, NULL, FUTEX_BITSET_MATCH_ANY);
-}
-
 void trl_bell_wait(struct trl_node *node, struct trl_bell *bell, int64_t until)
 {
-    atomic_store_explicit(&bell->armed, 1, memory_order_relaxed);
-    pthread_mutex_unlock(&node->mutex);
-    trl_bell_sleep(bell, until);
+    unsigned silent = trl_bell_arm(bell);
+    trl_mutex_unlock(&node->mutex);
+    trl_futex_wait(&bell->rings, silent, until);
     trl_lock(node);
     node->core.now = trl_now();
-}
-
-void trl_bell_ring(struct trl_bell *bell)
-{
-    if (atomic_exchange(&bell->armed, 0))
-        syscall(SYS_futex, &bell->armed, FUTEX_WAKE_PRIVATE, INT_MAX);
 }
 
 void trl_step_out(struct trl_node *node)
@@ -101,7 +73,7 @@ void trl_step_out(struct trl_node *node)
     trl_progress_publish(node);
     node->refs++;
     node->unlocked++;
-    pthread_mutex_unlock(&node->mutex);
+    trl_mutex_unlock(&node->mutex);
 }
 
 void trl_step_in(struct trl_node *node)
@@ -110,7 +82,7 @@ void trl_step_in(struct trl_node *node)
     node->core.now = trl_now();
     node->refs--;
     if (!--node->unlocked && node->halted)
-        pthread_cond_broadcast(&node->changed);
+        trl_bell_ring(&node->changed);
 }
 
 /* Stepping out settles the core first, so no link still has work in these arenas. */
@@ -131,7 +103,7 @@ static __attribute__((noinline)) void finish_call(struct trl_node *node)
         trl_empty_trash(node);
     trl_progress_publish(node);
     bool last = !node->refs;
-    pthread_mutex_unlock(&node->mutex);
+    trl_mutex_unlock(&node->mutex);
     if (trl_unlikely(last))
         trl_node_destroy(node);
     trl_log_flush();
@@ -164,7 +136,7 @@ TRL_HOT int trl_leave(struct trl_node *node, int status)
     if (trl_unlikely(status < 0))
         finish_failed_call(node);
     else if (is_quiet(node))
-        pthread_mutex_unlock(&node->mutex);
+        trl_mutex_unlock(&node->mutex);
     else
         finish_call(node);
     return status;

@@ -107,9 +107,7 @@ static void tear_down(struct trl_node *node)
 void trl_node_destroy(struct trl_node *node)
 {
     trl_core_free(&node->core);
-    pthread_cond_destroy(&node->changed);
     pthread_mutex_destroy(&node->turnstile);
-    pthread_mutex_destroy(&node->mutex);
     free(node);
 }
 
@@ -126,9 +124,7 @@ int trl_node_open(const struct trl_node_opts *given, trl_node **out)
         return trl_fail_memory();
     trl_watch_forks();
     trl_settings_log_strays();
-    pthread_mutex_init(&node->mutex, NULL);
     pthread_mutex_init(&node->turnstile, NULL);
-    trl_cond_init(&node->changed);
     trl_list_init(&node->waiters);
     trl_list_init(&node->callers);
     node->generation = trl_generation;
@@ -206,7 +202,7 @@ int trl_node_join(trl_node *node, int64_t timeout_ns)
         trl_bell_wait(node, &node->halting, until);
     /* Once it has halted, the thread's end is a matter of moments. */
     while (node->halted && !is_over(node))
-        trl_cond_wait(node, &node->changed, TRL_NEVER);
+        trl_bell_wait(node, &node->changed, TRL_NEVER);
     node->refs--;
     return trl_leave(node, is_over(node) ? TRL_OK : trl_fail(TRL_EAGAIN, "the node still runs"));
 }
@@ -217,7 +213,7 @@ void trl_node_close(trl_node *node)
         return;
     stop(node);
     while (!is_over(node) || node->unlocked || trl_others_wait(node))
-        trl_cond_wait(node, &node->changed, TRL_NEVER);
+        trl_bell_wait(node, &node->changed, TRL_NEVER);
     tear_down(node);
     pthread_t thread = node->thread;
     bool started = node->started;

@@ -9,6 +9,7 @@
 #include <string.h>
 
 #include "base/abi.h"
+#include "base/futex.h"
 #include "base/listener.h"
 #include "base/log.h"
 #include "base/os.h"
@@ -33,14 +34,8 @@ struct trl_credential {
     uint8_t key[TRL_KEY_SIZE];
 };
 
-/* A condition variable whose sleepers ask for the lock as other threads do. Those of a
- * pthread_cond_t ask unseen, and so never get it from a driver that is never idle. */
-struct trl_bell {
-    atomic_uint armed;
-};
-
 struct trl_node {
-    pthread_mutex_t mutex;
+    struct trl_mutex mutex;
     atomic_uint contenders; /* threads that want the lock, which a spinning holder gives way to */
     atomic_bool starving;   /* one of them has waited too long, and holds the turnstile */
     unsigned generation;    /* of the process */
@@ -59,8 +54,7 @@ struct trl_node {
     bool started, parked, thread_running;
     pthread_mutex_t turnstile;
     bool halted; /* the stop is complete */
-    struct trl_bell nap, halting, pumped;
-    pthread_cond_t changed;
+    struct trl_bell nap, halting, pumped, changed;
 
     struct trl_loop loop;
     struct trl_listener *listener;
@@ -89,7 +83,7 @@ void trl_lock_contended(struct trl_node *node);
 static inline void trl_lock(struct trl_node *node)
 {
     if (trl_unlikely(atomic_load_explicit(&node->starving, memory_order_relaxed) ||
-                     pthread_mutex_trylock(&node->mutex)))
+                     !trl_mutex_try(&node->mutex)))
         trl_lock_contended(node);
 }
 
@@ -129,12 +123,8 @@ static inline void trl_leave_released(struct trl_node *node)
 void trl_step_out(struct trl_node *node);
 void trl_step_in(struct trl_node *node);
 void trl_empty_trash(struct trl_node *node);
-void trl_cond_wait(struct trl_node *node, pthread_cond_t *cond, int64_t until);
 /* Drops the lock meanwhile, and may return early. */
 void trl_bell_wait(struct trl_node *node, struct trl_bell *bell, int64_t until);
-/* The same for a bell that the caller has armed, with the lock already dropped. */
-void trl_bell_sleep(struct trl_bell *bell, int64_t until);
-void trl_bell_ring(struct trl_bell *bell);
 
 /* progress.c */
 static inline bool trl_poll_is_due(const struct trl_node *node)

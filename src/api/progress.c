@@ -101,7 +101,7 @@ void trl_progress_publish(struct trl_node *node)
 
 static void give_way(struct trl_node *node, bool yield)
 {
-    pthread_mutex_unlock(&node->mutex);
+    trl_mutex_unlock(&node->mutex);
     for (int i = 0; i < 100 && atomic_load_explicit(&node->contenders, memory_order_relaxed); i++)
         trl_cpu_relax();
     if (yield || atomic_load_explicit(&node->contenders, memory_order_relaxed))
@@ -125,7 +125,7 @@ static void sleep_on_loop(struct trl_node *node, int64_t idle, int64_t until)
             trl_sooner(until, core->now + trl_sooner(idle / DEVICE_PAUSE_SHARE, DEVICE_PAUSE_MAX));
     int64_t timeout = until > core->now ? until - core->now : 0;
     node->sleep_until = node->sleepers++ && node->sleep_until > until ? node->sleep_until : until;
-    pthread_mutex_unlock(&node->mutex);
+    trl_mutex_unlock(&node->mutex);
     trl_loop_sleep(&node->loop, timeout);
     trl_lock(node);
     if (!--node->sleepers)
@@ -149,7 +149,7 @@ static void run_errands(struct trl_node *node)
         trl_services_pump(node);
     if (trl_unlikely(trl_log_due())) {
         node->refs++; /* the sink may close the node */
-        pthread_mutex_unlock(&node->mutex);
+        trl_mutex_unlock(&node->mutex);
         trl_log_deliver();
         trl_lock(node);
         node->refs--;
@@ -275,7 +275,7 @@ int trl_wait(struct trl_node *node, trl_condition_fn *condition, const void *sub
     if (!node->driver)
         find_driver(node);
     if (trl_unlikely(node->halted))
-        pthread_cond_broadcast(&node->changed);
+        trl_bell_ring(&node->changed);
     return condition(subject) ? TRL_OK : TRL_EAGAIN;
 }
 
@@ -293,13 +293,13 @@ static void stand_by(struct trl_node *node, uint64_t *polls)
     bool parked = node->parked = node->driver && node->polls == *polls;
     int64_t nap = node->core.settings.nap;
     uint64_t seen = node->polls;
-    atomic_store(&node->nap.armed, 1);
-    pthread_mutex_unlock(&node->mutex);
+    unsigned silent = trl_bell_arm(&node->nap);
+    trl_mutex_unlock(&node->mutex);
     do {
         *polls = seen;
-        trl_bell_sleep(&node->nap, parked ? TRL_NEVER : trl_now() + nap);
+        trl_futex_wait(&node->nap.rings, silent, parked ? TRL_NEVER : trl_now() + nap);
         seen = node->polls;
-    } while (seen - *polls >= POLLS_PER_NAP && atomic_load(&node->nap.armed));
+    } while (seen - *polls >= POLLS_PER_NAP && atomic_load(&node->nap.rings) == silent);
     trl_lock(node);
     node->core.now = trl_now();
     node->parked = false;
@@ -322,7 +322,7 @@ static void *serve(void *argument)
             rest(node, core->now - active_at, TRL_NEVER);
     }
     node->thread_running = false;
-    pthread_cond_broadcast(&node->changed);
+    trl_bell_ring(&node->changed);
     trl_leave_released(node);
     return NULL;
 }

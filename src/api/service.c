@@ -55,7 +55,7 @@ static void pump(struct trl_node *node, struct trl_service *service)
     for (int i = 0; (i < EVENTS_PER_PUMP || node->halted) && has_events(service); i++) {
         take_event(service, &event);
         int status = TRL_OK;
-        pthread_mutex_unlock(&node->mutex);
+        trl_mutex_unlock(&node->mutex);
         if (event.kind == ENDED)
             hooks->ended(service->context, &event.result);
         else if (event.kind == CALLED)
@@ -160,7 +160,7 @@ int trl_service_check_peer(struct trl_service *service, trl_peer *peer)
         return trl_fail(TRL_EINVAL, "the peer belongs to another node than the service");
     struct trl_node *node = enter(service->core);
     int status = trl_peer_check(peer);
-    pthread_mutex_unlock(&node->mutex);
+    trl_mutex_unlock(&node->mutex);
     return status;
 }
 

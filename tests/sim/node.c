@@ -102,7 +102,7 @@ static void pump(struct node *node)
     settle(node);
     trl_lock(&node->shell);
     trl_services_pump(&node->shell);
-    pthread_mutex_unlock(&node->shell.mutex);
+    trl_mutex_unlock(&node->shell.mutex);
 }
 
 static void turn(struct trl_timer *timer)
@@ -148,7 +148,6 @@ void node_start(struct host *host)
                                 &node->finished, &node->jobs,     &node->pooled};
     for (size_t i = 0; i < TRL_COUNT(lists); i++)
         trl_list_init(lists[i]);
-    pthread_mutex_init(&node->shell.mutex, NULL);
     node->shell.refs = 1;
     node->shell.started = true;
     trl_core_init(core, &hooks);
