@@ -14,6 +14,7 @@ from functools import partial
 import timings
 import torch
 import torch.distributed as dist
+
 from tensorrail import distributed, weights
 
 Sync = Callable[[], object]

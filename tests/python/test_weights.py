@@ -320,14 +320,14 @@ def test_many_wait_for_a_version(publisher, peer, thread):
 
 
 def test_versions(publisher, peer):
-    with pytest.raises(trl.DeadlineError, match="no model"):
+    with pytest.raises(weights.NotReadyError, match="published nothing"):
         weights.pull(peer, filled(0), timeout=0.05)
     weights.publish(publisher, filled(5), version=5)
     assert weights.pull(peer, filled(0), min_version=3).version == 5
     with pytest.raises(trl.RevokedError, match="version 3 is gone"):
         weights.pull(peer, filled(0), version=3)
-    with pytest.raises(trl.DeadlineError):
-        weights.pull(peer, filled(0), version=6, timeout=0.05)
+    with pytest.raises(weights.NotReadyError):
+        weights.pull(peer, filled(0), version=6, wait=0, timeout=math.inf)
     assert "offers version 5 of 'model'" in ask(peer, "manifest", min_version=6)["error"]
     with pytest.raises(trl.InvalidError, match="not newer"):
         weights.publish(publisher, filled(5), version=5)
@@ -437,6 +437,14 @@ def test_a_pull_that_is_cut_short_starts_again_or_says_so(publisher, peer):
         pull(filled(2), version=1)
     with pytest.raises(weights.MismatchError, match=r"only in the version before.*partly over"):
         pull(filled(2, count=2), strict=False)
+    withdrawn = Interrupted(peer, lambda: weights.withdraw(publisher, timeout=0))
+    with ThreadPoolExecutor() as pool:
+        mending = pool.submit(weights.pull, withdrawn, filled(0, count=2), wait=0)
+        while not mending.done() and "error" not in ask(peer, "manifest"):
+            time.sleep(0.01)
+        time.sleep(0.1)
+        weights.publish(publisher, filled(3, count=2), version=3)
+    assert mending.result().version == 3, "once it has written, it outlasts `wait`"
     with pytest.raises(trl.Error, match="partly overwritten"):
         weights.pull(Interrupted(peer, publisher.close), filled(0, count=2))
 

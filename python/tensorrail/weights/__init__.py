@@ -9,6 +9,6 @@ A model is a torch.nn.Module, or a mapping of names to PyTorch tensors or NumPy 
 """
 
 from ._publish import publish, withdraw
-from ._pull import MismatchError, Pulled, Puller, pull
+from ._pull import MismatchError, NotReadyError, Pulled, Puller, pull
 
-__all__ = ["MismatchError", "Pulled", "Puller", "publish", "pull", "withdraw"]
+__all__ = ["MismatchError", "NotReadyError", "Pulled", "Puller", "publish", "pull", "withdraw"]

@@ -32,9 +32,9 @@ def check_version(version: object, argument: str) -> int:
     return number
 
 
-def check_timeout(timeout: float) -> None:
-    if not timeout >= 0:
-        raise trl.InvalidError(f"timeout is {timeout}; give seconds, or math.inf for no limit")
+def check_seconds(seconds: float, argument: str) -> None:
+    if not seconds >= 0:
+        raise trl.InvalidError(f"{argument} is {seconds}; give seconds, or math.inf for no limit")
 
 
 class Piece(NamedTuple):

@@ -46,7 +46,7 @@ class _Edition:
 
     def _ticket(self, memory: Any) -> bytes:
         self._regions.append(self._node.register(memory, read_only=True))
-        return self._regions[-1].grant().ticket
+        return self._regions[-1].grant(stream=False).ticket  # `publish` waits, once
 
     def lend(self, weights: list[Weight]) -> dict[Weight, Piece]:
         self._lent = [(weight, weight.edits()) for weight in weights]
@@ -168,12 +168,15 @@ class _Publisher:
             self._waiting[key] = request
         try:
             await asyncio.wait([asyncio.wrap_future(request.answer)], timeout=wait)
-        finally:
+        except asyncio.CancelledError:
             with self._changed:
-                if self._waiting.get(key) is request:
-                    del self._waiting[key]
-                lack = self._lack(request)
-        return request.answer.result() if request.answer.done() else _refusal(lack, retry=True)
+                self._release(key)
+            raise
+        with self._changed:
+            if request.answer.done():
+                return request.answer.result()
+            self._waiting.pop(key, None)
+            return _refusal(self._lack(request), retry=True)
 
     def _offer(self, key: PullId, request: _Request) -> bytes | None:
         """The answer, or None if the request must wait."""
@@ -305,6 +308,7 @@ def publish(
 
     By default it takes a snapshot, so the model may change as soon as this returns. Pulls that
     have begun finish on their own version. The node keeps at most two snapshots under a name.
+    It reuses their memory, so if the copy fails, the last version may be gone too.
 
     Args:
         model: A Module, or a mapping of names to tensors.
@@ -315,7 +319,7 @@ def publish(
             the pulls of the older one start again on a newer one.
     """
     version = _exchange.check_version(version, "version")
-    _exchange.check_timeout(timeout)
+    _exchange.check_seconds(timeout, "timeout")
     if not isinstance(name, str) or not name:
         raise trl.InvalidError(f"name is {name!r}; give a string that is not empty")
     if device is not None and not copy:
@@ -342,12 +346,12 @@ def publish(
 
 
 def withdraw(node: trl.Node, *, name: str = "model", timeout: float = 30.0) -> None:
-    """Stops offering a model. When this returns, no peer reads it, and its memory is free.
+    """Stops offering a model. When this returns, no peer reads it, and it holds no memory.
 
     Pulls that have begun get `timeout` seconds to finish. Those that do not, and new ones, wait
     for the next version. A name that is not published is left as it is.
     """
-    _exchange.check_timeout(timeout)
+    _exchange.check_seconds(timeout, "timeout")
     publisher = _publishers.get(node.incarnation)
     if publisher and (shelf := publisher.shelves.get(name)):
         with shelf.turn:

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import secrets
 import time
 from collections import defaultdict
@@ -20,6 +21,7 @@ from ._tensors import Buffer, Model, Weight
 
 _FIRST_READ = 1 << 16  # holds most headers
 _WAIT_MAX = 60.0  # seconds, of one request for a manifest
+_GRACE = 2.0  # seconds more for its answer
 _RETRY = 0.02  # seconds, for a node that has yet to publish anything
 _COMPARE_STEP = 1 << 24
 _LISTED = 8  # problems in a message
@@ -27,6 +29,10 @@ _LISTED = 8  # problems in a message
 
 class MismatchError(trl.InvalidError):
     """The published model does not fit the puller's."""
+
+
+class NotReadyError(trl.DeadlineError):
+    """No version that was asked for came in time. The model is as it was."""
 
 
 @dataclass(frozen=True)
@@ -94,10 +100,10 @@ class _Attempt:
         body = _exchange.encode(self._stamp | request)
         return self._peer.call(_exchange.METHOD, body, timeout=timeout)
 
-    def _ask(self, request: Json) -> Json:
+    def _ask(self, request: Json, timeout: float = math.inf) -> Json:
         self._open = True
         try:
-            reply = self._call(request, self._left()).wait()
+            reply = self._call(request, min(timeout, self._left())).wait()
         except trl.NoMethodError:
             self._open = False
             time.sleep(min(_RETRY, self._left()))
@@ -112,10 +118,11 @@ class _Attempt:
         reason = f"the publisher reports: {text}"
         raise _RetryError(reason) if answer.get("retry") else trl.RemoteError(reason)
 
-    def manifest(self, name: str | None, min_version: int) -> tuple[int, list[File]]:
-        wait = min(0.9 * self._left(), _WAIT_MAX)  # the rest is for the answer to say why not
+    def manifest(self, name: str | None, min_version: int, until: float) -> tuple[int, list[File]]:
+        # A tenth of the time is left for the answer to say why there is none.
+        wait = min(max(until - time.monotonic(), 0), 0.9 * self._left(), _WAIT_MAX)
         request = {"ask": "manifest", "name": name, "min_version": min_version, "wait": wait}
-        answer = self._ask(request)
+        answer = self._ask(request, wait + _GRACE)
         with _parsing("manifest"):
             if not _exchange.is_count(version := answer.get("model_version", 0)):
                 raise ValueError("its version is not a count")
@@ -136,7 +143,12 @@ class _Attempt:
         try:
             for (region, ticket), blocks in lists.items():
                 op = self._peer.read(
-                    region, ticket, blocks=blocks, timeout=left, checksum=self._checksum
+                    region,
+                    ticket,
+                    blocks=blocks,
+                    timeout=left,
+                    checksum=self._checksum,
+                    stream=False,
                 )
                 ops.append(op)
             for op in ops:
@@ -274,6 +286,7 @@ class Puller:
         min_version: int | None = None,
         strict: bool = True,
         checksum: bool = False,
+        wait: float = math.inf,
         timeout: float = 300.0,
     ) -> Pulled:
         """As `tensorrail.weights.pull`, from a peer of this puller's node."""
@@ -284,22 +297,29 @@ class Puller:
         if not isinstance(name, str | None):
             raise TypeError(f"name is {name!r}; give a string")
         least = _exchange.check_version(version or min_version or 0, "the version")
-        _exchange.check_timeout(timeout)
-        deadline, reason = time.monotonic() + timeout, "the node did not answer, or has no model"
+        _exchange.check_seconds(wait, "wait")
+        _exchange.check_seconds(timeout, "timeout")
+        deadline = time.monotonic() + timeout
+        give_up = min(time.monotonic() + wait, deadline)
+        reason = "the node has published nothing, or does not answer"
         self._written.clear()
         try:
-            while time.monotonic() < deadline:
+            while True:
                 try:
                     with _Attempt(peer, deadline, checksum) as attempt:
-                        found, files = attempt.manifest(name, least)
+                        found, files = attempt.manifest(name, least, give_up)
                         _check_found(found, least, exact=version is not None)
                         reason = f"version {found} was still arriving"
                         return self._transfer(attempt, found, attempt.sources(files), strict)
                 except _RetryError as retry:
                     reason = str(retry)
                 except trl.DeadlineError:
-                    break
-            raise trl.DeadlineError(f"the pull did not end in {timeout:g} s: {reason}")
+                    pass
+                if self._written:
+                    give_up = deadline  # only another version can mend the model
+                if time.monotonic() >= give_up:
+                    kind = trl.DeadlineError if self._written else NotReadyError
+                    raise kind(f"the time is up: {reason}")
         except trl.Error as error:
             if not self._written:
                 raise
@@ -336,6 +356,8 @@ class Puller:
         self._written.update(filled)
         for weight in filled:
             weight.mark_edited()
+        # Kernels may still use the old values. One wait costs less than an event for each read.
+        _tensors.synchronize(weight.device for weight in filled)
         ops = attempt.read((*self._targets[weight], chosen[weight].pieces) for weight in filled)
         attempt.confirm()
         for weight in filled:
@@ -367,6 +389,7 @@ def pull(
     min_version: int | None = None,
     strict: bool = True,
     checksum: bool = False,
+    wait: float = math.inf,
     timeout: float = 300.0,
 ) -> Pulled:
     """Overwrites a model's tensors with the peer's latest version, waiting for one if need be.
@@ -382,9 +405,11 @@ def pull(
         min_version: Take this version or a later one.
         strict: False lets either side have names that the other lacks.
         checksum: Compare checksums of every read, made at both ends.
+        wait: Seconds to wait for a version that fits. With 0, it pulls only what is there now.
         timeout: Seconds for all of it, waiting included, or math.inf.
 
     Raises:
+        NotReadyError: No such version came in time. The model is as it was.
         MismatchError: Names, dtypes, shapes or ties differ. Nothing of that version was written.
     """
     with Puller(peer.node, model) as puller:
@@ -395,5 +420,6 @@ def pull(
             min_version=min_version,
             strict=strict,
             checksum=checksum,
+            wait=wait,
             timeout=timeout,
         )
