@@ -12,6 +12,9 @@
 
 #define SOFT_ROCE_VENDOR 0xffffff
 #define READS_MAX 32
+/* Soft-RoCE answers a read in one burst, unpaced. With many at once the bursts move between cores
+ * and pass each other, or overflow the kernel's backlog, and the whole window is read again. */
+#define SOFT_READS_MAX 4
 
 _Static_assert((VERBS_RECV_BUFFERS + VERBS_SEND_BUFFERS) * VERBS_PACKET_MAX < VERBS_BUFFER_BYTES,
                "the buffers fit, and leave room for a flush");
@@ -185,9 +188,10 @@ static int open_device(struct verbs_port *port, struct ibv_device *device)
 
     port->write_sges = (int)trl_min((uint64_t)attr->max_sge, VERBS_SGE_MAX);
     port->read_sges = (int)trl_max(trl_min((uint64_t)attr->max_sge_rd, port->write_sges), 1);
-    port->address.reads = (uint8_t)trl_min((uint64_t)attr->max_qp_rd_atom, READS_MAX);
     port->mlx5 = trl_ibv.mlx5_is_supported && trl_ibv.mlx5_is_supported(device);
     port->software = attr->vendor_id == SOFT_ROCE_VENDOR;
+    port->address.reads = (uint8_t)trl_min((uint64_t)attr->max_qp_rd_atom,
+                                           port->software ? SOFT_READS_MAX : READS_MAX);
     port->windows = port->rail.env->settings->verbs_windows && attr->max_mw &&
                     (attr->device_cap_flags & IBV_DEVICE_MEM_WINDOW);
     port->rail.caps.numa_node = trl_nic_locate(&port->rail.nic, "infiniband", device->name);
@@ -260,7 +264,7 @@ static void describe(struct verbs_port *port)
 static void set_caps(struct verbs_port *port)
 {
     struct trl_rail_caps *caps = &port->rail.caps;
-    caps->flags = TRL_RAIL_PINS;
+    caps->flags = TRL_RAIL_PINS | TRL_RAIL_NO_HANGUP;
     caps->kinds = (1U << TRL_MEM_KINDS) - 1;
     caps->packet_max = VERBS_PACKET_MAX;
     caps->eager_max = 8 * TRL_KIB;
