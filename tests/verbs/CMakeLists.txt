@@ -2,6 +2,16 @@
 add_executable(trl-verbs lab.c setup.c windows.c failover.c)
 target_link_libraries(trl-verbs PRIVATE test_harness)
 
+add_library(verbs-warm MODULE warm.c)
+target_link_libraries(verbs-warm PRIVATE OpenSSL::Crypto ${CMAKE_DL_LIBS})
+set_target_properties(verbs-warm PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+add_executable(trl-verbs-costs lab.c meter.c costs.c)
+target_link_libraries(trl-verbs-costs PRIVATE test_harness ${CMAKE_DL_LIBS})
+if(TRL_SANITIZE) # which replaces malloc too
+  set_target_properties(trl-verbs-costs PROPERTIES EXCLUDE_FROM_ALL ON)
+endif()
+
 # boot(NAME CPUS PART...)
 function(boot name cpus)
   add_test(NAME verbs.${name} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/run ${PROJECT_BINARY_DIR} ${ARGN})
@@ -9,9 +19,12 @@ function(boot name cpus)
                        COST 1000 SKIP_RETURN_CODE 77 TIMEOUT 1800)
 endfunction()
 
-# The guest is slow, so only one build is tested in it, and two guests share the work. One emulated
-# CPU costs the least, but races with the kernel's copying need two.
+# The guest is slow, and twice as slow with a sanitizer. So the long parts test the optimised
+# build, and the sanitizers get the variants and the faults. One emulated CPU costs the least, but
+# races with the kernel's copying need two.
 if(TRL_SANITIZE MATCHES address)
-  boot(conformance 1 host device staged flush two_rails many_blocks many_ops check)
-  boot(faults 2 info cases no_windows faults nccl ofi)
+  boot(faults 2 info cases no_windows faults device staged flush two_rails nccl ofi)
+elseif(NOT TRL_SANITIZE)
+  boot(conformance 1 costs host check)
+  boot(long 1 many_blocks many_ops)
 endif()

@@ -1,7 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Pairing ports, falling back to TCP, and the limits of the machine and the device. */
 #include <linux/capability.h>
-#include <stdio.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -143,34 +142,4 @@ CASE(many_peers_at_once)
     meet();
     if (!s->client)
         expect_landed(loan->buffer, 2 * total, WRITE, blocks, total, CLIENT_SEED, SERVER_SEED);
-}
-
-static uint64_t write_calls(void)
-{
-    char text[512] = "";
-    FILE *file = fopen("/proc/self/io", "re");
-    expect(file && fread(text, 1, sizeof(text) - 1, file));
-    fclose(file);
-    const char *field = strstr(text, "syscw:");
-    expect(field);
-    return strtoull(field + strlen("syscw:"), NULL, 10);
-}
-
-static bool few_doorbells(struct side *s, enum direction way, const struct trl_transfer *what)
-{
-    uint64_t before = write_calls();
-    expect_ok(transfer(s->peer, way, what, NULL));
-    uint64_t calls = write_calls() - before;
-    note("%" PRIu64 " calls", calls);
-    return calls > 0 && calls <= what->block_count / 16;
-}
-
-/* Soft-RoCE's doorbell is a write(2). So is a ping's, of which a slow try has many. */
-CASE(blocks_share_doorbells, .settings = "spin=1s")
-{
-    const size_t count = 2048;
-    struct loan *loan = loan_new(s, 16 * count, POOL);
-    struct trl_transfer what = transfer_of(loan, shuffled_blocks(count, 8, 16), count);
-    for (enum direction way = WRITE; s->client && way <= READ; way++)
-        eventually(few_doorbells(s, way, &what));
 }
