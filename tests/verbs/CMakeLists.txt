@@ -23,8 +23,8 @@ endfunction()
 # build, and the sanitizers get the variants and the faults. One emulated CPU costs the least, but
 # races with the kernel's copying need two.
 if(TRL_SANITIZE MATCHES address)
-  boot(faults 2 info cases no_windows faults device staged flush two_rails nccl ofi)
+  boot(faults 2 info cases no_windows faults device staged flush two_rails nccl_faults ofi)
 elseif(NOT TRL_SANITIZE)
-  boot(conformance 1 costs host check)
-  boot(long 1 many_blocks many_ops)
+  boot(conformance 1 costs host nccl)
+  boot(long 1 many_blocks many_ops check)
 endif()
