@@ -7,7 +7,7 @@
 
 #define BLOCKS 4096
 #define STRIDE 16
-#define TRIES 4
+#define TRIES 8
 
 struct load {
     const char *name;
