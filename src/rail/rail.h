@@ -143,9 +143,9 @@ struct trl_rail_caps {
     uint32_t kinds;      /* bit n: it can reach memory of kind n */
     uint32_t packet_max; /* head and body; at least 1024, and the same on every host */
     uint32_t eager_max;  /* up to this size a copy beats a zero-copy transfer; at most 64 KiB */
-    /* If not 0, they replace it: for host memory outside the pools, and for reads and writes whose
-     * source is in a pool. */
-    uint32_t plain_eager_max, pool_inline_max;
+    uint32_t plain_eager_max; /* if it is higher for host memory outside the pools */
+    /* On a soft rail, the largest read or write that rides in a packet; from a pool, the second. */
+    uint32_t inline_max, pool_inline_max;
     struct trl_rail_pace host, device; /* by the memory that the work touches */
     int numa_node;                     /* -1 if unknown */
 };

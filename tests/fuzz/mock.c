@@ -160,6 +160,8 @@ struct trl_rail *mock_rail_open(uint32_t flags, bool reaches_devices)
         .kinds = 1U << TRL_MEM_HOST | (unsigned)reaches_devices << TRL_MEM_EMULATED,
         .packet_max = 1024,
         .eager_max = 128,
+        .inline_max = 128,
+        .pool_inline_max = 128,
         .host = pace,
         .device = pace,
         .numa_node = -1,

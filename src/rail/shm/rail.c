@@ -113,6 +113,7 @@ static struct trl_rail_caps caps_for(const struct trl_settings *settings)
         .packet_max = TRL_SHM_PACKET_MAX,
         .eager_max = 4 * TRL_KIB,
         .plain_eager_max = 32 * TRL_KIB,
+        .inline_max = 32 * TRL_KIB,
         .pool_inline_max = TRL_KIB,
         .host = {.piece_min = 512 * TRL_KIB,
                  .piece_max = 4 * TRL_MIB,

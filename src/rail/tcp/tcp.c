@@ -124,6 +124,8 @@ static void describe(struct trl_tcp_rail *rail)
         .kinds = 1U << TRL_MEM_HOST,
         .packet_max = TRL_FRAME_MAX,
         .eager_max = 32 * TRL_KIB,
+        .inline_max = 16 * TRL_KIB,
+        .pool_inline_max = 16 * TRL_KIB,
         .host = pace,
         .device = pace,
         .numa_node = -1,
