@@ -209,6 +209,8 @@ static TRL_HOT int prepare_work(struct trl_piece *piece)
     work->count = piece->count;
     work->bytes = piece->bytes;
     work->list = trl_piece_list(piece);
+    if (work->list)
+        work->reach = (op ? op->plan : piece->kept)->remote_end;
     if (op && !remote_packed) {
         const struct trl_lease_key *key = &op->lease->keys[path->index];
         work->key = key->key;

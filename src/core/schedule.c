@@ -120,14 +120,27 @@ static bool may_stage(const struct trl_op *op, const struct trl_path *path, unsi
                                      op->remote_kind != op->view.arena->mem.device.kind);
 }
 
+/* Takes whole blocks, and returns how many. A GPU copies a plan faster than this could walk it. */
+static uint32_t cut_run(struct trl_piece *piece, struct trl_cursor *from, uint64_t limit,
+                        uint32_t most)
+{
+    const struct trl_plan *plan = piece->op->plan;
+    uint64_t left = (uint64_t)(from->end - from->at), count = 0, bytes = 0;
+    if (plan && left > 1 && left == plan->count && left <= most && plan->bytes <= limit) {
+        count = left;
+        bytes = plan->bytes;
+    }
+    while (count < trl_min(left, most) && from->at[count].size <= limit - bytes)
+        bytes += from->at[count++].size;
+    from->at += count;
+    piece->bytes = bytes;
+    return (uint32_t)count;
+}
+
 static void cut(struct trl_piece *piece, struct trl_cursor *from, uint64_t limit, uint32_t most)
 {
     const struct trl_block *first = from->at;
-    uint32_t count = 0;
-    if (!from->offset)
-        for (; from->at != from->end && count < most && from->at->size <= limit - piece->bytes;
-             count++)
-            piece->bytes += from->at++->size;
+    uint32_t count = from->offset ? 0 : cut_run(piece, from, limit, most);
     piece->blocks = count > 1 ? first : &piece->one;
     piece->count = count > 1 ? count : 1;
     piece->one = *first;

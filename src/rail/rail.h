@@ -83,6 +83,7 @@ struct trl_work {
     uint32_t count;
     uint64_t bytes;
     uint64_t list;         /* as in struct trl_copy */
+    uint64_t reach;        /* with a `list`: no block ends beyond this, under the key */
     struct trl_list entry; /* free for the rail's use, like `scratch` */
     uint64_t scratch[12];
 };

@@ -191,6 +191,8 @@ int trl_shm_verdict(struct trl_work *work, int status)
 
 static bool covers(const struct trl_work *work, uint64_t size)
 {
+    if (work->list && work->reach <= size)
+        return true;
     bool outside = false;
     for (uint32_t i = 0; i < work->count; i++)
         outside |= !trl_within(work->blocks[i].remote, work->blocks[i].size, size);
