@@ -11,10 +11,11 @@ from functools import partial
 from typing import Any
 
 import ray
-import tensorrail.ray
 import timings
 import torch
 from ray.experimental.collective import create_collective_group
+
+import tensorrail.ray
 
 
 class Worker:
@@ -24,13 +25,16 @@ class Worker:
     def give(self) -> torch.Tensor:
         return self.tensor
 
-    def total(self, tensor: torch.Tensor) -> int:
+    def give_array(self) -> Any:
+        """The object store's best case: it pickles a tensor, but maps an array."""
+        return self.tensor.numpy()
+
+    def total(self, tensor: Any) -> int:
         return int(tensor.sum())
 
 
-def timed(source: Any, sink: Any, size: int, transport: str | None, value: int) -> float:
+def timed(source: Any, sink: Any, size: int, give: Any, value: int) -> float:
     ray.get(source.fill.remote(size, value))
-    give = source.give.options(tensor_transport=transport) if transport else source.give
     start = time.monotonic()
     total = ray.get(sink.total.remote(give.remote()))
     seconds = time.monotonic() - start
@@ -50,8 +54,13 @@ def main() -> None:
     worker: Any = ray.remote(enable_tensor_transport=True)(Worker)
     source, sink = worker.remote(), worker.remote()
     create_collective_group([source, sink], backend="torch_gloo")
-    transports = {"Tensorrail": "tensorrail", "Ray's object store": None, "Ray's gloo": "gloo"}
-    contenders = {name: partial(timed, source, sink, size, way) for name, way in transports.items()}
+    ways = {
+        "Tensorrail": source.give.options(tensor_transport="tensorrail"),
+        "object store": source.give,
+        "object store, as a NumPy array": source.give_array,
+        "Ray's gloo transport": source.give.options(tensor_transport="gloo"),
+    }
+    contenders = {name: partial(timed, source, sink, size, give) for name, give in ways.items()}
     timings.report(timings.interleave(contenders, options.rounds), size, options.json)
     ray.shutdown()
 

@@ -151,7 +151,8 @@ def test_tensors_of_every_kind(torch, publisher, peer, copy):
     source = assortment(torch, 1)
     with torch.inference_mode():
         target = assortment(torch, 2)
-    weights.publish(publisher, source, version=1, copy=copy)
+    device = torch.device("cpu") if copy else None
+    weights.publish(publisher, source, version=1, copy=copy, device=device)
     weights.pull(peer, target)
     assert listed(target) == listed(source)
     assert target["every other"].stride() == (10, 2)
@@ -186,7 +187,7 @@ def test_adjacent_tensors_move_in_one_op(torch, publisher, peer, copy):
 
     weights.pull(Counting(), {str(i): view for i, view in enumerate(target[1:-1].split(2))})
     assert target.tolist() == [0, *source.tolist(), 0]
-    assert [op.size for op in reads[1:]][-1:] == [4000]
+    assert reads[-1].size == 4000
     assert len(reads) <= 3  # the others are for the header
 
 
@@ -259,6 +260,8 @@ def test_what_cannot_be_synced_is_refused(torch, publisher, peer):
     for value in (torch.ones(1).expand(3), np.frombuffer(bytes(8))):
         with pytest.raises(trl.InvalidError, match="read-only or expanded"):
             weights.pull(peer, {"odd": value})
+    with pytest.raises(TypeError, match="not an address"):
+        weights.pull(publisher.address, filled(0))
     model = torch.nn.Linear(2, 2)
     model.register_state_dict_post_hook(lambda _, state, *__: state.update(bias=state["bias"] + 0))
     with pytest.raises(trl.InvalidError, match="a copy of 'bias'"):

@@ -301,7 +301,7 @@ def publish(
     version: int,
     name: str = "model",
     copy: bool = True,
-    device: str | None = None,
+    device: object = None,
     timeout: float = 30.0,
 ) -> None:
     """Offers a version of a model to the node's peers, until the next one or `withdraw`.
@@ -336,7 +336,9 @@ def publish(
         edition = _Edition(node, version, in_place=not copy)
         edition.buffers = publisher.make_room(shelf, timeout)
         try:
-            pieces = edition.copy(copied, device) | edition.lend(lent)
+            pieces = edition.copy(copied, None if device is None else str(device)) | edition.lend(
+                lent
+            )
             edition.describe(weights, pieces)
             _tensors.synchronize([*edition.buffers, *(weight.device for weight in weights)])
         except BaseException:

@@ -412,6 +412,8 @@ def pull(
         NotReadyError: No such version came in time. The model is as it was.
         MismatchError: Names, dtypes, shapes or ties differ. Nothing of that version was written.
     """
+    if isinstance(peer, str):
+        raise TypeError("pull takes a peer, not an address; give node.connect(address)")
     with Puller(peer.node, model) as puller:
         return puller.pull(
             peer,
