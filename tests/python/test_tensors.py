@@ -74,6 +74,11 @@ def test_dtypes_that_would_be_misread_are_refused(node, echo):
             node.register(np.zeros(2, dtype))
 
 
+def jax_on_the_host(count, dtype):
+    jax = pytest.importorskip("jax")
+    return jax.device_put(jax.numpy.arange(count).astype(dtype), jax.devices("cpu")[0])
+
+
 def frozen():
     values = np.arange(4)
     values.flags.writeable = False
@@ -86,8 +91,8 @@ def frozen():
         lambda: bytes(range(32)),
         frozen,
         lambda: OnlyDLPack(frozen()),
-        lambda: pytest.importorskip("jax.numpy").arange(8, dtype="float32"),
-        lambda: pytest.importorskip("jax.numpy").arange(16, dtype="bfloat16"),
+        lambda: jax_on_the_host(8, "float32"),
+        lambda: jax_on_the_host(16, "bfloat16"),
     ],
 )
 def test_read_only_tensors_are_only_sources(node, peer, other, echo, make):
@@ -112,7 +117,7 @@ def test_read_only_tensors_are_only_sources(node, peer, other, echo, make):
 def test_jax_and_ml_dtypes(echo):
     jnp = pytest.importorskip("jax.numpy")
     for dtype in "float32", "int8", "bfloat16", "float8_e4m3fn":
-        sent = jnp.arange(12).astype(dtype).reshape(3, 4)
+        sent = jax_on_the_host(12, dtype).reshape(3, 4)
         assert trl.as_tensor(sent).address == sent.unsafe_buffer_pointer()
         for source in sent, np.asarray(sent):
             got = jnp.from_dlpack(echo(source))
