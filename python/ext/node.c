@@ -195,7 +195,7 @@ FUNCTION(next_notification)
     int size = wait_on(node, wait_for_note, &note, timeout);
     if (size < 0)
         return size == TRL_EAGAIN ? Py_NewRef(Py_None) : fail(size);
-    return Py_BuildValue("y#k", note.payload, (Py_ssize_t)size, note.peer_id);
+    return Py_BuildValue("Nk", PyBytes_FromStringAndSize(note.payload, size), note.peer_id);
 }
 
 FUNCTION(notification_fd)

@@ -3,7 +3,7 @@
 #ifndef TRL_PYTHON_STABLE_H
 #define TRL_PYTHON_STABLE_H
 
-#define PY_SSIZE_T_CLEAN
+/* Use no format with a "#": built with the headers of 3.13 or later, it fails on earlier ones. */
 #define Py_LIMITED_API 0x030A0000
 #include <Python.h>
 #include <structmember.h>
