@@ -120,6 +120,7 @@ def an_abort_spares_both_actors(ray, torch, source, sink):
     from ray._private import ray_constants
 
     ref, pid = source.make.remote(lambda: torch.ones(1 << 20)), ray.get(source.pid.remote())
+    ray.wait([ref])
     os.kill(pid, signal.SIGSTOP)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ray_constants, "RDT_FETCH_FAIL_TIMEOUT_SECONDS", 0.2)
@@ -135,6 +136,7 @@ def an_abort_spares_both_actors(ray, torch, source, sink):
 
 def a_dead_source_spares_the_receiver(ray, torch, source, sink):
     ref = source.make.remote(lambda: torch.ones(8))
+    ray.wait([ref])
     os.kill(ray.get(source.pid.remote()), signal.SIGKILL)
     with pytest.raises(Exception, match=r"PeerLostError|ConnectError"):
         ray.get(sink.use.remote(len, ref))

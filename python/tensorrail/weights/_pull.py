@@ -21,7 +21,7 @@ from ._tensors import Buffer, Model, Weight
 
 _FIRST_READ = 1 << 16  # holds most headers
 _WAIT_MAX = 60.0  # seconds, of one request for a manifest
-_GRACE = 2.0  # seconds more for its answer
+_GRACE = 5.0  # seconds more for its answer
 _RETRY = 0.02  # seconds, for a node that has yet to publish anything
 _COMPARE_STEP = 1 << 24
 _LISTED = 8  # problems in a message
@@ -82,13 +82,11 @@ class _Attempt:
         self._checksum = checksum
         self._stamp = _exchange.STAMP | {"pull": secrets.token_hex(8)}
         self._open = False
-        self._scratch = contextlib.ExitStack()
 
     def __enter__(self) -> _Attempt:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._scratch.close()
         if self._open:  # so that the publisher does not keep the version for this pull
             with contextlib.suppress(trl.Error):
                 self._call({"ask": "confirm"}, _WAIT_MAX)
