@@ -17,6 +17,7 @@ from typing import Any
 import grpc
 import numpy as np
 import numpy.typing as npt
+
 import tensorrail as trl
 
 messages, services = grpc.protos_and_services("projector.proto")
