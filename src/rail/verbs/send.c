@@ -8,6 +8,7 @@
 #define SIGNAL_PACKETS 16
 #define SIGNAL_BYTES (128 * TRL_KIB)
 #define CHAIN_MIN (VERBS_CHAIN / 2)
+#define SOFT_BURST (256 * TRL_KIB)
 #define REAP_BATCH 16
 
 /* In trl_work.scratch: the queue's `posted` after the work's last request. */
@@ -174,9 +175,13 @@ static int post_chain(struct verbs_link *link, struct batch *batch, uint64_t roo
     struct verbs_queue *queue = &link->queues[VERBS_WORK];
     struct ibv_send_wr *request;
     uint64_t unsignalled = 0, count = 0;
+    if (queue->posted == queue->completed)
+        link->burst = 0;
     do {
         request = &port->chain[count];
-        unsignalled += fill_request(link, request, port->chain_sges[count]);
+        uint64_t size = fill_request(link, request, port->chain_sges[count]);
+        unsignalled += size;
+        link->burst += size;
         request->wr_id = request_id(VERBS_WORK, queue->posted++);
         request->next = request + 1;
         if (link->block < link->posting->count)
@@ -195,11 +200,17 @@ static int post_chain(struct verbs_link *link, struct batch *batch, uint64_t roo
     return ring(link, queue, port->chain);
 }
 
-/* A nearly full queue is left to drain, rather than topped up with a doorbell for each request. */
+/*
+ * A nearly full queue is left to drain, rather than topped up with a doorbell for each request.
+ * Soft-RoCE sends from the core that rings, so a doorbell in the midst of a long burst makes
+ * packets pass each other, and be sent again. There the queue is left to empty.
+ */
 static uint64_t work_room(const struct verbs_link *link)
 {
     const struct verbs_queue *queue = &link->queues[VERBS_WORK];
     uint64_t room = VERBS_WORK_DEPTH - (queue->posted - queue->completed);
+    if (link->port->software && link->burst >= SOFT_BURST && room < VERBS_WORK_DEPTH)
+        return 0;
     return room < CHAIN_MIN || *link->failure ? 0 : trl_min(room, VERBS_CHAIN);
 }
 
