@@ -57,6 +57,12 @@ class _Keeper:
                 ).start()
 
     def flush_log(self) -> None:
+        """For any thread but the keeper's, which gets back the nudge that this may have taken."""
+        self._read_pipe()
+        _core.want_nudge()
+        _core.nudge()
+
+    def _read_pipe(self) -> None:
         """Each record in the pipe is a level, a line and a NUL. A bare NUL is a nudge."""
         data = b""
         with self._lock, contextlib.suppress(BlockingIOError):
@@ -66,7 +72,7 @@ class _Keeper:
             logger.log(_LEVELS[record[0]], "%s", record[1:].decode(errors="replace"))
 
     def _tidy(self) -> bool:
-        self.flush_log()
+        self._read_pipe()
         return any([_cuda.release_idle(), *(node._tidy() for node in list(self.nodes))])
 
     def _run(self, pipe: int) -> None:

@@ -66,6 +66,8 @@ class Node(_core.Node, Receiver):
     max_receives: the receives that one peer may have waiting here; 262144 by default.
     """
 
+    _cluster: Cluster | None = None  # Cluster.open sets it before __init__ runs
+
     def __init__(
         self,
         listen: str | None = None,
@@ -95,7 +97,7 @@ class Node(_core.Node, Receiver):
         self._grants: dict[Region, set[Grant]] = {}
         self._expiring: set[Grant] = set()
         self._swept_at = 0.0
-        self._arenas: dict[int, _core.Tensor | None] = {}
+        self._arenas: dict[int, _core.Tensor] = {}
         self._on_close: set[Callable[[], None]] = set()
 
         _observe.warn_of_unknown_variables()
@@ -116,8 +118,6 @@ class Node(_core.Node, Receiver):
         except BaseException:
             self.close()
             raise
-
-    _cluster: Cluster | None = None
 
     @property
     def address(self) -> str:
@@ -158,7 +158,7 @@ class Node(_core.Node, Receiver):
             self._server = None
             rpc._close()
             rendezvous._close()
-            # An open service refers to its node, and the collector cannot see that.
+            # A handle refers to its node in a way that the collector cannot see.
             self._rendezvous, self._rpc = _core.Handle(), _core.Handle()
             self._close()
             if self._cluster is not None:
@@ -300,14 +300,14 @@ class Node(_core.Node, Receiver):
 
     def add_arena(self, memory: TensorLike | int, size: int | None = None) -> None:
         """Registers a tensor, or `size` bytes at an address, so that its parts register cheaply."""
-        tensor = None if isinstance(memory, int) else _core.as_tensor(memory)
-        if (tensor is None) == (size is None):
+        if isinstance(memory, int) and size is not None:
+            _core.arena_add(self, memory, size, False)
+        elif not isinstance(memory, int) and size is None:
+            tensor = _core.as_tensor(memory)
+            _core.arena_add(self, tensor.address, tensor.nbytes, tensor.read_only)
+            self._arenas[tensor.address] = tensor
+        else:
             raise TypeError("add_arena takes a tensor, or an address and a size")
-        if tensor is not None:
-            memory, size = tensor.address, tensor.nbytes
-        assert isinstance(memory, int)
-        _core.arena_add(self, memory, size or 0, tensor is not None and tensor.read_only)
-        self._arenas[memory] = tensor
 
     def remove_arena(self, memory: TensorLike | int) -> None:
         """Ends every grant and op inside the arena. Call it before the memory is freed."""

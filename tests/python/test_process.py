@@ -150,6 +150,22 @@ def test_closing_under_busy_threads(node, peer, other):
             use()
 
 
+def test_closing_one_node_does_not_stop_the_tidying_of_another():
+    source = """
+        import array, time, weakref, tensorrail as trl
+        node, doomed = trl.Node(), trl.Node(rails="tcp", start=False)
+        time.sleep(1.2)  # the keeper falls asleep
+        values = array.array("b", bytes(10))
+        tensor = weakref.ref(values)
+        node.send("unclaimed", values, timeout=0.1)
+        doomed.close()
+        del values
+        while tensor():
+            time.sleep(0.01)
+    """
+    assert_quiet(run_script(source))
+
+
 def test_nothing_leaks(other):
     address = other.open()
     other(lambda state: state.node.serve("echo", lambda call: trl.Reply(b"", call.attachments)))
