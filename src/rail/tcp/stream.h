@@ -2,7 +2,7 @@
 /*
  * One end of a stream: it encodes work, decodes and serves the peer's requests, and touches no
  * socket. In each direction it lays out a vector, the caller makes one system call with it, and
- * the stream is told the result. Payload is only ever copied by the kernel, so memory that is not
+ * the stream is told the result. Payload is only ever touched by the kernel, so memory that is not
  * mapped is an error and not a crash.
  *
  * Receiving never waits for sending: the peer may have only TRL_TCP_DEPTH requests unanswered, and
@@ -36,6 +36,8 @@ struct trl_tcp_kit {
     uint64_t skip; /* bytes to leave out before the vector starts */
     uint64_t room; /* bytes that it may still take */
     unsigned frames;
+    /* The first run of entries that is worth sending by reference, and safe to. */
+    unsigned loan_at, loan_count;
     struct trl_tcp_key *pins[TRL_TCP_DEPTH];
     unsigned pin_count;
     struct trl_tcp_job *spare;
