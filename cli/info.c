@@ -96,7 +96,7 @@ static json_t *settings_json(void)
     for (int i = 0; i < trl_setting_count() && !trl_setting_describe(i, &info); i++)
         json_array_append_new(all, json_pack("{s:s, s:s, s:s, s:s, s:s, s:s}", "variable",
                                              info.variable, "name", info.name, "value", info.value,
-                                             "default", info.fallback, "range", info.range,
+                                             "default", info.default_value, "range", info.range,
                                              "meaning", info.meaning));
     return all;
 }
@@ -106,8 +106,8 @@ static void print_settings(void)
     puts("\nSettings; * marks those that the environment changes");
     struct trl_setting_info info = {.struct_size = sizeof(info)};
     for (int i = 0; i < trl_setting_count() && !trl_setting_describe(i, &info); i++)
-        printf("%c %-27s %-6s %s\n", strcmp(info.value, info.fallback) ? '*' : ' ', info.variable,
-               info.value, info.meaning);
+        printf("%c %-27s %-6s %s\n", strcmp(info.value, info.default_value) ? '*' : ' ',
+               info.variable, info.value, info.meaning);
 }
 
 static int print_json(const struct survey *survey)

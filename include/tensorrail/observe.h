@@ -27,10 +27,12 @@ struct trl_stats {
     uint64_t failovers;      /* times that a working link was lost to a fault */
     uint64_t fallbacks;      /* times that a worse rail took over from this one */
     uint64_t latency_sum_ns; /* of the ops in `latency` */
-    /* Time from post to end. Bucket i holds the ops that took at most 128 << i ns and more than
-     * half of that; the first and the last are open. Small ops are sampled. */
+    /* Time from post to end. Bucket i holds the ops that took at most 2^(7 + i) ns and more
+     * than half of that; the first and the last are open. A flood of small ops is sampled, so the
+     * sum may be less than `ops`. */
     uint64_t latency[TRL_LATENCY_BUCKETS];
     char fallback_reason[256]; /* why the last fallback or failover happened */
+    char staging_reason[256];  /* why bytes were last staged */
 };
 
 /* For the node's rail `rail`, or TRL_ALL_RAILS. A node's totals include peers that have left. */
@@ -38,8 +40,18 @@ TRL_API int trl_node_stats(trl_node *node, int rail, struct trl_stats *stats);
 TRL_API int trl_peer_stats(trl_peer *peer, int rail, struct trl_stats *stats);
 /* Stores the ids of up to `capacity` connected peers, and returns how many there are. */
 TRL_API int trl_node_peers(trl_node *node, uint64_t *ids, size_t capacity);
+
+enum trl_metrics_flags {
+    TRL_METRICS_NO_PEERS = 1U << 0, /* leave out the series of single peers */
+};
+
+struct trl_metrics_opts {
+    uint32_t struct_size;
+    uint32_t flags;
+};
+
 /* The counters of every rail and peer in Prometheus' text format. Release it with free(). */
-TRL_API int trl_node_metrics(trl_node *node, char **text);
+TRL_API int trl_node_metrics(trl_node *node, const struct trl_metrics_opts *opts, char **text);
 
 /* ---- Trace ---------------------------------------------------------------------------------- */
 
@@ -59,11 +71,12 @@ struct trl_setting_info {
     uint32_t reserved;
     char name[32];     /* as in `settings`; empty if only the variable sets it */
     char variable[48]; /* "TENSORRAIL_TIMEOUT" */
-    char fallback[32]; /* its default */
-    char value[256];   /* what the environment makes it now; a secret shows as "(set)" */
+    char default_value[32];
+    char value[256]; /* what the environment makes it now; a secret shows as "(set)" */
     char meaning[384];
     char range[48]; /* "0 to 64"; empty if it is no number */
 };
+/* The order may change between releases. */
 TRL_API int trl_setting_count(void);
 TRL_API int trl_setting_describe(int index, struct trl_setting_info *info);
 /* A line for each TENSORRAIL_ variable that is no setting, with the name that it may stand for;

@@ -21,10 +21,11 @@ FUNCTION(stats)
         append(&latency, PyLong_FromUnsignedLong(stats.latency[i]));
     if (!latency)
         return NULL;
-    return Py_BuildValue("(kkkkkkkkNd)N", stats.ops, stats.ops_failed, stats.bytes_sent,
+    return Py_BuildValue("(kkkkkkkkNNd)N", stats.ops, stats.ops_failed, stats.bytes_sent,
                          stats.bytes_received, stats.bytes_staged, stats.retries, stats.failovers,
                          stats.fallbacks, text_of(stats.fallback_reason),
-                         (double)stats.latency_sum_ns / 1e9, latency);
+                         text_of(stats.staging_reason), (double)stats.latency_sum_ns / 1e9,
+                         latency);
 }
 
 FUNCTION(peer_ids)
@@ -52,9 +53,12 @@ FUNCTION(metrics)
     struct handle *node;
     char *text = NULL;
     int status;
-    if (!PyArg_ParseTuple(args, "O", &node) || !handle_of(node, &node_kind))
+    int peers;
+    if (!PyArg_ParseTuple(args, "Op", &node, &peers) || !handle_of(node, &node_kind))
         return NULL;
-    WITHOUT_GIL(node, status = trl_node_metrics(raw, &text));
+    struct trl_metrics_opts opts =
+        TRL_INIT(trl_metrics_opts, .flags = peers ? 0 : TRL_METRICS_NO_PEERS);
+    WITHOUT_GIL(node, status = trl_node_metrics(raw, &opts, &text));
     return taken_text(status, &text);
 }
 
@@ -86,8 +90,8 @@ static PyObject *setting_of(int index)
     int status = trl_setting_describe(index, &info);
     if (status)
         return fail(status);
-    return Py_BuildValue("sssNss", info.name, info.variable, info.fallback, text_of(info.value),
-                         info.range, info.meaning);
+    return Py_BuildValue("sssNss", info.name, info.variable, info.default_value,
+                         text_of(info.value), info.range, info.meaning);
 }
 
 FUNCTION(settings)

@@ -195,9 +195,9 @@ class Node(_core.Node, Receiver):
         """The counters of one rail or of all, with those of peers that have left."""
         return _observe.stats_of(self, self, rail)
 
-    def metrics(self) -> str:
-        """The counters of every rail and peer, in Prometheus' text format."""
-        return _core.metrics(self)
+    def metrics(self, *, peers: bool = True) -> str:
+        """The counters of every rail, and of every peer, in Prometheus' text format."""
+        return _core.metrics(self, peers)
 
     @contextlib.contextmanager
     def trace(self, path: str | os.PathLike[str], capacity: int = 65536) -> Iterator[None]:

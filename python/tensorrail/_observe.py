@@ -27,6 +27,7 @@ class Stats:
     failovers: int  # times that a working link was lost to a fault
     fallbacks: int  # times that a worse rail took over
     fallback_reason: str  # why the last of either happened
+    staging_reason: str  # why bytes were last staged
     latency_sum: float  # seconds, of the ops in `latency`
     # Ops by each bucket's upper bound, in seconds from post to end. Small ops are sampled.
     latency: dict[float, int] = field(repr=False)

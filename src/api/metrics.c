@@ -36,7 +36,7 @@ static const struct counter {
 struct row {
     const struct scope *scope;
     uint64_t peer;
-    const char *rail;
+    char rail[80];
     char address[TRL_ENDPOINT_TEXT];
     struct trl_tally tally;
 };
@@ -46,6 +46,16 @@ struct table {
     size_t count;
 };
 
+/* A list may name a rail twice, and a series must not repeat. */
+static void name_rail(struct row *row, const struct trl_core *core, int rail)
+{
+    const char *name = core->ports[rail].name;
+    snprintf(row->rail, sizeof(row->rail), "%s", name);
+    for (int i = 0; i < rail; i++)
+        if (!strcmp(name, core->ports[i].name))
+            snprintf(row->rail, sizeof(row->rail), "%s#%d", name, rail);
+}
+
 static void add_row(struct table *table, const struct trl_core *core, const struct trl_peer *peer,
                     int rail)
 {
@@ -53,7 +63,8 @@ static void add_row(struct table *table, const struct trl_core *core, const stru
     bool by_rail = rail != TRL_ALL_RAILS;
     row->scope = &scopes[2 * (peer != NULL) + by_rail];
     row->peer = peer ? peer->id : 0;
-    row->rail = by_rail ? core->ports[rail].name : NULL;
+    if (by_rail)
+        name_rail(row, core, rail);
     snprintf(row->address, sizeof(row->address), "%s", peer ? peer->name : "");
     trl_tally_read(core, peer, rail, &row->tally);
     const struct trl_tally *tally = &row->tally;
@@ -61,15 +72,17 @@ static void add_row(struct table *table, const struct trl_core *core, const stru
                     tally->received || *tally->fallback;
 }
 
-static int copy_table(const struct trl_core *core, struct table *table)
+static int copy_table(const struct trl_core *core, bool by_peer, struct table *table)
 {
-    table->rows = malloc((core->peer_ids.count + 1) * (core->port_count + 1) * sizeof(struct row));
+    size_t peers = by_peer ? core->peer_ids.count : 0;
+    table->rows = malloc((peers + 1) * (core->port_count + 1) * sizeof(struct row));
     if (!table->rows)
         return trl_fail_memory();
     for (int rail = TRL_ALL_RAILS; rail < (int)core->port_count; rail++) {
         add_row(table, core, NULL, rail);
         trl_list_each (peer, &core->peers, struct trl_peer, entry)
-            add_row(table, core, peer, rail);
+            if (by_peer)
+                add_row(table, core, peer, rail);
     }
     return TRL_OK;
 }
@@ -174,17 +187,28 @@ static void print_scope(FILE *to, const struct table *table, const struct scope 
     }
 }
 
-int trl_node_metrics(trl_node *node, char **out)
+int trl_node_metrics(trl_node *node, const struct trl_metrics_opts *given, char **out)
 {
+    struct trl_metrics_opts opts;
+    int status = node && out ? trl_import(trl_metrics_opts, &opts, given)
+                             : trl_fail_null("the node and the result");
+    if (status)
+        return status;
+    if (opts.flags & ~(uint32_t)TRL_METRICS_NO_PEERS)
+        return trl_fail(TRL_EINVAL,
+                        "unknown metrics flags %#x; the only one is TRL_METRICS_NO_PEERS",
+                        opts.flags);
+    bool by_peer = !(opts.flags & TRL_METRICS_NO_PEERS);
     struct table table = {0};
-    int status = node && out ? trl_enter(node) : trl_fail_null("the node and the result");
+    status = trl_enter(node);
     if (!status)
-        status = trl_leave(node, copy_table(&node->core, &table));
+        status = trl_leave(node, copy_table(&node->core, by_peer, &table));
     struct trl_text text;
     if (!status)
         status = trl_text_open(&text);
     for (size_t i = 0; !status && i < TRL_COUNT(scopes); i++)
-        print_scope(text.file, &table, &scopes[i]);
+        if (by_peer || !scopes[i].by_peer)
+            print_scope(text.file, &table, &scopes[i]);
     free(table.rows);
     return status ? status : trl_text_close(&text, out);
 }

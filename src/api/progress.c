@@ -245,10 +245,13 @@ int trl_wait(struct trl_node *node, trl_condition_fn *condition, const void *sub
     int status = trl_likely(node->started) || core->stopped ? TRL_OK : trl_progress_start(node);
     if (status)
         return status;
-    /* Amid a flood of ops, the clock is fresh enough and the answer is near. */
-    if (timeout_ns && core->untimed && !node->driver && spin(node) && condition(subject) &&
-        !has_errands(node))
-        return TRL_OK;
+    /* Amid a flood of ops, the clock is fresh enough and the answer is near. A wait counts as an
+     * op, or a thread that only waits could stop the clock. */
+    if (timeout_ns && core->untimed > 1 && !node->driver) {
+        core->untimed--;
+        if (spin(node) && condition(subject) && !has_errands(node))
+            return TRL_OK;
+    }
     core->now = trl_now();
     if (!timeout_ns) {
         count_polls(node, 1);

@@ -26,6 +26,7 @@ static int read_stats(struct trl_node *node, struct trl_peer *peer, int rail, st
     };
     memcpy(stats.latency, tally.latency, sizeof(stats.latency));
     memcpy(stats.fallback_reason, tally.fallback, sizeof(stats.fallback_reason));
+    memcpy(stats.staging_reason, tally.staging, sizeof(stats.staging_reason));
     trl_export(out, out->struct_size, &stats, sizeof(stats));
     return trl_leave(node, TRL_OK);
 }

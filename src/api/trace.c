@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "api/node.h"
@@ -23,7 +24,7 @@ int trl_trace_start(trl_node *node, uint32_t capacity)
         struct trl_trace *old = node->core.trace;
         *trace = (struct trl_trace){.capacity = capacity};
         node->core.trace = trace;
-        node->core.untimed = 0;
+        trl_core_end_flood(&node->core);
         trace = old;
         trl_leave(node, TRL_OK);
     }
@@ -68,6 +69,10 @@ static void print_event(FILE *to, const struct trl_core *core, const struct trl_
 
 static int write_trace(const struct trl_core *core, const struct trl_trace *trace, const char *path)
 {
+    struct stat kind;
+    /* Writing to a pipe can block for ever, or raise SIGPIPE. */
+    if (!stat(path, &kind) && (S_ISFIFO(kind.st_mode) || S_ISSOCK(kind.st_mode)))
+        return trl_fail(TRL_EINVAL, "%s is a pipe or socket; give the trace a file", path);
     FILE *to = fopen(path, "we");
     if (!to)
         return trl_fail_errno(errno, "cannot create the trace %s", path);

@@ -208,7 +208,7 @@ int trl_setting_describe(int index, struct trl_setting_info *out)
         text = texts[(size_t)index - TRL_COUNT(table)];
     }
     name_variable(info.variable, sizeof(info.variable), text.variable);
-    snprintf(info.fallback, sizeof(info.fallback), "%s", text.standard);
+    snprintf(info.default_value, sizeof(info.default_value), "%s", text.standard);
     snprintf(info.meaning, sizeof(info.meaning), "%s", text.meaning);
     const char *value = getenv(info.variable);
     if (!value || !*value)

@@ -99,7 +99,7 @@ TRL_HOT void trl_core_settle(struct trl_core *core)
 
 enum trl_rail_mood trl_core_arm(struct trl_core *core)
 {
-    core->untimed = 0; /* `now` will grow stale */
+    trl_core_end_flood(core); /* `now` will grow stale */
     bool busy = !trl_list_empty(&core->copying) || !trl_list_empty(&core->gated);
     for (unsigned i = 0; i < core->port_count; i++)
         if (core->ports[i].links)

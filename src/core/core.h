@@ -69,6 +69,7 @@ struct trl_core {
     bool hungry; /* a stock may be able to serve a waiting piece */
     bool due;    /* a service has something to hear */
     bool stopped;
+    bool sampling;           /* the op that follows the untimed ones will stand for them */
     unsigned untimed;        /* small ops that may yet go without a look at the clock */
     struct trl_list dirty;   /* peers */
     struct trl_list copying; /* pieces on a device's copier */
@@ -131,6 +132,12 @@ static inline void trl_core_read_clock(struct trl_core *core)
 {
     if (core->hooks->clock)
         core->now = core->hooks->clock();
+}
+
+static inline void trl_core_end_flood(struct trl_core *core)
+{
+    core->untimed = 0;
+    core->sampling = false;
 }
 
 static inline int trl_core_check(const struct trl_core *core)

@@ -15,12 +15,16 @@ void trl_op_stamp(struct trl_op *op)
     struct trl_core *core = op->core;
     trl_core_read_clock(core);
     op->began = core->now ? core->now : 1;
+    op->sample = core->sampling && !core->untimed;
+    core->sampling &= !op->sample;
     if (core->now - core->window_at >= WINDOW) {
         core->window_at = core->now;
         core->window_ops = 0;
     }
-    if (++core->window_ops > TIMED_PER_WINDOW && !core->trace)
+    if (++core->window_ops > TIMED_PER_WINDOW && !core->trace && !core->untimed) {
         core->untimed = UNTIMED_IN_A_ROW;
+        core->sampling = true;
+    }
 }
 
 static void set_timer(struct trl_op *op, struct trl_timer *timer, int64_t when)
@@ -36,7 +40,7 @@ void trl_ops_sweep(struct trl_timer *timer)
     struct trl_peer *peer = trl_container(timer, struct trl_peer, sweep);
     struct trl_core *core = peer->core;
     trl_core_read_clock(core);
-    core->untimed = 0;
+    trl_core_end_flood(core);
     for (struct trl_list *at = peer->ops.prev; at != &peer->ops; at = at->prev) {
         struct trl_op *op = trl_container(at, struct trl_op, peer_entry);
         if (op->swept)

@@ -93,7 +93,7 @@ static void count(struct trl_tally *tally, const struct trl_op *op)
     if (!op->began)
         return;
     /* A sample stands for the small ops that went untimed before it. */
-    bool sample = !op->status && op->size <= TRL_SAMPLED_MAX;
+    bool sample = op->sample && !op->status && op->size <= TRL_SAMPLED_MAX;
     uint64_t weight = sample ? tally->ops - tally->timed : 1;
     uint64_t ns = (uint64_t)(op->core->now - op->began);
     tally->timed += weight;

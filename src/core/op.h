@@ -76,6 +76,7 @@ struct trl_op {
     uint64_t touched; /* writes that may have reached the peer */
     uint32_t flags;
     bool swept, wide;
+    bool sample; /* with `began`: it was timed by lot, and not for being of some kind */
 
     /* From trl_op_widen, for transfers and large messages. */
     bool stage_source; /* the reader could not map it */

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Counters, histograms, metrics and the trace. */
 #include <stdio.h>
+#include <unistd.h>
 
 #include <tensorrail/observe.h>
 
@@ -104,7 +105,33 @@ CASE(stats_and_deadlines_in_a_flood)
                             : recv_now(channel, 0, NULL, NULL, 0, NULL));
     struct trl_stats stats = stats_of(s->peer, TRL_ALL_RAILS);
     expect(stats.ops == 2ULL * count && stats.ops_failed == count);
-    expect(timed_ops(&stats) <= stats.ops && timed_ops(&stats) + 300 >= stats.ops);
+    expect(timed_ops(&stats) <= stats.ops && timed_ops(&stats) > count / 100);
+    meet();
+}
+
+CASE(stats_do_not_blame_a_burst_on_a_long_wait)
+{
+    const int64_t wait = 4 * MOMENT;
+    trl_channel *channel = channel_new(s, 1);
+    trl_op *reply = NULL;
+    if (s->client)
+        expect_ok(trl_recv(channel, 1, NULL, NULL, 0, NULL, &reply));
+    for (unsigned i = 0; i < 1000; i++)
+        expect_ok(s->client ? trl_send(channel, 0, NULL, "", 0, NULL, NULL)
+                            : recv_now(channel, 0, NULL, NULL, 0, NULL));
+    meet();
+    if (s->client) {
+        struct trl_stats before = stats_of(s->peer, TRL_ALL_RAILS);
+        meet();
+        expect_ok(trl_op_finish(reply, NULL));
+        struct trl_stats after = stats_of(s->peer, TRL_ALL_RAILS);
+        expect(timed_ops(&after) - timed_ops(&before) <= after.ops - before.ops);
+        expect(after.latency_sum_ns - before.latency_sum_ns >= (uint64_t)wait);
+    } else {
+        meet();
+        nap(wait);
+        expect_ok(send_now(channel, 1, NULL, "", 0));
+    }
     meet();
 }
 
@@ -114,12 +141,16 @@ CASE(metrics_name_each_peer_and_rail)
     if (s->client) {
         char *text = NULL;
         expect_ok(transfer_block(s->peer, WRITE, loan, (struct trl_block){0, 0, 4 * KIB}));
-        expect_ok(trl_node_metrics(s->node, &text));
+        expect_ok(trl_node_metrics(s->node, NULL, &text));
         expect_text(text, "\ntensorrail_sent_bytes_total 4096\n");
         expect_text(text, "\ntensorrail_op_seconds_bucket{le=\"+Inf\"} 1\n");
         expect_text(text, "\ntensorrail_peer_rail_sent_bytes_total{peer=\"1\",address=\"");
         expect_eq(occurrences(text, "} 4096\n") >= 3, true);
         expect(!strstr(text, strrchr(s->address, '/') + 1));
+        free(text);
+        expect_ok(trl_node_metrics(
+            s->node, &TRL_INIT(trl_metrics_opts, .flags = TRL_METRICS_NO_PEERS), &text));
+        expect(strstr(text, "tensorrail_rail_ops_total{") && !strstr(text, "_peer_"));
         free(text);
     }
     meet();
@@ -141,6 +172,12 @@ CASE(trace_keeps_the_newest_ops)
         time_out_a_receive(s);
         expect_error(trl_trace_stop(s->node, "/dev/null/trace"), TRL_ESYSTEM, "/dev/null/trace");
         expect_error(trl_trace_stop(s->node, "/dev/full"), TRL_ESYSTEM, "cannot write");
+        int ends[2];
+        expect_eq(pipe(ends), 0);
+        snprintf(text, KIB, "/proc/self/fd/%d", ends[1]);
+        expect_error(trl_trace_stop(s->node, text), TRL_EINVAL, "pipe");
+        close(ends[0]);
+        close(ends[1]);
         expect_ok(trl_trace_stop(s->node, path));
         expect(fread(text, 1, 64 * KIB - 1, file) > 0);
         fclose(file);
