@@ -200,11 +200,6 @@ static int probe(struct ofi_rail *rail)
         status = trl_ofi_site_open(rail, 1, &site);
         trl_ofi_site_close(&site);
     }
-    if (status && status != TRL_ELIMIT && !strncmp(rail->address.provider, "verbs", 5))
-        return trl_fail(status,
-                        "%s; check the memlock limit (`ulimit -l`), and if the device's queues are "
-                        "small, set FI_UNIVERSE_SIZE=16",
-                        trl_last_error());
     return status;
 }
 

@@ -78,6 +78,7 @@ struct ofi_rail {
     bool gated;           /* see gate.c */
     bool completion_data; /* a write can carry four bytes to the peer's queue */
     bool wait_fds;
+    bool has_leaked; /* an endpoint that the provider cannot close */
 
     struct ofi_site loopback; /* for flushes; opened on first use */
     struct fid_mr *sink_mr;

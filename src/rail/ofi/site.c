@@ -7,6 +7,8 @@
 
 /* Every message and RMA operation of a link, and each write that its peer has announced. */
 #define COMPLETIONS ((2 * OFI_LANES + 1) * OFI_SLOTS + OFI_RMA_DEPTH)
+/* The receive buffers of two rxm endpoints, at their default size. */
+#define RXM_LOCKED_MAX (36 * TRL_MIB)
 
 /* Registrations belong to a domain, so where they are slow all links share one. Elsewhere they
  * cannot: a tcp domain that outlives an endpoint uses it after it is freed, if a connection to it
@@ -75,6 +77,33 @@ static void restrain_efa(struct fid_ep *endpoint)
     fi_setopt(&endpoint->fid, FI_OPT_ENDPOINT, OFI_OPT_CUDA_API_PERMITTED, &no, sizeof(no));
 }
 
+/* From 2.0 on, closing an rxm endpoint that could not lock its buffers frees memory twice, so it is
+ * left open. */
+static int enable(struct ofi_rail *rail, struct ofi_site *site, enum ofi_role role)
+{
+    int code = fi_enable(site->endpoints[role]);
+    if (code && ofi_provider_is(rail->info, "verbs;ofi_rxm") && FI_MAJOR(trl_fi.version()) >= 2) {
+        site->endpoints[role] = NULL;
+        rail->has_leaked = true;
+    }
+    return code;
+}
+
+/* Keeps the retries of a link from leaving one endpoint after another open. */
+static int check_room_to_lock(struct ofi_rail *rail)
+{
+    const struct trl_mem_kind *host = trl_mem_kinds[TRL_MEM_HOST];
+    struct fid_mr *mr = NULL;
+    struct trl_mem trial;
+    int status = host->alloc(0, RXM_LOCKED_MAX, -1, &trial);
+    if (status)
+        return status;
+    status = trl_ofi_register(rail, NULL, trial.addr, trial.size, FI_RECV, NULL, OFI_DATA, &mr);
+    trl_ofi_deregister(&mr);
+    host->free(&trial);
+    return status;
+}
+
 static int open_endpoint(struct ofi_rail *rail, struct ofi_site *site, enum ofi_role role)
 {
     struct fid_ep *endpoint = NULL;
@@ -93,7 +122,7 @@ static int open_endpoint(struct ofi_rail *rail, struct ofi_site *site, enum ofi_
     if (!code && site->eq)
         code = fi_ep_bind(endpoint, &site->eq->fid, 0);
     if (!code)
-        code = fi_enable(endpoint);
+        code = enable(rail, site, role);
     if (code)
         return trl_fi_fail(code, "cannot enable an endpoint");
     size_t size = sizeof(site->names[role].bytes);
@@ -110,6 +139,8 @@ int trl_ofi_site_open(struct ofi_rail *rail, unsigned count, struct ofi_site *si
     pthread_sigmask(SIG_BLOCK, &all, &mask);
     *site = (struct ofi_site){.count = count, .wait_fd = -1};
     int status = trl_fi_check_descriptors();
+    if (!status && rail->has_leaked)
+        status = check_room_to_lock(rail);
     if (!status)
         status = open_domain(rail, site);
     if (!status)
@@ -117,6 +148,11 @@ int trl_ofi_site_open(struct ofi_rail *rail, unsigned count, struct ofi_site *si
     for (unsigned role = 0; !status && role < count; role++)
         status = open_endpoint(rail, site, role);
     pthread_sigmask(SIG_SETMASK, &mask, NULL);
+    if (status && status != TRL_ELIMIT && !strncmp(rail->address.provider, "verbs", 5))
+        return trl_fail(status,
+                        "%s; check the memlock limit (`ulimit -l`), and if the device's queues are "
+                        "small, set FI_UNIVERSE_SIZE=16",
+                        trl_last_error());
     return status;
 }
 
