@@ -82,9 +82,9 @@ def perftest(program: str, options: str) -> Measure:
     return measure
 
 
-def row(op: str, tuning: str) -> Row:
+def row(op: str, *tunings: str) -> Row:
     program = f"ib_{op}_bw"
-    settings = {options or "defaults": perftest(program, options) for options in ("", tuning)}
+    settings = {options or "defaults": perftest(program, options) for options in ("", *tunings)}
     # It prints its version and then fails.
     version = first_line("sh", "-c", f"{program} --version || command -v {program}")
     return Row(
@@ -100,4 +100,4 @@ def row(op: str, tuning: str) -> Row:
     )
 
 
-ROWS = [row("write", "--tx-depth 8"), row("read", "--outs 4")]
+ROWS = [row("write"), row("read", "--outs 4")]

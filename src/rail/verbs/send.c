@@ -181,7 +181,7 @@ static int post_chain(struct verbs_link *link, struct batch *batch, uint64_t roo
         request = &port->chain[count];
         uint64_t size = fill_request(link, request, port->chain_sges[count]);
         unsignalled += size;
-        link->burst += size;
+        link->burst += request->opcode == IBV_WR_RDMA_READ ? 0 : size;
         request->wr_id = request_id(VERBS_WORK, queue->posted++);
         request->next = request + 1;
         if (link->block < link->posting->count)
@@ -202,7 +202,7 @@ static int post_chain(struct verbs_link *link, struct batch *batch, uint64_t roo
 
 /*
  * A nearly full queue is left to drain, rather than topped up with a doorbell for each request.
- * Soft-RoCE sends from the core that rings, so a doorbell in the midst of a long burst makes
+ * Soft-RoCE sends from the core that rings, so a doorbell amid a long burst of writes makes
  * packets pass each other, and be sent again. There the queue is left to empty.
  */
 static uint64_t work_room(const struct verbs_link *link)

@@ -103,7 +103,7 @@ struct verbs_link {
     struct trl_list posted;   /* work whose requests are all in the queue pair */
     struct trl_work *posting; /* the one that found it full, and its next block */
     uint32_t block;
-    uint64_t burst; /* bytes posted since the queue was last empty */
+    uint64_t burst; /* bytes of writes posted since the queue was last empty */
     bool denied;    /* the peer refused the request after the last completed one */
 
     struct trl_list entry;
