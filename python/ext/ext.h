@@ -146,6 +146,8 @@ void handle_open(struct handle *handle, const struct kind *kind, void *raw, stru
 struct handle *handle_new(const struct kind *kind, void *raw, struct node *node, void *held);
 /* Closes it without releasing `raw`, once no other thread uses that. */
 void *handle_detach(struct handle *handle);
+/* Of two threads that close at once, neither returns before the release is over. */
+void handle_close(struct handle *handle);
 void handle_dealloc(PyObject *self);
 
 typedef int wait_fn(void *raw, int64_t timeout_ns, void *context);
@@ -215,6 +217,7 @@ struct op {
     PyObject *(*collect)(struct op *self); /* its value or error, from `landing` */
     PyObject *wakers;
     bool ended;
+    bool releases; /* held[1] is a region that nothing else refers to */
     struct trl_result result;
     char *message;
 };

@@ -79,8 +79,7 @@ void *handle_detach(struct handle *handle)
     return raw;
 }
 
-/* Of two threads that close at once, neither returns before the release is over. */
-static void close_handle(struct handle *handle)
+void handle_close(struct handle *handle)
 {
     void *raw = handle->raw;
     handle->raw = NULL;
@@ -104,7 +103,7 @@ static void close_handle(struct handle *handle)
 void handle_dealloc(PyObject *self)
 {
     struct handle *handle = (struct handle *)self;
-    close_handle(handle);
+    handle_close(handle);
     Py_XDECREF((PyObject *)handle->node);
     object_free(self);
 }
@@ -144,7 +143,7 @@ int wait_on(struct handle *handle, wait_fn *wait, void *context, int64_t timeout
 
 static PyObject *py_close(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    close_handle((struct handle *)self);
+    handle_close((struct handle *)self);
     Py_RETURN_NONE;
 }
 

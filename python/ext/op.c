@@ -43,12 +43,26 @@ PyObject *op_posted(struct op *op, int status)
     return Py_NewRef((PyObject *)op);
 }
 
+/* Any thread that sees the end calls this, so that none reports it while another is still letting
+ * go: a bytearray or mmap cannot be resized or closed until then. */
+static void let_go(struct op *op)
+{
+    PyObject *memory = op->held[1];
+    if (memory && (op->releases || (Py_REFCNT(memory) == 1 && handle_is(memory, &region_kind)))) {
+        op->releases = true;
+        Py_INCREF(memory);
+        handle_close((struct handle *)memory);
+        Py_DECREF(memory);
+    }
+    Py_CLEAR(op->held[1]);
+    Py_CLEAR(op->held[0]);
+}
+
 static void settle(struct op *op)
 {
     PyObject *wakers = op->wakers;
     op->wakers = NULL;
-    Py_CLEAR(op->held[0]);
-    Py_CLEAR(op->held[1]);
+    let_go(op);
     for (Py_ssize_t i = 0; wakers && i < PyList_Size(wakers); i++) {
         PyObject *result = PyObject_CallNoArgs(PyList_GetItem(wakers, i));
         if (!result)
@@ -87,6 +101,8 @@ static bool has_ended(struct op *op)
 {
     while (!op->ended && reap_batch(op->node))
         continue;
+    if (op->ended)
+        let_go(op);
     return op->ended;
 }
 
@@ -113,11 +129,9 @@ static PyObject *op_wait(PyObject *self, PyObject *const *args, Py_ssize_t count
     int64_t timeout;
     if (!parse(&signature, args, count, keywords, given) || !to_wait(given[0], &timeout))
         return NULL;
-    if (!op->ended) {
-        int status = wait_on(NULL, wait_for_op, op->raw, timeout);
-        if (status == RAISED || status == TRL_EAGAIN || !has_ended(op))
-            return fail(status);
-    }
+    int status = op->ended ? TRL_OK : wait_on(NULL, wait_for_op, op->raw, timeout);
+    if (status == RAISED || status == TRL_EAGAIN || !has_ended(op))
+        return fail(status);
     if (op->collect)
         return op->collect(op);
     return op->result.status ? op_raise(op, op->result.status, NULL, 0, NULL)

@@ -4,6 +4,7 @@
 import gc
 import math
 import sys
+import threading
 import weakref
 
 import numpy as np
@@ -206,6 +207,29 @@ def test_a_dropped_op_keeps_its_tensor_until_it_ends(peer, other):
 
     assert arrived
     eventually(lambda: tensor() is None)
+
+
+def test_a_buffer_is_free_once_wait_returns_whichever_thread_saw_the_end(peer, other):
+    ticket = lend(other, 8)
+    op, over = peer.read(bytearray(64), ticket), threading.Event()
+
+    def poll():
+        while not over.is_set():
+            op.done()
+
+    interval, poller = sys.getswitchinterval(), threading.Thread(target=poll)
+    sys.setswitchinterval(1e-5)
+    poller.start()
+    try:
+        for turn in range(400):
+            memory = bytearray(64)
+            op = peer.read(peer.node.register(memory) if turn % 2 else memory, ticket)
+            assert op.wait() == 64
+            memory.clear()  # a BufferError while anything still has it
+    finally:
+        over.set()
+        poller.join()
+        sys.setswitchinterval(interval)
 
 
 def test_releasing_a_region_ends_its_grants_and_ops(node, peer):
