@@ -50,6 +50,12 @@ def _export_torch(torch: Any, tensor: Any) -> Export:
             "the tensor is a lazy conjugate or negation, so its memory does not hold its values; "
             "pass tensor.resolve_conj().resolve_neg()"
         )
+    # DLPack would describe memory that has gone, and the op would write over whatever is there now.
+    end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
+    if end > tensor.untyped_storage().nbytes() and tensor.nbytes and tensor.is_contiguous():
+        raise InvalidError(
+            "the tensor's memory has been freed, as when FSDP has sharded it; gather it first"
+        )
     # The alias keeps the storage even if the original is given another, as by `weight.data = x`.
     tensor = tensor.detach()
     to_dlpack = torch.utils.dlpack.to_dlpack

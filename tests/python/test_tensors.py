@@ -156,10 +156,15 @@ def test_torch_tensors_that_would_be_misread_are_refused(node, torch):
             raise NotImplementedError
 
     complex_ones = torch.ones(1, dtype=torch.complex64)
+    freed, shrunk = torch.ones(2000)[1000:], torch.ones(2000)
+    freed.untyped_storage().resize_(0)
+    shrunk.untyped_storage().resize_(7999)
     for tensor, words in [
         (torch.ones(3, 4).T, "not contiguous"),
         (torch.ones(1).expand(5), "not contiguous"),
         (torch.ones(1, 2, 3, 4).to(memory_format=torch.channels_last), "not contiguous"),
+        (freed, "freed"),
+        (shrunk, "freed"),
         (complex_ones.conj(), "resolve_conj"),
         (complex_ones.conj().imag, "resolve_neg"),
         (torch.eye(3).to_sparse(), "dense"),
