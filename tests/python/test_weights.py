@@ -200,6 +200,18 @@ def test_autograd_notices_a_pull(torch, publisher, peer):
         loss.backward()
 
 
+def test_a_puller_notices_a_replaced_tensor(torch, publisher, peer):
+    model = torch.nn.BatchNorm1d(4)
+    model.register_buffer("cache", torch.zeros(1), persistent=False)
+    weights.publish(publisher, model, version=1)
+    with weights.Puller(peer.node, model) as puller:
+        model.cache = torch.zeros(2)
+        assert puller.pull(peer).version == 1
+        model.running_mean = model.running_mean + 1
+        with pytest.raises(trl.InvalidError, match=r"running_mean.*new Puller"):
+            puller.pull(peer)
+
+
 def test_ties(publisher, peer):
     one, two = np.full(4, 1), np.full(4, 2)
 

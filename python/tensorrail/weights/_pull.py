@@ -231,10 +231,12 @@ class Puller:
     """Pulls into one model again and again, and registers its memory only once.
 
     That saves most on RDMA, where registering pins pages. Make a new one if the model's tensors
-    are replaced, as by `model.to()`. One thread may use it at a time.
+    are replaced, as by `model.to()`; a pull into a Module refuses to go on without that. One thread
+    may use it at a time.
     """
 
     def __init__(self, node: trl.Node, model: Model) -> None:
+        self._model = model
         self._weights = _tensors.survey(model)
         for name in _tensors.detached(model, self._weights):
             raise trl.InvalidError(
@@ -273,6 +275,7 @@ class Puller:
         """Lets go of the model."""
         self._closed = True
         self._held.close()
+        self._model = {}
         self._weights, self._targets, self._buffers, self._written = [], {}, {}, set()
 
     def pull(
@@ -297,6 +300,11 @@ class Puller:
         least = _exchange.check_version(version or min_version or 0, "the version")
         _exchange.check_seconds(wait, "wait")
         _exchange.check_seconds(timeout, "timeout")
+        for replaced in _tensors.detached(self._model, self._weights):
+            raise trl.InvalidError(
+                f"{replaced!r} has been replaced in the model, so a pull would not reach it; "
+                "make a new Puller"
+            )
         deadline = time.monotonic() + timeout
         give_up = min(time.monotonic() + wait, deadline)
         reason = "the node has published nothing, or does not answer"
