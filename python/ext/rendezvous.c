@@ -64,15 +64,12 @@ FUNCTION(rendezvous_send)
     return op_posted(op, trl_rendezvous_send(service->raw, step, key, &tensor, &opts, &op->raw));
 }
 
-static bool is_bytes(struct trl_dtype dtype)
+/* A dead value has no dtype, and a sender in C need give none. */
+static bool agree(const struct trl_tensor *sent, struct trl_dtype got, struct trl_dtype out)
 {
-    return !dtype.bits || (dtype.code == TRL_UINT && dtype.bits == 8);
-}
-
-static bool agree(struct trl_dtype one, struct trl_dtype other)
-{
-    return is_bytes(one) || is_bytes(other) ||
-           (one.code == other.code && one.bits == other.bits && one.lanes == other.lanes);
+    return !sent->dtype.bits || sent->flags & TRL_TENSOR_DEAD ||
+           (out.code == TRL_UINT && out.bits == 8) ||
+           (got.code == out.code && got.bits == out.bits && got.lanes == out.lanes);
 }
 
 /* Sets `misfit` to the first tensor that its destination would misread. */
@@ -91,7 +88,7 @@ static PyObject *arrival(struct handle *owner, size_t index, Py_ssize_t *misfit)
         return NULL;
     tensor->pooled = out->pooled;
     tensor->stream_of = Py_XNewRef(out->stream_of);
-    if (*misfit < 0 && !agree(tensor->is.dtype, out->is.dtype))
+    if (*misfit < 0 && !agree(got, tensor->is.dtype, out->is.dtype))
         *misfit = (Py_ssize_t)index;
     return (PyObject *)tensor;
 }

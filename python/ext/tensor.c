@@ -234,7 +234,7 @@ bool tensor_describe(PyObject *object, struct node *node, bool writes, struct tr
     const struct tensor_facts *is = &tensor->is;
     if (writes && is->read_only)
         return refuse(TRL_EACCESS, READ_ONLY);
-    if (!writes && !is->dtype.bits)
+    if (!is->dtype.bits)
         return refuse(TRL_EINVAL, "DLPack has no dtype for this array, as when it is structured, "
                                   "big-endian or text; convert it, or pass array.view('uint8')");
     *out = TRL_INIT(trl_tensor, .flags = is->dead ? TRL_TENSOR_DEAD : 0, .dtype = is->dtype,

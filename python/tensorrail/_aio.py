@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import _core
 from ._errors import DeadlineError, RemoteError
+from ._keeper import keeper
 
 if TYPE_CHECKING:
     from ._node import Node
@@ -179,9 +180,7 @@ class Coroutines:
     def _start_own_loop(self) -> asyncio.AbstractEventLoop:
         if self._own_loop is None:
             loop = asyncio.new_event_loop()
-            threading.Thread(
-                target=_run_until_stopped, args=(loop,), name="tensorrail-loop", daemon=True
-            ).start()
+            keeper.spawn("loop", lambda: _run_until_stopped(loop))
             self._own_loop = loop
         return self._own_loop
 

@@ -4,10 +4,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ._core import Tensor
+
+# A message may hold a peer's text, which must not steer the terminal that shows the traceback.
+_ESCAPES = {c: f"\\x{c:02x}" for c in (*range(0x20), *range(0x7F, 0xA0)) if chr(c) not in "\t\n"}
 
 
 class Error(Exception):
@@ -17,6 +20,11 @@ class Error(Exception):
     """The op failed, but the peer's memory may have changed, or its handler may have run."""
     partial: Sequence[Tensor | None] = ()
     """Of a failed receive: for each key, the tensor if it arrived all the same, or else None."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle leaves out `partial`, whose memory belongs to this process."""
+        state = {name: value for name, value in vars(self).items() if name != "partial"}
+        return type(self), self.args, state
 
 
 class PendingError(Error, TimeoutError):
@@ -118,6 +126,8 @@ class NoMethodError(Error):
 class RemoteError(Error):
     """The handler failed the call. A handler may raise one itself, to choose the text and code."""
 
+    code: int = 0
+
     def __init__(self, message: str = "", code: int = 0) -> None:
         super().__init__(message)
         self.code = code
@@ -161,6 +171,7 @@ def for_status(
     partial: Sequence[Tensor | None] = (),
 ) -> Error:
     kind = _BY_STATUS.get(status, Error)
+    message = message if message.isprintable() else message.translate(_ESCAPES)
     error = RemoteError(message, code) if kind is RemoteError else kind(message)
     error.remote_touched = remote_touched
     error.partial = partial

@@ -14,6 +14,7 @@ import os
 import select
 import threading
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from . import _core, _cuda
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 _TICK_MS = 20
 _STAY_AWAKE = 1.0  # seconds; waking the thread costs an op a system call
+_EXIT_GRACE = 3.0  # seconds for the handlers that still run at the exit
 _LEVELS = {1: logging.ERROR, 2: logging.WARNING, 3: logging.INFO, 4: logging.DEBUG}
 
 logger = logging.getLogger("tensorrail")
@@ -47,14 +49,34 @@ class _Keeper:
         self.nodes: set[Node] = set()
         self._lock = threading.RLock()
         self._pipe: int | None = None
+        self._threads: set[threading.Thread] = set()
+        self._stopping = False
+
+    def spawn(self, name: str, work: Callable[[], None]) -> None:
+        """Starts a thread that ends with its node, and that the exit waits for."""
+
+        def run() -> None:
+            self._threads.add(threading.current_thread())
+            try:
+                work()
+            finally:
+                self._threads.discard(threading.current_thread())
+
+        threading.Thread(target=run, name=f"tensorrail-{name}", daemon=True).start()
+
+    def stop(self) -> None:
+        """A thread that is inside PyTorch when the interpreter ends aborts the process."""
+        self._stopping = True
+        self.flush_log()
+        until = time.monotonic() + _EXIT_GRACE
+        for thread in list(self._threads):
+            thread.join(max(until - time.monotonic(), 0))
 
     def start(self) -> None:
         with self._lock:
             if self._pipe is None:
-                self._pipe = _core.open_pipe()
-                threading.Thread(
-                    target=self._run, args=(self._pipe,), name="tensorrail-keeper", daemon=True
-                ).start()
+                self._pipe = pipe = _core.open_pipe()
+                self.spawn("keeper", lambda: self._run(pipe))
 
     def flush_log(self) -> None:
         """For any thread but the keeper's, which gets back the nudge that this may have taken."""
@@ -79,13 +101,13 @@ class _Keeper:
         poller = select.poll()
         poller.register(pipe, select.POLLIN)
         busy_at = time.monotonic()
-        while True:
+        while not self._stopping:
             dozing = time.monotonic() - busy_at > _STAY_AWAKE
             if dozing:
                 _core.want_nudge()
             if self._tidy():
                 busy_at = time.monotonic()
-            elif dozing and _core.wants_nudge():
+            elif dozing and _core.wants_nudge() and not self._stopping:
                 poller.poll()
                 busy_at = time.monotonic()
                 continue
@@ -98,6 +120,7 @@ keeper = _Keeper()
 def _close_all() -> None:
     try:
         with contextlib.ExitStack() as stack:
+            stack.callback(keeper.stop)
             for node in list(keeper.nodes):
                 stack.callback(node.close)
     finally:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from . import _core, _cuda
 from ._errors import Error, RemoteError
-from ._keeper import logger
+from ._keeper import keeper, logger
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -109,11 +109,13 @@ class Call(_core.Handle):
         _core.reply(self, answer.body, tensors, answer._checksum, stream)
 
     def _fail(self, error: BaseException) -> None:
+        text, code = None, 0
         if isinstance(error, RemoteError):
-            text, code = str(error), error.code
-        else:
+            with contextlib.suppress(Exception):  # a subclass's own code must not end this thread
+                text, code = str(error), error.code
+        if text is None:
             # The traceback stays here: a caller has no business with the server's source.
-            text, code = "".join(traceback.format_exception_only(error)).strip(), 0
+            text = "".join(traceback.format_exception_only(error)).strip()
             logger.error("the handler of %r failed", self.method, exc_info=error)
         _core.call_fail(
             self,
@@ -162,7 +164,7 @@ class Server:
             call._close()
 
     def _add_thread(self) -> None:
-        threading.Thread(target=self._listen, name="tensorrail-handler", daemon=True).start()
+        keeper.spawn("handler", self._listen)
         self._threads += 1
 
     def _listen(self) -> None:

@@ -73,7 +73,7 @@ def test_exit_with_everything_busy(ending):
             began.release()
             await asyncio.sleep(1000)
         server.serve("parked", parked)
-        server.serve("stuck", lambda call: began.release() or time.sleep(1000))
+        server.serve("stuck", lambda call: began.release() or call.wait_cancelled() and None)
         server.serve("echo", lambda call: trl.Reply(b"", call.attachments))
         peer = client.connect(server.address)
         def flood():
@@ -94,6 +94,26 @@ def test_exit_with_everything_busy(ending):
         {ending}
     """
     assert_quiet(run_script(source))
+
+
+def test_the_exit_gives_handlers_a_moment_but_does_not_hang_on_one():
+    source = """
+        import threading, time, tensorrail as trl
+        began = threading.Semaphore(0)
+        def busy(call):
+            began.release()
+            call.wait_cancelled()
+            time.sleep(0.2)
+            print("finished")
+        with trl.Node() as node:
+            node.serve("busy", busy)
+            node.serve("stuck", lambda call: began.release() or time.sleep(1000))
+            peer = node.connect(node.address)
+            peer.call("busy"), peer.call("stuck")
+            began.acquire(), began.acquire()
+    """
+    result = run_script(source)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "finished\n", "")
 
 
 def test_a_forked_child_leaves_the_parents_node_alone(other):

@@ -3,6 +3,7 @@
 
 import asyncio
 import math
+import pickle
 import socket
 import threading
 import weakref
@@ -45,6 +46,23 @@ def test_receiving_into_out(node, peer, other):
         peer.recv("k", out=np.zeros(6, np.int64)).wait()
 
 
+def test_an_out_that_would_misread_is_an_error(peer, other):
+    @other
+    def _(state):
+        state.node.send("floats", np.arange(4, dtype="f4"))
+        state.node.send("pixels", np.ones(16, np.uint8))
+        state.node.send("dead", None)
+
+    with pytest.raises(trl.InvalidError, match="big-endian"):
+        peer.recv("floats", out=np.zeros(4, ">f4"))
+    out = np.zeros(4, "f4")
+    with pytest.raises(trl.InvalidError, match=r"uint8.*float32"):
+        peer.recv("pixels", out=out).wait()
+    assert peer.recv("dead", out=out).wait().dead
+    peer.recv("floats", out=out).wait()
+    assert out.tolist() == [0, 1, 2, 3]
+
+
 def test_batches_dead_values_and_local_values(node, peer, other):
     @other
     def _(state):
@@ -61,6 +79,8 @@ def test_batches_dead_values_and_local_values(node, peer, other):
     with pytest.raises(trl.DeadlineError) as caught:
         op.wait()
     assert [got and bytes(got) for got in caught.value.partial] == [b"value", None]
+    copy = pickle.loads(pickle.dumps(caught.value))  # as Ray and process pools do
+    assert (type(copy), str(copy), copy.partial) == (trl.DeadlineError, str(caught.value), ())
 
 
 def test_an_abort_reaches_the_peer_and_an_end_frees_the_step(node, peer, other):
@@ -124,6 +144,18 @@ def test_a_handlers_failure_reaches_the_caller(peer, other):
         def leaves(call):
             raise SystemExit(3)
 
+        class WordlessError(trl.RemoteError):
+            def __str__(self):
+                return self.absent
+
+        def wordless(call):
+            raise WordlessError
+
+        def steers(call):
+            raise ValueError("\x1b[2J\r\x9b\n\tend")
+
+        state.node.serve("wordless", wordless)
+        state.node.serve("steers", steers)
         state.node.serve("chosen", chosen)
         state.node.serve("later", later)
         state.node.serve("leaves", leaves)
@@ -134,6 +166,8 @@ def test_a_handlers_failure_reaches_the_caller(peer, other):
 
     for method, words, code in [
         ("chosen", r"^no \\0 such \\udc80 rów$", 404),
+        ("wordless", "WordlessError", 0),
+        ("steers", r"^ValueError: \\x1b\[2J\\x0d\\x9b\n\tend$", 0),
         ("later", "KeyError: 'later'", 0),
         ("leaves", "SystemExit", 0),
         ("divides", "^ZeroDivisionError: division by zero$", 0),
