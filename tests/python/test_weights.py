@@ -15,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from support import run_script
 
 import tensorrail as trl
 from tensorrail import weights
@@ -210,6 +211,28 @@ def test_a_puller_notices_a_replaced_tensor(torch, publisher, peer):
         model.running_mean = model.running_mean + 1
         with pytest.raises(trl.InvalidError, match=r"running_mean.*new Puller"):
             puller.pull(peer)
+
+
+def test_ctrl_c_in_publish_leaves_the_publisher_working():
+    source = """
+        import contextlib, itertools, sys, numpy as np, tensorrail as trl
+        from tensorrail import weights
+        node, model = trl.Node(), {"w": np.ones(4)}
+        weights.publish(node, model, version=0)
+        def interrupt(frame, event, _):  # where Python looks for signals: after a call into C
+            if event == "c_return" and next(countdown) == 0:
+                raise KeyboardInterrupt
+        for version in itertools.count(1):
+            countdown = itertools.count(version - 1, -1)
+            with contextlib.suppress(KeyboardInterrupt):
+                sys.setprofile(interrupt)
+                weights.publish(node, model, version=version)
+                sys.setprofile(None)
+                break
+        assert weights.pull(node.connect(node.address), model, timeout=60).version == version > 20
+    """
+    result = run_script(source)
+    assert result.returncode == 0, result.stderr
 
 
 def test_ties(publisher, peer):

@@ -136,7 +136,9 @@ class _Publisher:
     """All that a node publishes. The node's table of methods keeps it alive."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        # Ctrl-C can leave a Condition locked on its way into a `with`, but not a bare lock.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self.shelves: dict[str, _Shelf] = {}
         self._waiting: dict[PullId, _Request] = {}
 
@@ -157,22 +159,22 @@ class _Publisher:
             wait = min(_WAIT_MAX, float(request.get("wait", 0)))
         except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
             return _refusal("it does not know this request; run the same release on both sides")
-        with self._changed:
+        with self._lock:
             self._release(key)
             return self._offer(key, wanted) or self._offer_later(key, wanted, wait)
 
     async def _offer_later(self, key: PullId, request: _Request, wait: float) -> bytes:
-        with self._changed:
+        with self._lock:
             if answer := self._offer(key, request):
                 return answer
             self._waiting[key] = request
         try:
             await asyncio.wait([asyncio.wrap_future(request.answer)], timeout=wait)
         except asyncio.CancelledError:
-            with self._changed:
+            with self._lock:
                 self._release(key)
             raise
-        with self._changed:
+        with self._lock:
             if request.answer.done():
                 return request.answer.result()
             self._waiting.pop(key, None)
@@ -213,7 +215,7 @@ class _Publisher:
         return None
 
     def _confirm(self, key: PullId) -> bytes:
-        with self._changed:
+        with self._lock:
             edition = self._release(key)
             if not edition:
                 return _refusal("the version was withdrawn or replaced in mid-pull", retry=True)
@@ -224,7 +226,7 @@ class _Publisher:
     # ---- For the owner ----
 
     def shelf(self, name: str) -> _Shelf:
-        with self._changed:
+        with self._lock:
             return self.shelves.setdefault(name, _Shelf())
 
     def _wait(self, done: Callable[[], bool], timeout: float) -> None:
@@ -234,7 +236,7 @@ class _Publisher:
 
     def make_room(self, shelf: _Shelf, timeout: float) -> dict[str, Buffer]:
         """Retires an edition that nobody holds, or else the older of two. Returns its buffers."""
-        with self._changed:
+        with self._lock:
             editions = shelf.editions
             self._wait(lambda: len(editions) < 2 or not all(e.in_use() for e in editions), timeout)
             spare = [e for e in editions if not e.in_use()] or editions[:-1]
@@ -247,7 +249,7 @@ class _Publisher:
 
     def add(self, shelf: _Shelf, edition: _Edition) -> None:
         """Those who wait get it at once, so that the next publish cannot pass them by."""
-        with self._changed:
+        with self._lock:
             shelf.editions.append(edition)
             shelf.latest = edition
             for key, request in list(self._waiting.items()):
@@ -256,7 +258,7 @@ class _Publisher:
                     request.answer.set_result(answer)
 
     def clear(self, shelf: _Shelf, timeout: float) -> None:
-        with contextlib.ExitStack() as afterwards, self._changed:
+        with contextlib.ExitStack() as afterwards, self._lock:
             shelf.latest = None
             try:
                 self._wait(lambda: not any(e.in_use() for e in shelf.editions), timeout)
