@@ -239,6 +239,7 @@ static void occupy(void *user, trl_call *held)
     desk->held++;
     expect_status(trl_call_wait(held, PATIENCE), TRL_ECANCELLED);
     trl_call_reply(held, NULL, NULL, NULL);
+    desk->cancelled++;
 }
 
 CASE(rpc_dropped_in_the_queue_is_unplaced)
@@ -264,7 +265,7 @@ CASE(rpc_dropped_in_the_queue_is_unplaced)
         expect_status(trl_op_finish(ops[i], NULL), TRL_ECANCELLED);
     }
     if (!s->client) {
-        eventually(warehouse->unplaced == 1);
+        eventually(warehouse->unplaced == 1 && desk->cancelled == 1);
         expect_eq(desk->held, 1);
     }
     meet();
