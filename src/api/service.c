@@ -231,9 +231,10 @@ static int copy_views(struct trl_core *core, const struct trl_view *to, const st
         return trl_view_store(to, block.local, from->addr + block.remote, block.size);
     if (trl_view_is_host(to))
         return trl_view_load(from, block.remote, to->addr + block.local, block.size);
-    if (mem->device.kind != TRL_MEM_CUDA || !trl_device_equal(mem->device, from->arena->mem.device))
+    if (!trl_device_equal(mem->device, from->arena->mem.device))
         return bounce(to, from, block);
-    struct trl_copy copy = {to->addr, from->addr, &block, 1, .to_local = true};
+    struct trl_copy copy = {
+        .local = to->addr, .other = from->addr, .blocks = &block, .count = 1, .to_local = true};
     struct trl_copier *copier;
     int status = trl_copiers_get(&core->copiers, mem->device, &copier);
     if (!status)

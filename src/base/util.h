@@ -22,6 +22,12 @@ _Static_assert(sizeof(void *) == 8, "sizes and addresses are 64 bits");
 /* On a definition that small ops run through: link-time optimisation folds it into its callers. */
 #define TRL_HOT inline __attribute__((always_inline))
 #define TRL_COLD __attribute__((cold, noinline))
+/* On a struct that gains fields in its middle: filling it by position is an error. */
+#if __has_attribute(designated_init)
+#define TRL_BY_NAME __attribute__((designated_init))
+#else
+#define TRL_BY_NAME
+#endif
 #define trl_container(pointer, type, member)                                                       \
     ((type *)(void *)((char *)(pointer)-offsetof(type, member)))
 

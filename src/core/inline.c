@@ -21,7 +21,8 @@ TRL_HOT bool trl_inline_suits(const struct trl_op *op)
     /* The owner would hear of such a read before its bytes had been checked. */
     if (trl_unlikely(op->notify && op->type == TRL_OP_READ && op->peer->sealed))
         return !op->size;
-    uint32_t limit = op->source_pooled ? caps->pool_inline_max : caps->inline_max;
+    uint32_t pooled = op->type == TRL_OP_READ ? caps->pool_read_max : caps->pool_write_max;
+    uint32_t limit = op->source_pooled ? pooled : caps->inline_max;
     return !op->size ||
            (caps->flags & TRL_RAIL_SOFT && op->size <= limit && op->todo.end - op->todo.at == 1 &&
             op->remote_kind == TRL_MEM_HOST && trl_view_is_host(&op->view));

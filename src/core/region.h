@@ -53,7 +53,7 @@ struct trl_grant {
 
 #define TRL_TICKET_VERSION 1
 
-struct trl_ticket {
+struct TRL_BY_NAME trl_ticket {
     char magic[3];
     uint8_t version;
     uint16_t access;

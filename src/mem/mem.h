@@ -20,7 +20,7 @@ struct trl_device {
 };
 
 /* A range of this process's address space. Only host memory may be dereferenced. */
-struct trl_mem {
+struct TRL_BY_NAME trl_mem {
     struct trl_device device;
     bool read_only;
     int fd; /* the sealed memfd behind all of it, for host memory from `alloc`; else -1 */
@@ -51,7 +51,7 @@ struct trl_share {
 };
 
 /* A copy of a block list between `local`, which is on the copier's device, and `other`. */
-struct trl_copy {
+struct TRL_BY_NAME trl_copy {
     char *local;                    /* block.local counts from here */
     char *other;                    /* block.remote counts from here */
     const struct trl_block *blocks; /* valid until the copy has ended */

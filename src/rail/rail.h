@@ -74,7 +74,7 @@ enum trl_opcode {
 };
 
 /* The rail's, with its blocks, from `post` until the `done` upcall or the link's close. */
-struct trl_work {
+struct TRL_BY_NAME trl_work {
     enum trl_opcode opcode;
     uint32_t imm;                   /* TRL_WORK_WRITE_IMM, which has one block */
     struct trl_span local;          /* block.local counts from its address */
@@ -139,14 +139,14 @@ struct trl_rail_pace {
     uint32_t lanes;     /* works that move at the same time */
 };
 
-struct trl_rail_caps {
+struct TRL_BY_NAME trl_rail_caps {
     uint32_t flags;
     uint32_t kinds;      /* bit n: it can reach memory of kind n */
     uint32_t packet_max; /* head and body; at least 1024, and the same on every host */
     uint32_t eager_max;  /* up to this size a copy beats a zero-copy transfer; at most 64 KiB */
     uint32_t plain_eager_max; /* if it is higher for host memory outside the pools */
-    /* On a soft rail, the largest read or write that rides in a packet; from a pool, the second. */
-    uint32_t inline_max, pool_inline_max;
+    /* On a soft rail, the largest read or write that rides in a packet; and those from a pool. */
+    uint32_t inline_max, pool_write_max, pool_read_max;
     struct trl_rail_pace host, device; /* by the memory that the work touches */
     int numa_node;                     /* -1 if unknown */
 };

@@ -107,7 +107,11 @@ static void put_tensor(struct frame *frame)
 {
     uint8_t shape = take_byte(&input), carriage = shape & 3, ndim = shape >> 2 & 1;
     uint64_t size = carriage < 2 ? 0 : take_byte(&input) * (carriage == 3 ? UINT64_C(32) : 1);
-    struct trl_ticket ticket = {"TRT", TRL_TICKET_VERSION, TRL_READ, .grant = GRANT, .size = size};
+    struct trl_ticket ticket = {.magic = "TRT",
+                                .version = TRL_TICKET_VERSION,
+                                .access = TRL_READ,
+                                .grant = GRANT,
+                                .size = size};
     ticket.check = trl_hash(&ticket, offsetof(struct trl_ticket, check), 0);
     put(frame, (uint8_t[]){TRL_UINT, 8 * ndim, 0, 0, ndim, carriage, shape >> 6, sizeof(ticket)},
         8);

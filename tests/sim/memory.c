@@ -189,20 +189,23 @@ static int load(const struct trl_mem *mem, void *to, const char *from, uint64_t 
 
 static void carry_out(struct trl_copy *copy)
 {
-    char *local = NULL;
+    char *local = NULL, *other = NULL;
     uint64_t bytes = 0;
     for (uint32_t i = 0; i < copy->count; bytes += copy->blocks[i++].size) {
         const struct trl_block *block = &copy->blocks[i];
+        uint64_t at = copy->packed ? bytes : block->remote;
         local = touch(world.current, copy->local + block->local, block->size,
                       copy->to_local ? TRL_WRITE : TRL_READ, 0) -
                 block->local;
+        if (!copy->digest)
+            other = touch(world.current, copy->other + at, block->size,
+                          copy->to_local ? TRL_READ : TRL_WRITE, 0) -
+                    at;
     }
     if (copy->digest)
         copy->sum = trl_digest_now(local, copy->blocks, copy->count);
     else
-        trl_copy_now(
-            copy, local,
-            touch(world.current, copy->other, bytes, copy->to_local ? TRL_READ : TRL_WRITE, 0));
+        trl_copy_now(copy, local, other);
 }
 
 static int host_copy_start(struct trl_copier *copier, struct trl_copy *copy)

@@ -23,7 +23,7 @@ static void add_models(enum trl_rail_type type, uint32_t flags, uint64_t count)
     caps.packet_max += one_in(2) ? (uint32_t)below(8) : 0;
     caps.eager_max = (uint32_t)(bulk ? TRL_EAGER_MAX : world.slot_max >> (1 + below(5)));
     caps.inline_max = caps.eager_max >> below(2);
-    caps.pool_inline_max = caps.inline_max >> below(2);
+    caps.pool_write_max = caps.pool_read_max = caps.inline_max >> below(2);
     caps.host = any_pace();
     caps.device = any_pace();
     for (uint64_t i = 0; i < count; i++) {

@@ -125,7 +125,7 @@ static void set_caps(struct ofi_rail *rail)
     caps->flags |= settings->ofi_rotate ? TRL_RAIL_IN_TURN : 0;
     caps->flags |= settings->ofi_eager < 0 ? TRL_RAIL_NEVER_EAGER : 0;
     caps->eager_max = settings->ofi_eager < 0 ? 0 : (uint32_t)settings->ofi_eager;
-    caps->inline_max = caps->pool_inline_max = caps->eager_max;
+    caps->inline_max = caps->pool_write_max = caps->pool_read_max = caps->eager_max;
     caps->host = caps->device = (struct trl_rail_pace){
         .piece_min = trl_min(64 * TRL_KIB, piece_max),
         .piece_max = piece_max,

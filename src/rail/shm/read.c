@@ -6,8 +6,8 @@
 #define READS_PER_POLL 64
 /* Waking a worker takes about as long as copying this much, which is also what one poll copies. */
 #define INLINE_BACKLOG (512 * TRL_KIB)
-/* A read this small never waits behind the workers' queue. */
-#define INLINE_ALWAYS (32 * TRL_KIB)
+/* A read this small costs less than handing it over, and never waits behind the workers' queue. */
+#define INLINE_ALWAYS (256 * TRL_KIB)
 /* A backlog this large would only push everything else out of the cache. */
 #define STREAM_BACKLOG (16 * TRL_MIB)
 

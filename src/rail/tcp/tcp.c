@@ -10,6 +10,7 @@
 
 /* Polls that read only the hot socket, between two that ask epoll about the rest. */
 #define BLIND_POLLS 3
+#define INLINE_MAX (8 * TRL_KIB)
 #define PIECE_MIN (512 * TRL_KIB)
 #define PIECE_MAX (2 * TRL_MIB)
 
@@ -124,8 +125,9 @@ static void describe(struct trl_tcp_rail *rail)
         .kinds = 1U << TRL_MEM_HOST,
         .packet_max = TRL_FRAME_MAX,
         .eager_max = 32 * TRL_KIB,
-        .inline_max = 16 * TRL_KIB,
-        .pool_inline_max = 16 * TRL_KIB,
+        .inline_max = INLINE_MAX,
+        .pool_write_max = INLINE_MAX,
+        .pool_read_max = INLINE_MAX,
         .host = pace,
         .device = pace,
         .numa_node = -1,
