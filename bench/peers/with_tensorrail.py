@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pair
+
 import tensorrail as trl
 
 
