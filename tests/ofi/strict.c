@@ -87,15 +87,31 @@ static _Noreturn void refuse(const char *demand)
     abort();
 }
 
-static void *find(const char *name, const char *version)
+static struct {
+    __typeof__(fi_dupinfo) *fi_dupinfo;
+    __typeof__(fi_fabric) *fi_fabric;
+    __typeof__(fi_freeinfo) *fi_freeinfo;
+    __typeof__(fi_getinfo) *fi_getinfo;
+    __typeof__(fi_strerror) *fi_strerror;
+    __typeof__(fi_version) *fi_version;
+} beneath;
+
+#define FIND(name, version) (beneath.name = (__typeof__(name) *)dlvsym(library, #name, version))
+
+/* Once: a later call would wait for the loader's lock, which a plugin holds while it is unloaded.
+ */
+__attribute__((constructor)) static void find_real(void)
 {
     const char *path = getenv("STRICT_LIBFABRIC");
     void *library = dlopen(path ? path : REAL_LIBFABRIC, RTLD_NOW | RTLD_LOCAL);
     demand(library);
-    return dlvsym(library, name, version);
+    FIND(fi_dupinfo, "FABRIC_1.3");
+    FIND(fi_fabric, "FABRIC_1.1");
+    FIND(fi_freeinfo, "FABRIC_1.3");
+    FIND(fi_getinfo, "FABRIC_1.3");
+    FIND(fi_strerror, "FABRIC_1.0");
+    FIND(fi_version, "FABRIC_1.0");
 }
-
-#define REAL(name, version) ((__typeof__(name) *)find(#name, version))
 
 static const char *carrier(void)
 {
@@ -380,7 +396,7 @@ int fi_fabric(struct fi_fabric_attr *attr, struct fid_fabric **fabric, void *con
 {
     struct fi_fabric_attr real = *attr;
     real.prov_name = (char *)carrier();
-    int code = REAL(fi_fabric, "FABRIC_1.1")(&real, fabric, context);
+    int code = beneath.fi_fabric(&real, fabric, context);
     if (code)
         return code;
     pthread_mutex_lock(&lock);
@@ -414,7 +430,7 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
         return -FI_ENODATA;
     persona = wanted;
     struct fi_info *real = unmask(hints), *all = NULL;
-    int code = REAL(fi_getinfo, "FABRIC_1.3")(version, node, service, flags, real, &all);
+    int code = beneath.fi_getinfo(version, node, service, flags, real, &all);
     fi_freeinfo(real);
     *info = NULL;
     /* Only the loopback interface is on offer. */
@@ -429,20 +445,20 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
 
 struct fi_info *fi_dupinfo(const struct fi_info *info)
 {
-    return REAL(fi_dupinfo, "FABRIC_1.3")(info);
+    return beneath.fi_dupinfo(info);
 }
 
 void fi_freeinfo(struct fi_info *info)
 {
-    REAL(fi_freeinfo, "FABRIC_1.3")(info);
+    beneath.fi_freeinfo(info);
 }
 
 const char *fi_strerror(int errnum)
 {
-    return REAL(fi_strerror, "FABRIC_1.0")(errnum);
+    return beneath.fi_strerror(errnum);
 }
 
 uint32_t fi_version(void)
 {
-    return REAL(fi_version, "FABRIC_1.0")();
+    return beneath.fi_version();
 }
