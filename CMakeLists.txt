@@ -78,14 +78,14 @@ endif()
 
 include(cmake/install.cmake)
 
-set(folders cli plugins/nccl bench)
+set(folders cli plugins/nccl plugins/nixl bench)
 if(TRL_PYTHON)
   list(APPEND folders python)
 endif()
 if(TRL_TESTS)
   enable_testing()
   list(APPEND folders tests tests/sim tests/fuzz tests/softnic tests/verbs tests/ofi
-       tests/gpu tests/examples tests/nccl tests/cuda tests/nics)
+       tests/gpu tests/examples tests/nccl tests/cuda tests/nics tests/model)
 endif()
 foreach(folder IN LISTS folders)
   file(GLOB present CONFIGURE_DEPENDS ${folder}/CMakeLists.txt)
