@@ -11,6 +11,8 @@ target_link_libraries(tensorrail_core PRIVATE tensorrail Python::Module Threads:
 target_link_options(tensorrail_core PRIVATE LINKER:-z,relro,-z,now,--as-needed)
 set_target_properties(tensorrail_core PROPERTIES OUTPUT_NAME _core PREFIX "" SUFFIX .abi3.so
                       LIBRARY_OUTPUT_DIRECTORY ${package} BUILD_RPATH $ORIGIN)
+include(model/module.cmake OPTIONAL)
+add_custom_target(python DEPENDS ${binaries})
 
 if(SKBUILD)
   set_target_properties(${binaries} PROPERTIES INSTALL_RPATH $ORIGIN)
@@ -28,5 +30,4 @@ else()
     get_filename_component(name ${file} NAME)
     file(CREATE_LINK ${file} ${package}/${name} SYMBOLIC)
   endforeach()
-  add_custom_target(python DEPENDS ${binaries})
 endif()
