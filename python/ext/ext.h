@@ -314,8 +314,28 @@ void unread_remove(struct op *op);
 void unread_report(struct op *op);
 void unread_report_all(void);
 
+/* ---- rpc.c ---------------------------------------------------------------------------------- */
+
+extern const struct kind rpc_kind;
+trl_rpc *rpc_of(void *service);
+
 /* ---- cluster.c ------------------------------------------------------------------------------ */
 
 int cluster_open(PyObject *cluster, const struct trl_node_opts *opts, trl_node **node);
+
+/* ---- For the package's other extension modules, in a capsule of this name -------------------- */
+
+#define CORE_API "tensorrail._core._api"
+
+struct core_api {
+    struct handle *(*handle_of)(void *object, const struct kind *kind);
+    struct handle *(*handle_new)(const struct kind *kind, void *raw, struct node *node, void *held);
+    int (*wait_on)(struct handle *handle, wait_fn *wait, void *context, int64_t timeout_ns);
+    PyObject *(*fail)(int status);
+    int (*to_wait)(PyObject *object, void *out);
+    PyObject *(*rails_in)(struct node *node, uint64_t mask);
+    trl_rpc *(*rpc_of)(void *service);
+    const struct kind *node_kind, *peer_kind, *region_kind, *rpc_kind;
+};
 
 #endif

@@ -136,6 +136,17 @@ static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec, PyTypeObject 
     return (PyTypeObject *)type;
 }
 
+static bool add_api(PyObject *module)
+{
+    static struct core_api api = {handle_of,  handle_new,   wait_on,  fail,
+                                  to_wait,    rails_in,     rpc_of,   &node_kind,
+                                  &peer_kind, &region_kind, &rpc_kind};
+    PyObject *capsule = PyCapsule_New(&api, CORE_API, NULL);
+    bool added = !PyModule_AddObjectRef(module, "_api", capsule);
+    Py_XDECREF(capsule);
+    return added;
+}
+
 static bool fill(PyObject *module)
 {
     PyMethodDef *tables[] = {process_functions,    node_functions, memory_functions,
@@ -149,7 +160,7 @@ static bool fill(PyObject *module)
            add_type(module, &peer_spec, handle_type) &&
            add_type(module, &channel_spec, handle_type) && add_type(module, &reply_spec, NULL) &&
            (op_type = add_type(module, &op_spec, NULL)) &&
-           (tensor_type = add_type(module, &tensor_spec, NULL)) &&
+           (tensor_type = add_type(module, &tensor_spec, NULL)) && add_api(module) &&
            !PyModule_AddStringConstant(module, "version", trl_version());
 }
 

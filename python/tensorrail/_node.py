@@ -142,6 +142,8 @@ class Node(GrantOwner, Receiver):
             self._shut_down()
 
     def _shut_down(self) -> None:
+        for close in list(self._before_close):
+            close()
         with self._lock:
             server, rpc, rendezvous = self._server, self._rpc, self._rendezvous
             self._server = None
