@@ -51,7 +51,7 @@ void trl_agent_clear(struct trl_agent *agent)
     agent->plain = NULL;
 }
 
-static json_t *on_open(struct trl_agent *agent, const json_t *request, struct trl_range range)
+static json_t *on_open(struct trl_agent *agent, const json_t *request, struct trl_check_range range)
 {
     const char *device = number(request, "gpu") ? agent->options->device : "cpu";
     struct trl_region_opts opts = TRL_INIT(trl_region_opts, .device = device);
@@ -80,14 +80,15 @@ static json_t *on_open(struct trl_agent *agent, const json_t *request, struct tr
     return trl_traffic_describe(agent->region);
 }
 
-static json_t *on_close(struct trl_agent *agent, const json_t *request, struct trl_range range)
+static json_t *on_close(struct trl_agent *agent, const json_t *request,
+                        struct trl_check_range range)
 {
     (void)request, (void)range;
     trl_agent_clear(agent);
     return json_object();
 }
 
-static json_t *on_fill(struct trl_agent *agent, const json_t *request, struct trl_range range)
+static json_t *on_fill(struct trl_agent *agent, const json_t *request, struct trl_check_range range)
 {
     int status = TRL_OK;
     for (uint64_t at = 0; !status && at < range.size; at += BOUNCE_SIZE) {
@@ -99,7 +100,8 @@ static json_t *on_fill(struct trl_agent *agent, const json_t *request, struct tr
 }
 
 /* From the end backwards, since the last bytes of a transfer are the likeliest to be late. */
-static json_t *on_digest(struct trl_agent *agent, const json_t *request, struct trl_range range)
+static json_t *on_digest(struct trl_agent *agent, const json_t *request,
+                         struct trl_check_range range)
 {
     json_t *digests = json_array();
     int status = TRL_OK;
@@ -119,7 +121,8 @@ static json_t *on_digest(struct trl_agent *agent, const json_t *request, struct 
     return NULL;
 }
 
-static json_t *on_grant(struct trl_agent *agent, const json_t *request, struct trl_range range)
+static json_t *on_grant(struct trl_agent *agent, const json_t *request,
+                        struct trl_check_range range)
 {
     trl_grant **grant = &agent->grants[number(request, "slot") % TRL_CHECK_GRANTS];
     struct trl_grant_opts opts =
@@ -133,7 +136,8 @@ static json_t *on_grant(struct trl_agent *agent, const json_t *request, struct t
 }
 
 /* Revokes grant 0 and reuses the range at once. The notification reaches a leader that is busy. */
-static json_t *on_reclaim(struct trl_agent *agent, const json_t *request, struct trl_range range)
+static json_t *on_reclaim(struct trl_agent *agent, const json_t *request,
+                          struct trl_check_range range)
 {
     trl_grant_revoke(agent->grants[0]);
     agent->grants[0] = NULL;
@@ -147,7 +151,8 @@ static json_t *on_reclaim(struct trl_agent *agent, const json_t *request, struct
 }
 
 /* Looks at the range as soon as a notification comes. For an empty range, none is due. */
-static json_t *on_notified(struct trl_agent *agent, const json_t *request, struct trl_range range)
+static json_t *on_notified(struct trl_agent *agent, const json_t *request,
+                           struct trl_check_range range)
 {
     json_int_t payload = 0;
     int size = trl_next_notification(agent->node, &payload, sizeof(payload), NULL,
@@ -160,7 +165,8 @@ static json_t *on_notified(struct trl_agent *agent, const json_t *request, struc
 }
 
 /* Lays messages end to end in the range, in the order in which they match. */
-static json_t *on_receive(struct trl_agent *agent, const json_t *request, struct trl_range range)
+static json_t *on_receive(struct trl_agent *agent, const json_t *request,
+                          struct trl_check_range range)
 {
     struct trl_op_opts opts = TRL_INIT(trl_op_opts, .timeout_ns = agent->op_timeout_ns);
     char *start = (char *)trl_region_addr(agent->region) + range.offset;
@@ -178,7 +184,8 @@ static json_t *on_receive(struct trl_agent *agent, const json_t *request, struct
 }
 
 /* A ticket of a node that has since closed, as after a restart. */
-static json_t *on_restart(struct trl_agent *agent, const json_t *request, struct trl_range range)
+static json_t *on_restart(struct trl_agent *agent, const json_t *request,
+                          struct trl_check_range range)
 {
     struct trl_node_opts opts = TRL_INIT(trl_node_opts, .rails = agent->options->rails);
     struct trl_grant_opts access = TRL_INIT(trl_grant_opts, .access = TRL_READ | TRL_WRITE);
@@ -205,7 +212,8 @@ json_t *trl_agent_handle(struct trl_agent *agent, const char *question, const js
     static const struct {
         const char *question;
         bool needs_buffer;
-        json_t *(*run)(struct trl_agent *agent, const json_t *request, struct trl_range range);
+        json_t *(*run)(struct trl_agent *agent, const json_t *request,
+                       struct trl_check_range range);
     } table[] = {
         {"open", false, on_open},         {"close", false, on_close},
         {"fill", true, on_fill},          {"digest", true, on_digest},
@@ -214,7 +222,7 @@ json_t *trl_agent_handle(struct trl_agent *agent, const char *question, const js
         {"restart", false, on_restart},   {"look", true, trl_agent_look},
         {"watch", true, trl_agent_watch},
     };
-    struct trl_range range = {number(request, "offset"), number(request, "size")};
+    struct trl_check_range range = {number(request, "offset"), number(request, "size")};
     for (size_t i = 0; i < COUNT(table); i++) {
         uint64_t limit = TRL_CHECK_SPAN_MAX + 2 * TRL_CHECK_GUARD;
         if (strcmp(question, table[i].question) || (table[i].needs_buffer && !agent->channel))

@@ -14,7 +14,7 @@
 #define TRL_CHECK_SPAN_MAX (16 * GIB)
 #define TRL_CHECK_GRANTS 2
 
-struct trl_range {
+struct trl_check_range {
     uint64_t offset, size;
 };
 
@@ -37,8 +37,10 @@ struct trl_agent {
 /* Does what a trial's leader asks. Returns the answer, or NULL. */
 json_t *trl_agent_handle(struct trl_agent *agent, const char *question, const json_t *request);
 /* Two of those requests: checksums of a range, now or as soon as a transfer to it is reported. */
-json_t *trl_agent_look(struct trl_agent *agent, const json_t *request, struct trl_range range);
-json_t *trl_agent_watch(struct trl_agent *agent, const json_t *request, struct trl_range range);
+json_t *trl_agent_look(struct trl_agent *agent, const json_t *request,
+                       struct trl_check_range range);
+json_t *trl_agent_watch(struct trl_agent *agent, const json_t *request,
+                        struct trl_check_range range);
 void trl_agent_clear(struct trl_agent *agent);
 /* Any one changed word changes it. */
 json_int_t trl_check_digest(const uint8_t *bytes, uint64_t size);
@@ -100,21 +102,21 @@ json_t *trl_trial_receive(struct trl_trial *trial);
 int trl_trial_ask(struct trl_trial *trial, enum trl_side side, json_t *request, json_t **answer);
 
 /* A request about a range of the buffer. */
-json_t *trl_trial_request(const char *question, struct trl_range range);
+json_t *trl_trial_request(const char *question, struct trl_check_range range);
 /* The same with the seed of new bytes for the range, which that side's model gets at once. */
 json_t *trl_trial_renewal(struct trl_trial *trial, const char *question, enum trl_side side,
-                          struct trl_range range);
-int trl_trial_fill(struct trl_trial *trial, enum trl_side side, struct trl_range range);
+                          struct trl_check_range range);
+int trl_trial_fill(struct trl_trial *trial, enum trl_side side, struct trl_check_range range);
 /* Gives both buffers new bytes. */
 int trl_trial_refresh(struct trl_trial *trial);
 /* Compares the digests in an agent's answer with the model. */
-int trl_trial_verify(struct trl_trial *trial, enum trl_side side, struct trl_range range,
+int trl_trial_verify(struct trl_trial *trial, enum trl_side side, struct trl_check_range range,
                      const json_t *answer, const char *when);
 /* Compares both whole buffers with their models. `when` is as in "after the write". */
 int trl_trial_compare(struct trl_trial *trial, const char *when);
 /* Revokes the far agent's grant number `slot`, if it has one, and makes a new one. */
-int trl_trial_grant(struct trl_trial *trial, int slot, struct trl_range range, uint32_t access,
-                    struct trl_far_grant *grant);
+int trl_trial_grant(struct trl_trial *trial, int slot, struct trl_check_range range,
+                    uint32_t access, struct trl_far_grant *grant);
 
 struct trl_trial_transfer {
     bool read;

@@ -179,7 +179,7 @@ int trl_check_messages(struct trl_trial *trial)
     struct trl_agent *agent = trial->agent;
     struct trl_op_opts opts = TRL_INIT(trl_op_opts, .timeout_ns = agent->op_timeout_ns);
     json_t *request =
-        trl_trial_request("receive", (struct trl_range){TRL_CHECK_GUARD, trial->span});
+        trl_trial_request("receive", (struct trl_check_range){TRL_CHECK_GUARD, trial->span});
     trl_op *ops[MESSAGES] = {0};
     uint64_t at = 0;
     int status = trl_trial_send(trial, trl_json_with(request, "count", MESSAGES));

@@ -25,9 +25,9 @@ static void await_stray_writes(void)
 static int notify_round(struct trl_trial *trial, uint64_t number, uint64_t size)
 {
     struct trl_block block = {0, trial->span - size, size};
-    struct trl_range target = {trial->grant.offset + block.remote, size};
+    struct trl_check_range target = {trial->grant.offset + block.remote, size};
     struct trl_trial_transfer move = {.blocks = &block, .count = 1, .notify = &number};
-    if (trl_trial_fill(trial, TRL_NEAR, (struct trl_range){0, size}) ||
+    if (trl_trial_fill(trial, TRL_NEAR, (struct trl_check_range){0, size}) ||
         trl_trial_send(trial, trl_trial_request("notified", target)) ||
         (size && trl_trial_execute(trial, &move, TRL_OK)))
         return -1;
@@ -61,7 +61,7 @@ int trl_check_notify(struct trl_trial *trial)
 /* ---- Revoking ------------------------------------------------------------------------------- */
 
 /* Keeps writes in flight until they are refused, or the target says that it has revoked. */
-static int write_until_reclaimed(struct trl_trial *trial, struct trl_range range)
+static int write_until_reclaimed(struct trl_trial *trial, struct trl_check_range range)
 {
     uint64_t part = range.size / DEPTH;
     int64_t give_up = trl_cli_now() + trial->agent->talk.timeout_ns;
@@ -95,7 +95,8 @@ static int write_until_reclaimed(struct trl_trial *trial, struct trl_range range
 int trl_check_revoke(struct trl_trial *trial)
 {
     uint64_t half = trial->span / 2;
-    struct trl_range revoked = {TRL_CHECK_GUARD, half}, spared = {TRL_CHECK_GUARD + half, half};
+    struct trl_check_range revoked = {TRL_CHECK_GUARD, half},
+                           spared = {TRL_CHECK_GUARD + half, half};
     struct trl_block block = {0, 0, half}, little = {0, 0, 64};
     struct trl_far_grant other;
     if (trl_trial_grant(trial, 1, spared, TRL_WRITE, &other))
@@ -110,7 +111,7 @@ int trl_check_revoke(struct trl_trial *trial)
                 return trl_cli_fail("after the revoke, %s", trl_cli_error());
         }
         /* A read that fails leaves any bytes in its destination. */
-        if (trl_trial_fill(trial, TRL_NEAR, (struct trl_range){0, half}))
+        if (trl_trial_fill(trial, TRL_NEAR, (struct trl_check_range){0, half}))
             return -1;
         if (trl_trial_execute(
                 trial, &(struct trl_trial_transfer){false, &block, 1, .grant = &other}, TRL_OK))
@@ -158,7 +159,7 @@ static int collect(struct trl_trial *trial, struct batch *batch, size_t index)
     batch->touched[index] = !batch->read && result.flags & TRL_RESULT_REMOTE_TOUCHED;
     if (!status && batch->read)
         return 0;
-    return trl_trial_fill(trial, TRL_NEAR, (struct trl_range){block.local, block.size});
+    return trl_trial_fill(trial, TRL_NEAR, (struct trl_check_range){block.local, block.size});
 }
 
 static int run_batch(struct trl_trial *trial, struct batch *batch)
@@ -190,12 +191,12 @@ static int run_batch(struct trl_trial *trial, struct batch *batch)
 static int audit_batch(struct trl_trial *trial, const struct batch *batch)
 {
     await_stray_writes();
-    if (trl_trial_grant(trial, 0, (struct trl_range){trial->grant.offset, trial->span},
+    if (trl_trial_grant(trial, 0, (struct trl_check_range){trial->grant.offset, trial->span},
                         TRL_READ | TRL_WRITE, &trial->grant))
         return -1;
     for (size_t i = 0; i < PARTS; i++) {
         struct trl_block block = part_of(trial, i);
-        struct trl_range range = {trial->grant.offset + block.remote, block.size};
+        struct trl_check_range range = {trial->grant.offset + block.remote, block.size};
         if (batch->touched[i] && trl_trial_fill(trial, TRL_FAR, range))
             return -1;
     }
@@ -279,7 +280,8 @@ int trl_check_stale(struct trl_trial *trial)
 {
     struct trl_block block = {0, 0, TRL_CHECK_CHUNK};
     struct trl_far_grant old = {0};
-    json_t *answer, *request = trl_trial_request("restart", (struct trl_range){0, block.size});
+    json_t *answer,
+        *request = trl_trial_request("restart", (struct trl_check_range){0, block.size});
     if (trl_trial_ask(trial, TRL_FAR, request, &answer))
         return -1;
     int status = trl_ticket_from_json(json_object_get(answer, "ticket"), &old.ticket);
@@ -304,7 +306,7 @@ int trl_check_bounds(struct trl_trial *trial)
             return trl_cli_fail("past the end of the %s, %s", i ? "region" : "grant",
                                 trl_cli_error());
     struct trl_far_grant grant;
-    if (trl_trial_grant(trial, 1, (struct trl_range){TRL_CHECK_GUARD, 64}, TRL_READ, &grant))
+    if (trl_trial_grant(trial, 1, (struct trl_check_range){TRL_CHECK_GUARD, 64}, TRL_READ, &grant))
         return -1;
     if (trl_trial_execute(trial, &(struct trl_trial_transfer){false, lists[0], 1, .grant = &grant},
                           TRL_EACCESS))

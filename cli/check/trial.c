@@ -11,9 +11,9 @@
 /* Seeds this far apart give streams that do not overlap in any buffer. */
 #define SEED_STEP (UINT64_C(1) << 32)
 
-static struct trl_range whole(const struct trl_trial *trial)
+static struct trl_check_range whole(const struct trl_trial *trial)
 {
-    return (struct trl_range){0, trial->span + 2 * TRL_CHECK_GUARD};
+    return (struct trl_check_range){0, trial->span + 2 * TRL_CHECK_GUARD};
 }
 
 int trl_trial_send(struct trl_trial *trial, json_t *request)
@@ -53,21 +53,21 @@ int trl_trial_ask(struct trl_trial *trial, enum trl_side side, json_t *request, 
     return 0;
 }
 
-json_t *trl_trial_request(const char *question, struct trl_range range)
+json_t *trl_trial_request(const char *question, struct trl_check_range range)
 {
     return json_pack("{s:s, s:I, s:I}", "ask", question, "offset", (json_int_t)range.offset, "size",
                      (json_int_t)range.size);
 }
 
 json_t *trl_trial_renewal(struct trl_trial *trial, const char *question, enum trl_side side,
-                          struct trl_range range)
+                          struct trl_check_range range)
 {
     trial->seed += SEED_STEP;
     trl_pattern_fill(trial->seed, 0, trial->model[side] + range.offset, range.size);
     return trl_json_with(trl_trial_request(question, range), "seed", trial->seed);
 }
 
-int trl_trial_fill(struct trl_trial *trial, enum trl_side side, struct trl_range range)
+int trl_trial_fill(struct trl_trial *trial, enum trl_side side, struct trl_check_range range)
 {
     return trl_trial_ask(trial, side, trl_trial_renewal(trial, "fill", side, range), NULL);
 }
@@ -79,7 +79,7 @@ int trl_trial_refresh(struct trl_trial *trial)
     return trl_trial_fill(trial, TRL_FAR, whole(trial));
 }
 
-int trl_trial_verify(struct trl_trial *trial, enum trl_side side, struct trl_range range,
+int trl_trial_verify(struct trl_trial *trial, enum trl_side side, struct trl_check_range range,
                      const json_t *answer, const char *when)
 {
     const json_t *digests = json_object_get(answer, "digests");
@@ -114,8 +114,8 @@ int trl_trial_compare(struct trl_trial *trial, const char *when)
     return status;
 }
 
-int trl_trial_grant(struct trl_trial *trial, int slot, struct trl_range range, uint32_t access,
-                    struct trl_far_grant *grant)
+int trl_trial_grant(struct trl_trial *trial, int slot, struct trl_check_range range,
+                    uint32_t access, struct trl_far_grant *grant)
 {
     json_t *answer, *request = trl_json_with(trl_trial_request("grant", range), "access", access);
     if (trl_trial_ask(trial, TRL_FAR, trl_json_with(request, "slot", (uint64_t)slot), &answer))
@@ -209,7 +209,7 @@ static int set_up(struct trl_trial *trial, const struct trl_check *check)
     }
     if (trl_trial_refresh(trial))
         return -1;
-    return trl_trial_grant(trial, 0, (struct trl_range){TRL_CHECK_GUARD, trial->span},
+    return trl_trial_grant(trial, 0, (struct trl_check_range){TRL_CHECK_GUARD, trial->span},
                            TRL_READ | TRL_WRITE, &trial->grant);
 }
 

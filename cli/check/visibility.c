@@ -38,7 +38,7 @@ static const char *const moments[WAYS] = {
 /* ---- The agent's part ----------------------------------------------------------------------- */
 
 /* The last bytes of each block, from the last block backwards, and then all of the blocks. */
-json_t *trl_agent_look(struct trl_agent *agent, const json_t *request, struct trl_range range)
+json_t *trl_agent_look(struct trl_agent *agent, const json_t *request, struct trl_check_range range)
 {
     static const uint64_t sizes[] = {TAIL, STRIDE - GAP};
     struct trl_block blocks[BLOCKS_MAX];
@@ -56,7 +56,8 @@ json_t *trl_agent_look(struct trl_agent *agent, const json_t *request, struct tr
 }
 
 /* The leader starts only once it hears that this side is waiting. */
-json_t *trl_agent_watch(struct trl_agent *agent, const json_t *request, struct trl_range range)
+json_t *trl_agent_watch(struct trl_agent *agent, const json_t *request,
+                        struct trl_check_range range)
 {
     json_int_t way = json_integer_value(json_object_get(request, "way"));
     struct trl_op_opts opts = TRL_INIT(trl_op_opts, .timeout_ns = agent->op_timeout_ns,
@@ -86,14 +87,14 @@ struct round {
     uint64_t number;
     enum way way;
     enum trl_side from, to;
-    struct trl_range ranges[TRL_SIDES];
+    struct trl_check_range ranges[TRL_SIDES];
 };
 
 static int move(struct trl_trial *trial, const struct round *round)
 {
     struct trl_agent *agent = trial->agent;
     struct trl_op_opts opts = TRL_INIT(trl_op_opts, .timeout_ns = agent->op_timeout_ns);
-    struct trl_range near = round->ranges[TRL_NEAR];
+    struct trl_check_range near = round->ranges[TRL_NEAR];
     uint64_t remote = round->ranges[TRL_FAR].offset - trial->grant.offset;
     struct trl_block blocks[BLOCKS_MAX];
     struct trl_trial_transfer transfer = {round->way == READ, blocks, near.size / STRIDE,
@@ -125,7 +126,7 @@ static json_t *look(struct trl_trial *trial, const struct round *round, enum trl
 static json_t *move_and_look(struct trl_trial *trial, const struct round *round)
 {
     if (round->way == READ) {
-        const struct trl_range range = round->ranges[TRL_NEAR];
+        const struct trl_check_range range = round->ranges[TRL_NEAR];
         return move(trial, round) ? NULL : trl_agent_look(trial->agent, NULL, range);
     }
     json_t *request = trl_trial_request("watch", round->ranges[TRL_FAR]);
@@ -189,8 +190,9 @@ int trl_check_visibility(struct trl_trial *trial)
                               .way = i % WAYS,
                               .from = read ? TRL_FAR : TRL_NEAR,
                               .to = read ? TRL_NEAR : TRL_FAR};
-        round.ranges[round.from] = (struct trl_range){TRL_CHECK_GUARD + i * GAP % STRIDE, size};
-        round.ranges[round.to] = (struct trl_range){TRL_CHECK_GUARD + half, size};
+        round.ranges[round.from] =
+            (struct trl_check_range){TRL_CHECK_GUARD + i * GAP % STRIDE, size};
+        round.ranges[round.to] = (struct trl_check_range){TRL_CHECK_GUARD + half, size};
         if (run_round(trial, &round))
             return -1;
     }

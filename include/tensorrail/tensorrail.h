@@ -35,11 +35,14 @@ extern "C" {
 #define TRL_MSEC INT64_C(1000000)
 #define TRL_SEC INT64_C(1000000000)
 
-#define TRL_TICKET_MAX 128        /* bytes that hold any ticket, in this and later releases */
-#define TRL_NOTIFY_MAX 4096       /* bytes in a notification */
-#define TRL_BLOCKS_MAX (1U << 26) /* blocks in a list */
-#define TRL_CHANNELS_MAX 4096     /* channels in use with one peer */
-#define TRL_RAILS_MAX 64          /* rails on a node */
+#define TRL_TICKET_MAX 128  /* bytes that hold any ticket, in this and later releases */
+#define TRL_NOTIFY_MAX 4096 /* bytes in a short notification, which suits a fixed buffer */
+#define TRL_NOTIFY_LONG_MAX (1U << 24) /* bytes in any notification */
+#define TRL_TRANSFERS_MAX (1U << 12)   /* transfers in one op */
+#define TRL_RANGES_MAX (1U << 20)      /* ranges in a grant */
+#define TRL_BLOCKS_MAX (1U << 26)      /* blocks in a list */
+#define TRL_CHANNELS_MAX 4096          /* channels in use with one peer */
+#define TRL_RAILS_MAX 64               /* rails on a node */
 
 typedef struct trl_node trl_node;
 typedef struct trl_peer trl_peer;
@@ -50,6 +53,7 @@ typedef struct trl_channel trl_channel;
 typedef struct trl_op trl_op;
 typedef struct trl_queue trl_queue;
 struct trl_block;
+struct trl_op_opts;
 
 /* ---- Errors and logs ------------------------------------------------------------------------ */
 
@@ -102,6 +106,9 @@ typedef void trl_log_fn(void *user, int level, const char *line);
  * NULL restores the default: silence, or stderr when TENSORRAIL_LOG names a level. Unless a sink
  * calls it, it returns once no thread is in an earlier sink. */
 TRL_API void trl_set_log(trl_log_fn *fn, void *user, int level);
+/* For a plugin, which should not take its host's sink: lines up to `level` go to stderr while there
+ * is no sink and TENSORRAIL_LOG is not set. */
+TRL_API void trl_set_default_log(int level);
 
 typedef void trl_contention_fn(void);
 
@@ -224,6 +231,9 @@ TRL_API uint64_t trl_peer_incarnation(trl_peer *peer);
 TRL_API int trl_peer_find(trl_node *node, uint64_t id, trl_peer **peer);
 /* The state and totals of the node's rail `index` with this peer, and why it is not in use. */
 TRL_API int trl_peer_rail(trl_peer *peer, int index, struct trl_rail_info *info);
+/* An op that ends when the connection does, with the reason as its status: TRL_EPEERLOST if the
+ * peer closed, died or fell silent. It has no deadline unless it is given one. */
+TRL_API int trl_peer_watch(trl_peer *peer, const struct trl_op_opts *opts, trl_op **op);
 /* Waits up to `linger` for messages already sent, then ends the connection and its ops. */
 TRL_API void trl_peer_disconnect(trl_peer *peer);
 /* Releasing the last handle disconnects a peer that this node dialled. One that dialled this
@@ -319,6 +329,21 @@ struct trl_grant_opts {
 
 TRL_API int trl_grant_create(trl_region *region, const struct trl_grant_opts *opts,
                              trl_grant **grant);
+
+struct trl_range {
+    uint64_t offset; /* in the region */
+    uint64_t size;
+};
+
+/* Grants scattered ranges, and nothing between them. Offsets in the grant run through the ranges
+ * end to end, in the order given. They may not overlap, and an empty list lends nothing. The
+ * options' `offset` and `size` must be 0. */
+TRL_API int trl_grant_create_ranges(trl_region *region, const struct trl_range *ranges,
+                                    size_t count, const struct trl_grant_opts *opts,
+                                    trl_grant **grant);
+/* Gives it a new lifetime, from now, under the same ticket. 0 means no end. A grant that has
+ * expired stays so, and gives TRL_EREVOKED. */
+TRL_API int trl_grant_renew(trl_grant *grant, int64_t lifetime_ns);
 /* Writes the ticket, which may travel over anything, and returns its length. */
 TRL_API int trl_grant_ticket(const trl_grant *grant, void *ticket, size_t capacity);
 /* Revokes the grant and releases the handle. When it returns, no peer can change the memory
@@ -352,6 +377,9 @@ enum trl_op_flags {
     /* For trl_recv: end without the flush that some GPUs need. Their kernels may then miss the
      * bytes until each rail in the result has read from that GPU, as a write from it does. */
     TRL_OP_NO_FLUSH = 1U << 5,
+    /* For a write: if it fails or is cancelled, no byte of it lands after its end, even at a peer
+     * that was paused and resumes. With a silent peer, that end comes one `link_timeout` later. */
+    TRL_OP_FENCED = 1U << 6,
 };
 
 /*
@@ -369,6 +397,9 @@ struct trl_op_opts {
     trl_queue *queue; /* gets the op's result */
     void *user;       /* comes back in the result */
     void *stream;     /* a CUstream or cudaStream_t; of the op's GPU, if it has memory on one */
+    /* Of the op's notification. A library that shares its node picks a number of its own, such as a
+     * hash of its name. */
+    uint64_t topic;
 };
 
 enum trl_result_flags {
@@ -424,6 +455,17 @@ struct trl_block {
 /* A block list that is checked and merged once, and can be posted any number of times, with any
  * node, region and ticket. It may be released while ops use it. */
 TRL_API int trl_plan_create(const struct trl_block *blocks, size_t count, trl_plan **plan);
+
+/* `count` blocks of one size, each a stride after the one before. */
+struct trl_strided_block {
+    uint64_t local, remote, size; /* of the first */
+    uint64_t count;
+    uint64_t local_stride, remote_stride;
+};
+
+/* The same from strided blocks, which stand for up to TRL_BLOCKS_MAX blocks in all. */
+TRL_API int trl_plan_create_strided(const struct trl_strided_block *blocks, size_t count,
+                                    trl_plan **plan);
 TRL_API void trl_plan_release(trl_plan *plan);
 
 enum trl_transfer_flags {
@@ -451,14 +493,38 @@ TRL_API int trl_write(trl_peer *peer, const struct trl_transfer *transfer,
                       const struct trl_op_opts *opts, trl_op **op);
 TRL_API int trl_read(trl_peer *peer, const struct trl_transfer *transfer,
                      const struct trl_op_opts *opts, trl_op **op);
+/* Any number of transfers, each with its own region and ticket, as one op: one deadline, one cancel
+ * and one end. The first failure stops them all. If `notify` is not NULL, the peer gets it once,
+ * after every byte of every transfer has moved; the transfers have none of their own.
+ * transfers[0].struct_size is the array's stride. A stream is one of the first GPU among the
+ * regions. */
+TRL_API int trl_write_many(trl_peer *peer, const struct trl_transfer *transfers, size_t count,
+                           const void *notify, size_t notify_size, const struct trl_op_opts *opts,
+                           trl_op **op);
+TRL_API int trl_read_many(trl_peer *peer, const struct trl_transfer *transfers, size_t count,
+                          const void *notify, size_t notify_size, const struct trl_op_opts *opts,
+                          trl_op **op);
 /* A notification with no transfer. */
 TRL_API int trl_notify(trl_peer *peer, const void *payload, size_t size,
                        const struct trl_op_opts *opts, trl_op **op);
-/* Takes the oldest notification from any peer and returns its size. `peer_id` may be NULL. One
+
+struct trl_notification {
+    uint64_t peer_id;
+    size_t size;
+    const void *payload;
+};
+
+/* Takes the topic's oldest notification from any peer, whatever its size. */
+TRL_API int trl_topic_next(trl_node *node, uint64_t topic, int64_t timeout_ns,
+                           struct trl_notification **notification);
+TRL_API void trl_notification_release(struct trl_notification *notification);
+/* A descriptor that is readable while a notification of the topic waits. The node owns it. */
+TRL_API int trl_topic_fd(trl_node *node, uint64_t topic);
+/* Copies out the oldest notification of topic 0, and returns its size. `peer_id` may be NULL. One
  * that does not fit gives TRL_ETOOBIG and stays. */
 TRL_API int trl_next_notification(trl_node *node, void *payload, size_t capacity, uint64_t *peer_id,
                                   int64_t timeout_ns);
-/* A descriptor that is readable while a notification waits. The node owns it. */
+/* The descriptor of topic 0. */
 TRL_API int trl_notification_fd(trl_node *node);
 
 /* ---- Channels ------------------------------------------------------------------------------- */

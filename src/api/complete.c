@@ -127,35 +127,96 @@ void trl_queue_release(trl_queue *queue)
     trl_leave_released(node);
 }
 
+struct reader {
+    struct trl_node *node;
+    uint64_t topic;
+};
+
 static bool has_notification(const void *subject)
 {
-    const struct trl_node *node = subject;
-    return !trl_list_empty(&node->core.rma->notifications.items) || node->halted;
+    const struct reader *reader = subject;
+    return trl_notification_first(&reader->node->core, reader->topic) || reader->node->halted;
+}
+
+static int await_notification(struct trl_node *node, uint64_t topic, int64_t timeout_ns,
+                              struct trl_kept **kept)
+{
+    int status = trl_wait(node, has_notification, &(struct reader){node, topic}, timeout_ns);
+    if (status == TRL_EAGAIN)
+        trl_error_set_plain("no notification has come");
+    *kept = status ? NULL : trl_notification_first(&node->core, topic);
+    return status || *kept ? status : trl_core_check(&node->core);
+}
+
+int trl_topic_next(trl_node *node, uint64_t topic, int64_t timeout_ns,
+                   struct trl_notification **notification)
+{
+    struct trl_kept *kept;
+    if (trl_unlikely(!node || !notification))
+        return trl_fail_null("the node and the result");
+    int status = trl_enter_briefly(node);
+    if (trl_unlikely(status))
+        return status;
+    status = await_notification(node, topic, timeout_ns, &kept);
+    if (kept) {
+        trl_notification_take(&node->core, topic, kept);
+        *notification = &kept->public;
+    }
+    return trl_leave(node, status);
+}
+
+void trl_notification_release(struct trl_notification *notification)
+{
+    if (notification)
+        trl_freelist_discard(trl_container(notification, struct trl_kept, public));
 }
 
 int trl_next_notification(trl_node *node, void *payload, size_t capacity, uint64_t *peer_id,
                           int64_t timeout_ns)
 {
+    struct trl_kept *kept;
     if (trl_unlikely(!node || (capacity && !payload)))
         return trl_fail_null("the node and the buffer");
     int status = trl_enter_briefly(node);
     if (trl_unlikely(status))
         return status;
-    status = trl_wait(node, has_notification, node, timeout_ns);
-    if (status == TRL_EAGAIN)
-        trl_error_set_plain("no notification has come");
-    else if (!status)
-        status = trl_list_empty(&node->core.rma->notifications.items)
-                     ? trl_core_check(&node->core)
-                     : trl_notification_take(&node->core, payload, capacity, peer_id);
-    return trl_leave(node, status);
+    status = await_notification(node, 0, timeout_ns, &kept);
+    if (!kept)
+        return trl_leave(node, status);
+    size_t size = kept->public.size;
+    if (size > capacity)
+        return trl_leave(node, trl_fail(TRL_ETOOBIG,
+                                        "the notification has %zu bytes and the buffer %zu; "
+                                        "trl_topic_next takes one of any size",
+                                        size, capacity));
+    trl_notification_take(&node->core, 0, kept);
+    if (peer_id)
+        *peer_id = kept->public.peer_id;
+    if (trl_unlikely(size > TRL_INLINE_MAX)) {
+        status = trl_leave(node, (int)size);
+        memcpy(payload, kept->payload, size);
+        trl_freelist_discard(kept);
+        return status;
+    }
+    if (size)
+        memcpy(payload, kept->payload, size);
+    trl_freelist_put(&node->core.freelist, kept);
+    return trl_leave(node, (int)size);
 }
 
-int trl_notification_fd(trl_node *node)
+int trl_topic_fd(trl_node *node, uint64_t topic)
 {
+    struct trl_topic *found = NULL;
     int status = node ? trl_enter(node) : trl_fail_null("the node");
     if (status)
         return status;
     status = trl_progress_start(node);
-    return trl_leave(node, status ? status : trl_inbox_fd(&node->core.rma->notifications));
+    if (!status)
+        status = trl_topic_get(node->core.rma, topic, &found);
+    return trl_leave(node, status ? status : trl_inbox_fd(&found->inbox));
+}
+
+int trl_notification_fd(trl_node *node)
+{
+    return trl_topic_fd(node, 0);
 }

@@ -17,6 +17,45 @@ int trl_grant_create(trl_region *region, const struct trl_grant_opts *given, trl
     return trl_leave_with_handle(node, status ? status : trl_grant_make(region, &opts, grant));
 }
 
+int trl_grant_create_ranges(trl_region *region, const struct trl_range *ranges, size_t count,
+                            const struct trl_grant_opts *given, trl_grant **grant)
+{
+    struct trl_grant_opts opts;
+    struct trl_scatter *scatter = NULL;
+    if (!region || !grant)
+        return trl_fail_null("the region and the result");
+    struct trl_node *node = trl_node_of(trl_core_of(region));
+    int status = trl_import(trl_grant_opts, &opts, given);
+    if (!status && (opts.offset || opts.size))
+        return trl_fail(TRL_EINVAL, "a grant has ranges, or an offset and a size; leave those 0");
+    if (!status)
+        status = trl_scatter_make(ranges, count, trl_region_size(region), &scatter);
+    if (!status)
+        status = trl_enter(node);
+    if (status) {
+        free(scatter);
+        return status;
+    }
+    status = trl_core_check(&node->core);
+    if (status)
+        free(scatter);
+    else
+        status = trl_grant_make_scattered(region, scatter, opts, grant);
+    return trl_leave_with_handle(node, status);
+}
+
+int trl_grant_renew(trl_grant *grant, int64_t lifetime_ns)
+{
+    if (!grant)
+        return trl_fail_null("the grant");
+    struct trl_node *node = trl_node_of(grant->core);
+    int status = trl_enter(node);
+    if (status)
+        return status;
+    status = trl_core_check(&node->core);
+    return trl_leave(node, status ? status : trl_grant_set_lifetime(grant, lifetime_ns));
+}
+
 int trl_grant_ticket(const trl_grant *grant, void *out, size_t capacity)
 {
     struct trl_ticket ticket;

@@ -113,6 +113,23 @@ int trl_peer_find(trl_node *node, uint64_t id, trl_peer **out)
     return trl_leave_with_handle(node, status);
 }
 
+int trl_peer_watch(trl_peer *peer, const struct trl_op_opts *given, trl_op **op)
+{
+    struct trl_op_opts opts;
+    int status = peer ? trl_import(trl_op_opts, &opts, given) : trl_fail_null("the peer");
+    if (status)
+        return status;
+    struct trl_node *node = trl_node_of(peer->core);
+    status = trl_enter(node);
+    if (status)
+        return status;
+    status = trl_core_check(&node->core);
+    if (!status)
+        status = trl_watch_post(peer, opts, op);
+    node->refs += !status && op;
+    return trl_leave(node, status);
+}
+
 static bool has_ended(const void *peer)
 {
     return ((const struct trl_peer *)peer)->conn.state == TRL_CONN_ENDED;

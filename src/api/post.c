@@ -31,51 +31,114 @@ static inline int finish(struct trl_node *node, int status, bool small, struct t
     return trl_leave(node, status);
 }
 
-static int post(struct trl_peer *peer, enum trl_op_type type, const struct trl_transfer *transfer,
-                const struct trl_op_opts *opts, struct trl_op **op)
+/* What a post has made without the lock. */
+struct prepared {
+    struct trl_transfer *transfers;
+    size_t count; /* of them, whose plans are held */
+    struct trl_notice notice;
+};
+
+static bool has_list(const struct trl_transfer *transfer)
 {
-    struct trl_node *node = trl_node_of(peer->core);
-    struct trl_op_opts copy;
-    int status = begin(node, &opts, &copy);
-    if (trl_unlikely(status))
-        return status;
-    status = trl_transfer_post(peer, type, transfer, opts, op);
-    return finish(node, status, trl_list_empty(&peer->rma->ready[1]), op);
+    return !transfer->plan && transfer->blocks && transfer->block_count > 1;
 }
 
-static int post_long_list(struct trl_peer *peer, enum trl_op_type type,
-                          struct trl_transfer transfer, const struct trl_op_opts *opts,
-                          struct trl_op **op)
+/* Leaves a reference in `plan`, unless that stays NULL. `same` is the plan of the same list. */
+static int make_plan(struct trl_transfer *transfer, struct trl_plan *same)
+{
+    struct trl_plan *plan = same ? same : transfer->plan;
+    if (plan)
+        atomic_fetch_add(&plan->refs, 1);
+    if (!has_list(transfer))
+        return TRL_OK;
+    int status =
+        plan ? TRL_OK : trl_plan_make(NULL, transfer->blocks, transfer->block_count, &plan);
+    transfer->plan = plan;
+    transfer->blocks = NULL;
+    transfer->block_count = 0;
+    return status;
+}
+
+static int drop_overlap(struct trl_transfer *transfer, enum trl_op_type type)
+{
+    struct trl_plan *merged = transfer->plan;
+    int status = trl_plan_drop_overlap(merged, type == TRL_OP_READ, &transfer->plan);
+    if (!status)
+        trl_plan_release(merged);
+    return status;
+}
+
+static int make_plans(struct prepared *prepared, size_t count, enum trl_op_type type, bool checked)
+{
+    struct trl_transfer before = {0};
+    int status = TRL_OK;
+    while (!status && prepared->count < count) {
+        struct trl_transfer *transfer = &prepared->transfers[prepared->count++], given = *transfer;
+        /* Layers of a KV cache share one list, which is then worth caching at the peer. */
+        bool repeats = has_list(&given) && has_list(&before) && given.blocks == before.blocks &&
+                       given.block_count == before.block_count;
+        status = make_plan(transfer, repeats ? transfer[-1].plan : NULL);
+        bool shared = prepared->count < count && transfer[1].blocks == given.blocks;
+        if (!status && has_list(&given) && !repeats && !shared)
+            transfer->plan->serial = 0;
+        if (!status && checked && transfer->plan)
+            status = drop_overlap(transfer, type);
+        if (status && count > 1)
+            trl_error_set("transfer %zu: %s", prepared->count - 1, trl_last_error());
+        before = given;
+    }
+    return status;
+}
+
+/* The general way, which takes long lists and long notifications outside the lock. */
+static int post_prepared(struct trl_peer *peer, enum trl_op_type type, struct prepared prepared,
+                         size_t count, bool group, const struct trl_op_opts *opts,
+                         struct trl_op **op)
 {
     struct trl_node *node = trl_node_of(peer->core);
-    struct trl_plan *merged = NULL, *disjoint = NULL;
+    struct trl_notice *notice = &prepared.notice;
     struct trl_op_opts copy;
     int status = begin(node, &opts, &copy);
     if (status)
         return status;
     bool checked = opts->flags & TRL_OP_CHECKSUM || peer->conn.checksum;
-    if (!transfer.plan || checked) {
-        trl_step_out(node);
-        if (!transfer.plan)
-            status = trl_plan_make(NULL, transfer.blocks, transfer.block_count, &merged);
-        if (merged) {
-            merged->serial = 0;
-            transfer.plan = merged;
-            transfer.blocks = NULL;
-            transfer.block_count = 0;
-        }
-        if (!status && checked)
-            status = trl_plan_drop_overlap(transfer.plan, type == TRL_OP_READ, &disjoint);
-        trl_step_in(node);
-    }
-    if (!status && checked)
-        transfer.plan = disjoint;
-    if (!status)
-        status = trl_transfer_post(peer, type, &transfer, opts, op);
+    trl_step_out(node);
+    status = make_plans(&prepared, count, type, checked);
+    if (notice->payload && notice->size > TRL_INLINE_MAX && notice->size <= TRL_NOTIFY_LONG_MAX &&
+        (notice->copy = malloc(notice->size)))
+        memcpy(notice->copy, notice->payload, notice->size);
+    trl_step_in(node);
+    if (!status && (group || (type == TRL_OP_WRITE && opts->flags & TRL_OP_FENCED)))
+        status = trl_group_post(peer, type, prepared.transfers, count, notice, opts, op);
+    else if (!status)
+        status = trl_transfer_post(peer, type, prepared.transfers, notice, opts, op);
     status = finish(node, status, false, op);
-    trl_plan_release(disjoint);
-    trl_plan_release(merged);
+    while (prepared.count)
+        trl_plan_release(prepared.transfers[--prepared.count].plan);
+    free(notice->copy);
     return status;
+}
+
+static int post(struct trl_peer *peer, enum trl_op_type type, const struct trl_transfer *transfer,
+                const struct trl_op_opts *opts, struct trl_op **op)
+{
+    struct trl_node *node = trl_node_of(peer->core);
+    struct trl_notice notice = {transfer->notify, transfer->notify_size, NULL};
+    struct trl_op_opts copy;
+    if (trl_unlikely(notice.size > TRL_INLINE_MAX ||
+                     (transfer->plan ? transfer->plan->count : transfer->block_count) >
+                         TRL_LOCKED_BLOCKS_MAX)) {
+        struct trl_transfer own = *transfer;
+        return post_prepared(peer, type, (struct prepared){&own, 0, notice}, 1, false, opts, op);
+    }
+    int status = begin(node, &opts, &copy);
+    if (trl_unlikely(status))
+        return status;
+    if (trl_unlikely(opts->flags & TRL_OP_FENCED) && type == TRL_OP_WRITE)
+        status = trl_group_post(peer, type, transfer, 1, &notice, opts, op);
+    else
+        status = trl_transfer_post(peer, type, transfer, &notice, opts, op);
+    return finish(node, status, trl_list_empty(&peer->rma->ready[1]), op);
 }
 
 static int post_transfer(struct trl_peer *peer, enum trl_op_type type,
@@ -89,10 +152,63 @@ static int post_transfer(struct trl_peer *peer, enum trl_op_type type,
             return status;
         given = &copy;
     }
-    if (trl_unlikely((given->plan ? given->plan->count : given->block_count) >
-                     TRL_LOCKED_BLOCKS_MAX))
-        return post_long_list(peer, type, *given, opts, op);
     return post(peer, type, given, opts, op);
+}
+
+static int import_transfers(struct trl_transfer *to, const struct trl_transfer *given, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        const struct trl_transfer *each =
+            (const void *)((const char *)given + i * given->struct_size);
+        if (each->struct_size != given->struct_size)
+            return trl_fail(TRL_EINVAL,
+                            "transfer %zu has another struct_size than the first; make each with "
+                            "TRL_INIT(trl_transfer, ...)",
+                            i);
+        int status = trl_import(trl_transfer, &to[i], each);
+        if (status)
+            return status;
+        if (to[i].notify || to[i].notify_size)
+            return trl_fail(TRL_EINVAL,
+                            "transfer %zu has a notification; pass the op's as an argument", i);
+    }
+    return TRL_OK;
+}
+
+static int post_many(struct trl_peer *peer, enum trl_op_type type, const struct trl_transfer *given,
+                     size_t count, struct trl_notice notice, const struct trl_op_opts *opts,
+                     struct trl_op **op)
+{
+    if (count > TRL_TRANSFERS_MAX)
+        return trl_fail(TRL_ELIMIT, "an op has at most %u transfers, not %zu; split it",
+                        TRL_TRANSFERS_MAX, count);
+    struct trl_transfer *transfers = malloc((count + 1) * sizeof(*transfers));
+    int status = transfers ? import_transfers(transfers, given, count) : trl_fail_memory();
+    if (!status)
+        status = post_prepared(peer, type, (struct prepared){transfers, 0, notice}, count, true,
+                               opts, op);
+    free(transfers);
+    return status;
+}
+
+int trl_write_many(trl_peer *peer, const struct trl_transfer *transfers, size_t count,
+                   const void *notify, size_t notify_size, const struct trl_op_opts *opts,
+                   trl_op **op)
+{
+    if (!peer || (count && !transfers))
+        return trl_fail_null("the peer and the transfers");
+    return post_many(peer, TRL_OP_WRITE, transfers, count,
+                     (struct trl_notice){notify, notify_size, NULL}, opts, op);
+}
+
+int trl_read_many(trl_peer *peer, const struct trl_transfer *transfers, size_t count,
+                  const void *notify, size_t notify_size, const struct trl_op_opts *opts,
+                  trl_op **op)
+{
+    if (!peer || (count && !transfers))
+        return trl_fail_null("the peer and the transfers");
+    return post_many(peer, TRL_OP_READ, transfers, count,
+                     (struct trl_notice){notify, notify_size, NULL}, opts, op);
 }
 
 int trl_write(trl_peer *peer, const struct trl_transfer *transfer, const struct trl_op_opts *opts,
@@ -121,6 +237,11 @@ int trl_notify(trl_peer *peer, const void *payload, size_t size, const struct tr
 int trl_plan_create(const struct trl_block *blocks, size_t count, trl_plan **plan)
 {
     return plan ? trl_plan_make(NULL, blocks, count, plan) : trl_fail_null("the result");
+}
+
+int trl_plan_create_strided(const struct trl_strided_block *blocks, size_t count, trl_plan **plan)
+{
+    return plan ? trl_plan_make_strided(blocks, count, plan) : trl_fail_null("the result");
 }
 
 void trl_plan_release(trl_plan *plan)

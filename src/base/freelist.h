@@ -57,6 +57,12 @@ static TRL_HOT void trl_freelist_put(struct trl_freelist *list, void *memory)
     list->blocks[block->order] = block;
 }
 
+/* Frees a block without its freelist, and so on any thread. */
+static inline void trl_freelist_discard(void *memory)
+{
+    free((struct trl_free_block *)memory - 1);
+}
+
 static inline void trl_freelist_empty(struct trl_freelist *list)
 {
     for (size_t i = 0; i < TRL_COUNT(list->blocks); i++)

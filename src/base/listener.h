@@ -7,7 +7,7 @@
 #include "base/net.h"
 
 #define TRL_WIRE_MAGIC UINT32_C(0x4c525489) /* "\x89TRL" */
-#define TRL_WIRE_VERSION 2
+#define TRL_WIRE_VERSION 3
 
 enum trl_purpose {
     TRL_PURPOSE_HANDSHAKE,

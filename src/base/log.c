@@ -22,6 +22,7 @@ static const char *const level_names[] = {"off", "error", "warn", "info", "debug
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static atomic_int threshold = -1; /* until the environment has been read */
+static atomic_int default_level;
 static trl_log_fn *sink;
 static void *sink_user;
 static struct line backlog[BACKLOG];
@@ -62,7 +63,7 @@ static int level_from_environment(void)
 {
     const char *name = getenv("TENSORRAIL_LOG");
     if (!name || !*name)
-        return TRL_LOG_OFF;
+        return default_level;
     for (int level = 0; level < (int)TRL_COUNT(level_names); level++)
         if (!strcasecmp(name, level_names[level]))
             return level;
@@ -87,6 +88,15 @@ void trl_set_log(trl_log_fn *fn, void *user, int level)
     calls = 0;
     while (stale_calls && !own_calls)
         pthread_cond_wait(&returned, &mutex);
+    pthread_mutex_unlock(&mutex);
+}
+
+void trl_set_default_log(int level)
+{
+    pthread_mutex_lock(&mutex);
+    default_level = (int)trl_min(level < 0 ? 0 : (unsigned)level, TRL_LOG_DEBUG);
+    if (!sink)
+        threshold = level_from_environment();
     pthread_mutex_unlock(&mutex);
 }
 

@@ -260,6 +260,8 @@ static int emulated_copy_test(struct trl_copy_engine *engine, struct trl_copy *c
     copy->token = NULL;
     if (early)
         return TRL_EAGAIN;
+    if (trl_has_lapsed(copy->until))
+        return trl_fail_lease();
     char *local = NULL, *other = NULL;
     int status = copy->count ? resolve(copy, true, &local) : TRL_OK;
     if (!status && copy->digest)

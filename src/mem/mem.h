@@ -5,6 +5,7 @@
 #include <tensorrail/tensorrail.h>
 
 #include "base/control.h"
+#include "base/os.h"
 
 /* These numbers cross the wire. */
 enum trl_mem_id {
@@ -68,9 +69,21 @@ struct TRL_BY_NAME trl_copy {
     /* Copy nothing, and leave a checksum of the blocks of `local` in `sum`. It depends on their
      * bytes, sizes and order alone, and is the same for every kind. */
     bool digest : 1;
+    /* Others like it follow, and all may start as one at the engine's next `copy_test`. */
+    bool batched : 1;
+    /* If not 0, nothing of it starts from this time on, by trl_now: it fails with TRL_EDEADLINE. */
+    int64_t until;
     uint64_t sum;
-    void *token; /* the copy engine's own */
+    void *token; /* the copy engine's own, like `next` */
+    struct trl_copy *next;
 };
+
+static inline bool trl_has_lapsed(int64_t until)
+{
+    return trl_unlikely(until) && trl_now() >= until;
+}
+
+#define trl_fail_lease() trl_fail(TRL_EDEADLINE, "the lease of a fenced write ran out")
 
 /* Asynchronous copies for one device. One thread at a time uses it, not always the same one. */
 struct trl_copy_engine;

@@ -132,6 +132,7 @@ void trl_core_stop(struct trl_core *core)
     }
     trl_services_stop(core);
     trl_core_run_deferred(core);
+    trl_rma_stop(core);
     for (struct trl_peer *peer; (peer = trl_peer_accept(core));)
         trl_peer_drop(peer);
 }

@@ -80,13 +80,14 @@ static int set_up(struct trl_node *node, const struct trl_node_opts *opts)
 static void tear_down(struct trl_node *node)
 {
     trl_metrics_file_close(node);
+    trl_list_each (topic, &node->core.rma->topics, struct trl_topic, entry)
+        trl_inbox_close(&topic->inbox);
     trl_core_close(&node->core);
     trl_listener_close(node->listener);
     trl_loop_close(&node->loop);
     if (node->maps >= 0)
         close(node->maps);
     trl_inbox_close(&node->core.arrivals);
-    trl_inbox_close(&node->core.rma->notifications);
     free(node->scratch);
 }
 

@@ -8,10 +8,11 @@
 
 #define RECV_FLAGS (TRL_OP_ADVERTISE | TRL_OP_NO_FLUSH)
 #define OP_FLAGS                                                                                   \
-    (TRL_OP_AFTER_STREAM | TRL_OP_CONFIRM | TRL_OP_CHECKSUM | TRL_OP_READY | RECV_FLAGS)
+    (TRL_OP_AFTER_STREAM | TRL_OP_CONFIRM | TRL_OP_CHECKSUM | TRL_OP_READY | TRL_OP_FENCED |       \
+     RECV_FLAGS)
 
 const char *const trl_op_type_names[] = {"read",    "write",   "notification", "send",
-                                         "receive", "service", "revoke"};
+                                         "receive", "service", "revoke",       "watch"};
 
 static inline void set_state(struct trl_op *op, enum trl_op_state state)
 {
@@ -34,6 +35,8 @@ static int check_flags(enum trl_op_type type, uint32_t flags)
     if (type != TRL_OP_RECV && flags & RECV_FLAGS)
         return trl_fail(TRL_EINVAL, "the flag %s belongs on a receive",
                         flags & TRL_OP_ADVERTISE ? "TRL_OP_ADVERTISE" : "TRL_OP_NO_FLUSH");
+    if (flags & TRL_OP_FENCED && type != TRL_OP_WRITE)
+        return trl_fail(TRL_EINVAL, "the flag TRL_OP_FENCED belongs on a write");
     if (flags & TRL_OP_READY && (type != TRL_OP_SEND || flags & TRL_OP_AFTER_STREAM))
         return trl_fail(TRL_EINVAL,
                         "the flag TRL_OP_READY belongs on a send that waits for no stream");
@@ -87,7 +90,8 @@ TRL_HOT int trl_op_new(struct trl_core *core, struct trl_peer *peer,
     op->type = (uint8_t) class->type;
     op->state = TRL_OP_RUNNING;
     op->holds = 1;
-    op->staged = op->timed = op->swept = op->reported = op->overdue = op->lost_region = false;
+    op->staged = op->timed = op->swept = op->reported = op->overdue = false;
+    op->uncounted = op->lost_region = false;
     op->class = class;
     op->peer = peer;
     op->by_default = !opts->timeout_ns;
@@ -145,7 +149,8 @@ TRL_HOT void trl_op_end(struct trl_op *op)
     /* It may have held others up. */
     if (op->peer && trl_unlikely(op->peer->conn.leaving || op->status))
         trl_conn_mark_dirty(&op->peer->conn);
-    trl_stats_op(op);
+    if (trl_likely(!op->uncounted))
+        trl_stats_op(op);
     let_go(op);
     trl_op_publish(op);
 }
@@ -209,6 +214,16 @@ void trl_op_cancel_by_user(struct trl_op *op)
         return;
     op->reported = true;
     trl_op_fail(op, TRL_ECANCELLED, "the op was cancelled");
+}
+
+void trl_op_leave_peer(struct trl_op *op)
+{
+    if (!op->uncounted)
+        trl_stats_op(op);
+    op->uncounted = true;
+    op->peer = NULL;
+    trl_list_remove(&op->peer_entry);
+    trl_list_remove(&op->region_entry);
 }
 
 void trl_ops_evict(struct trl_region *region, bool force)

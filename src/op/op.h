@@ -24,6 +24,7 @@ enum trl_op_type {
     TRL_OP_RECV,
     TRL_OP_SERVICE, /* a service's own, with no peer */
     TRL_OP_REVOKE,
+    TRL_OP_WATCH,
 };
 
 extern const char *const trl_op_type_names[];
@@ -77,6 +78,7 @@ struct trl_op {
     bool by_default;  /* it has the node's timeout, which counts from its last progress */
     bool reported;    /* the user has learnt of its failure, or asked for it */
     bool overdue;     /* it is forced because draining took too long, so nobody counts on its end */
+    bool uncounted;   /* it is left out of the counters and the trace */
     bool lost_region; /* its first failure was the release of its region */
 
     /* Set where they come into use. */
@@ -103,6 +105,8 @@ void trl_op_failf(struct trl_op *op, int status, const char *format, ...) TRL_PR
 /* The same, but it has ended once the node has run its deferred work. */
 void trl_op_abort(struct trl_op *op, int status, const char *message);
 void trl_op_cancel_by_user(struct trl_op *op);
+/* For one that has failed, and uses neither its memory nor its peer while it waits to end. */
+void trl_op_leave_peer(struct trl_op *op);
 void trl_ops_evict(struct trl_region *region, bool force);
 void trl_ops_init_peer(struct trl_peer *peer);
 /* The peer's links have closed. */
@@ -114,6 +118,9 @@ static inline bool trl_op_is_plain(const struct trl_core *core, const struct trl
     return !opts->flags && opts->timeout_ns >= TRL_FOREVER &&
            (!opts->queue || opts->queue->core == core);
 }
+
+/* watch.c */
+int trl_watch_post(struct trl_peer *peer, struct trl_op_opts opts, struct trl_op **handle);
 
 /* stream_wait.c */
 int trl_stream_wait_begin(struct trl_op *op, void *stream);

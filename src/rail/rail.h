@@ -21,6 +21,7 @@
 #include "base/listener.h"
 #include "base/net.h"
 #include "base/nic.h"
+#include "base/ranges.h"
 #include "base/settings.h"
 #include "mem/mem.h"
 
@@ -68,6 +69,9 @@ struct trl_span {
     void *reg;                 /* from `reg`; NULL for memory that was not registered */
     char *addr;
     uint64_t size;
+    /* For `key_export`, if not NULL: the only parts that the peer may reach. It outlasts the key. A
+     * rail whose CPU serves the peer refuses the rest. */
+    const struct trl_range_set *set;
 };
 
 enum trl_opcode {
@@ -90,10 +94,14 @@ struct TRL_BY_NAME trl_work {
     /* The destination is a device that sees a NIC's writes only once that NIC has read from it. The
      * work is done only after such a read, which a write's key then allows. */
     bool flush;
+    /* For a read on a TRL_RAIL_LEASES rail, if not 0: no copy to `local` starts from this time on,
+     * by trl_now. The source is not reused before then, even if its key has ended. */
+    int64_t until;
+    bool batched;          /* as in struct trl_copy */
     uint64_t list;         /* as in struct trl_copy */
     uint64_t reach;        /* with a `list`: no block ends beyond this, under the key */
     struct trl_list entry; /* free for the rail's use, like `scratch` */
-    uint64_t scratch[12];
+    uint64_t scratch[14];
 };
 
 struct trl_upcalls {
@@ -105,10 +113,11 @@ struct trl_upcalls {
     void (*writable)(struct trl_link *link);
     /*
      * The work has ended. TRL_OK: every byte has landed. TRL_EREVOKED: the key is dead or does
-     * not cover it. TRL_EFAULT: memory at either end is not mapped. TRL_ENOTSUP: nothing moved,
-     * since this side cannot map the source after all; the core then has it staged. For any other
-     * trouble, leave the work alone and call `failed`. Unless the rail is TRL_RAIL_SOFT, the core
-     * answers a transfer's first TRL_EREVOKED by resetting the link and asking the key's owner.
+     * not cover it. TRL_EFAULT: memory at either end is not mapped. TRL_EDEADLINE: `until` has
+     * come. TRL_ENOTSUP: nothing moved, since this side cannot map the source after all; the core
+     * then has it staged. For any other trouble, leave the work alone and call `failed`. Unless the
+     * rail is TRL_RAIL_SOFT, the core answers a transfer's first TRL_EREVOKED by resetting the link
+     * and asking the key's owner.
      */
     void (*done)(struct trl_link *link, struct trl_work *work, int status);
     /* All of a peer's TRL_WORK_WRITE_IMM has landed here. */
@@ -158,6 +167,8 @@ enum trl_rail_flags {
     /* Its links share endpoints and keys, and closing one may take a while and reset others. So the
      * core stops a link first wherever it can wait, and invalidates only keys that are idle. */
     TRL_RAIL_SHARED = 1U << 8,
+    /* It obeys a work's `until`. */
+    TRL_RAIL_LEASES = 1U << 9,
 };
 
 /* How the core cuts ops into work for one link. */
@@ -242,8 +253,9 @@ struct trl_rail_ops {
      * TRL_ENOTSUP means that the memory must be staged. */
     int (*key_export)(struct trl_link *link, const struct trl_span *span, unsigned access,
                       bool lasting, struct trl_key *key, void **handle);
-    /* Optional, for a rail whose CPU serves the peer. Refuses a new key from `until` on, by
-     * trl_now, since work that waited out a pause of this process is served before any timer fires.
+    /* Optional, for a rail whose CPU serves the peer. Refuses the key from `until` on (never, if
+     * 0), by trl_now, since work that waited out a pause of this process is served before any timer
+     * fires.
      */
     void (*key_limit)(void *handle, int64_t until);
     /* Ends a key; `handle` is what `key_export` stored. True if that alone has stopped all access

@@ -25,6 +25,8 @@ TRL_HOT struct trl_frag *trl_frag_new(struct trl_path *path, struct trl_xfer *xf
     frag->state = TRL_FRAG_RUNNING;
     frag->served = !xfer;
     frag->exported = frag->remote_staged = frag->orphan = frag->writes = frag->bulk = false;
+    frag->batched = frag->last = false;
+    frag->lease = 0;
     frag->view = *view;
     frag->blocks = frag->owned = frag->packed = NULL;
     frag->count = 0;
@@ -107,7 +109,8 @@ static inline void review(struct trl_xfer *xfer)
 static void redo(struct trl_frag *frag)
 {
     trl_frag_detach(frag);
-    frag->rest = (struct trl_cursor){frag->blocks, frag->blocks + frag->count, 0};
+    if (!frag->xfer->scattered)
+        frag->rest = (struct trl_cursor){frag->blocks, frag->blocks + frag->count, 0};
     trl_list_append(&frag->xfer->redo, &frag->owner_entry);
     review(frag->xfer);
 }
@@ -167,15 +170,18 @@ static int start_copy(struct trl_frag *frag, enum trl_step step)
     struct trl_core *core = frag->peer->core;
     struct trl_device device = frag->view.arena->mem.device;
     bool digest = step == TRL_STEP_DIGEST;
-    frag->copy = (struct trl_copy){.local = frag->view.addr,
-                                   .other = digest ? NULL : frag->bounce->view.addr,
-                                   .blocks = frag->blocks,
-                                   .count = frag->count,
-                                   .to_local = step == TRL_STEP_SCATTER,
-                                   .packed = true,
-                                   .other_host = true,
-                                   .truncatable = frag->view.arena->mem.truncatable,
-                                   .digest = digest};
+    frag->copy =
+        (struct trl_copy){.local = frag->view.addr,
+                          .other = digest ? NULL : frag->bounce->view.addr,
+                          .blocks = frag->blocks,
+                          .count = frag->count,
+                          .to_local = step == TRL_STEP_SCATTER,
+                          .packed = true,
+                          .other_host = true,
+                          .truncatable = frag->view.arena->mem.truncatable,
+                          .digest = digest,
+                          .batched = frag->batched,
+                          .until = frag->served && step == TRL_STEP_SCATTER ? frag->lease : 0};
     int status = trl_copy_engines_get(&core->memory.copy_engines, device, &frag->engine);
     if (!status)
         status = kind_of(frag)->copy_start(frag->engine, &frag->copy);
@@ -276,6 +282,8 @@ static TRL_HOT int prepare_work(struct trl_frag *frag)
     work->opcode = TRL_WORK_READ;
     work->imm = 0;
     work->prove = false;
+    work->batched = frag->batched;
+    work->until = frag->served && !frag->bounce ? frag->lease : 0;
     work->flush = !frag->bounce && trl_view_needs_flush(&frag->view, frag->path);
     work->local = trl_view_span(frag->bounce ? &frag->bounce->view : &frag->view, frag->path);
     work->blocks = frag->blocks;
@@ -322,10 +330,14 @@ static bool is_wanted(const struct trl_frag *frag)
 
 static TRL_COLD void fail(struct trl_frag *frag, int status, const char *message)
 {
-    if (status == TRL_ENOTSUP && frag->xfer && trl_route_fall_back(frag))
+    if (status == TRL_ENOTSUP && frag->xfer && trl_route_fall_back(frag)) {
         redo(frag);
-    else
+    } else if (status == TRL_EDEADLINE && frag->xfer && frag->lease) {
+        trl_group_extend_lease(frag->xfer->group, frag->lease);
+        redo(frag);
+    } else {
         finish(frag, status, message);
+    }
 }
 
 void trl_frag_run(struct trl_frag *frag)
@@ -360,6 +372,8 @@ static TRL_COLD int work_failure(const struct trl_frag *frag, int status)
     if (status == TRL_EFAULT)
         return trl_fail(status, "registered memory is no longer mapped, here or at the peer; "
                                 "release a region before unmapping it or truncating its file");
+    if (status == TRL_EDEADLINE)
+        return trl_fail_lease();
     if (status == TRL_ENOTSUP)
         return trl_fail(status, "the source's memory cannot be mapped, even when staged");
     if (frag->xfer)
@@ -405,10 +419,12 @@ static bool let_go_of_memory(struct trl_frag *frag)
 {
     const struct trl_path *path = frag->path;
     const struct trl_rail_ops *ops = trl_path_ops(path);
-    if (frag->bounce)
+    /* A fenced write must not go on from its bounce buffer either. */
+    bool fenced = frag->xfer && frag->lease;
+    if (frag->bounce && !fenced)
         return true;
     if (frag->state == TRL_FRAG_POSTED)
-        return ops->detach && ops->detach(path->link, &frag->work);
+        return !fenced && ops->detach && ops->detach(path->link, &frag->work);
     if (trl_frag_step(frag) != TRL_STEP_PULL)
         return true;
     if (!frag->exported || !trl_path_has(path, TRL_RAIL_SOFT))

@@ -6,6 +6,8 @@
 #include "rma/rma.h"
 
 #define TRL_PATH_FRAGS_MAX 256
+/* Two clocks run at two rates, which differ by less than this share. */
+#define TRL_DRIFT_SHARE 16
 /* Below this, a fragment's time says more about latency than about the rate. */
 #define TRL_RATE_MIN (64 * TRL_KIB)
 
@@ -51,6 +53,8 @@ struct trl_rkey {
     int status;     /* why it cannot be used */
     bool once;      /* it is a receive's */
     bool owes_drained;
+    bool asked_for_ranges;
+    struct trl_range_map *map; /* of a scattered grant */
     char *message;
     struct trl_list entry, waiting;
     struct trl_path_key {
@@ -97,6 +101,7 @@ struct trl_frag {
     uint16_t route, steps;   /* all its steps, and those that are left */
     uint8_t state;
     bool served, exported, remote_staged, orphan, writes, bulk;
+    bool batched, last; /* as its group is; and it has that group's last bytes */
     struct trl_list path_entry, owner_entry;
     struct trl_list entry; /* while it waits for a bounce buffer, a copy engine or the rail */
     struct trl_view view;
@@ -108,13 +113,15 @@ struct trl_frag {
     struct trl_rkey *rkey;
     struct trl_bounce *bounce;
     uint64_t request;
+    int64_t lease; /* of a fenced write: its length here, or its end where it is served; else 0 */
 
     /* Set where they come into use. */
     uint64_t peer_sum;
     void *key_handle;
     struct trl_block one, packed_one;
     struct trl_copy_engine *engine;
-    struct trl_cursor rest; /* while it is on its transfer's redo list */
+    struct trl_cursor
+        rest; /* its blocks as they were cut; on the redo list, what is left of them */
     struct trl_copy copy;
     struct trl_work work;
 };
@@ -162,7 +169,7 @@ static inline void trl_xfer_set_state(struct trl_xfer *xfer, enum trl_xfer_state
 static inline void trl_xfer_ready(struct trl_xfer *xfer)
 {
     struct trl_peer *peer = xfer->op.peer;
-    trl_list_move(&peer->rma->ready[xfer->op.size > TRL_SMALL_MAX], &xfer->op.entry);
+    trl_list_move(&peer->rma->ready[xfer->total > TRL_SMALL_MAX], &xfer->op.entry);
     trl_conn_mark_dirty(&peer->conn);
 }
 
@@ -186,8 +193,44 @@ static inline struct trl_span trl_view_span(const struct trl_view *view,
                                             const struct trl_path *path)
 {
     return (struct trl_span){&view->arena->mem, view->arena->regs[path->slot->index], view->addr,
-                             view->size};
+                             view->size, NULL};
 }
+
+/* Whether the transfer's fragments on the path are copies on a GPU that can share one launch. */
+static inline bool trl_xfer_is_launched_whole(const struct trl_xfer *xfer,
+                                              const struct trl_path *path)
+{
+    return xfer->group && xfer->group->batched && trl_path_has(path, TRL_RAIL_PULL_ONLY) &&
+           !trl_view_is_host(&xfer->op.view) && xfer->remote_kind == trl_view_kind(&xfer->op.view);
+}
+
+/* transfer.c */
+void trl_xfer_init(struct trl_xfer *xfer, void (*landed)(struct trl_xfer *xfer));
+/* Checks and takes the ticket and the blocks. */
+int trl_xfer_take(struct trl_xfer *xfer, const struct trl_transfer *transfer);
+int trl_xfer_take_notice(struct trl_xfer *xfer, struct trl_notice *notice, uint64_t topic);
+void trl_xfer_notify_and_end(struct trl_xfer *xfer);
+const char *trl_xfer_obstacle(const struct trl_op *op);
+
+/* group.c */
+void trl_groups_fail(struct trl_peer *peer);
+/* A lease of that length has run out at the target, so the link may be too slow for it. */
+void trl_group_extend_lease(struct trl_group *group, int64_t lapsed);
+
+/* scatter.c. Asks for the grant's ranges, unless that has been done. */
+bool trl_scatter_is_known(struct trl_peer *peer, struct trl_rkey *rkey);
+/* True if that has made them known. */
+bool trl_scatter_learn(struct trl_peer *peer, struct trl_rkey *rkey,
+                       const struct trl_wire_ranges *answer);
+/* Whether the transfer's blocks lie in those ranges. */
+int trl_scatter_check(const struct trl_xfer *xfer);
+/* How many of the next `limit` bytes make at most `pieces` blocks in the span; and how many those
+ * are. */
+uint64_t trl_scatter_fit(const struct trl_range_map *map, struct trl_cursor from, uint64_t limit,
+                         uint32_t *pieces);
+/* Turns the fragment's `rest` into blocks of the span, in `owned`. */
+void trl_scatter_translate(const struct trl_range_map *map, struct trl_frag *frag);
+void trl_on_ranges_request(struct trl_peer *peer, const struct trl_wire_ranges_request *request);
 
 /* ticket.c. Whether the transfer's ticket is from its peer, as far as is known yet. */
 int trl_ticket_check_peer(const struct trl_xfer *xfer);
@@ -232,7 +275,10 @@ void trl_on_done(struct trl_peer *peer, const struct trl_wire_done *done);
 bool trl_notification_fits(const struct trl_peer *peer, size_t size);
 void trl_notification_spend(struct trl_peer *peer, size_t size);
 /* Keeps one that has come, unless `status` is a failure already. Returns the status. */
-int trl_notification_add(struct trl_peer *peer, const void *payload, size_t size, int status);
+int trl_notification_add(struct trl_peer *peer, uint64_t topic, const void *payload, size_t size,
+                         int status);
+void trl_on_notify_part(struct trl_peer *peer, const struct trl_wire_notify_part *part);
+void trl_notification_drop_partial(struct trl_peer *peer);
 void trl_notifications_free(struct trl_rma *rma);
 void trl_on_notify_credit(struct trl_peer *peer, const struct trl_wire_notify_credit *credit);
 
@@ -245,6 +291,7 @@ int trl_rkey_failure(const struct trl_xfer *xfer, int status);
 /* After a link has closed. */
 void trl_rkeys_sweep(struct trl_peer *peer);
 void trl_on_key(struct trl_peer *peer, const struct trl_wire_key *key);
+void trl_on_ranges(struct trl_peer *peer, const struct trl_wire_ranges *answer);
 void trl_on_grant_end(struct trl_peer *peer, const struct trl_wire_grant *end);
 
 /* Whether the grant may have expired since the key came, so that its owner must be asked again. */
@@ -263,6 +310,8 @@ void trl_grant_review(struct trl_grant *grant);
 
 /* key.c. The grant has begun to drain. `idle` is as for trl_grant_end. */
 void trl_keys_retire(struct trl_grant *grant, bool idle);
+/* Tells the rails of its new lifetime. */
+void trl_keys_limit(const struct trl_grant *grant);
 /* Has the device end the keys that peers still hold. False if it cannot end them all. */
 bool trl_keys_invalidate_pending(struct trl_grant *grant);
 /* Resets the links of TRL_RAIL_SHARED rails that hold its keys. True if there are any. */
@@ -303,6 +352,7 @@ void trl_remote_release(struct trl_frag *frag);
 /* Sends the result of a fragment that serves, and frees it. */
 void trl_remote_answer(struct trl_frag *frag, int status, const char *message);
 void trl_on_remote(struct trl_peer *peer, const struct trl_wire_remote *request);
+void trl_remote_end_batch(struct trl_timer *timer);
 void trl_on_result(struct trl_peer *peer, const struct trl_wire_result *result);
 void trl_on_release(struct trl_peer *peer, const struct trl_wire_release *release);
 

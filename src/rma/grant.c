@@ -58,8 +58,6 @@ static int check_options(const struct trl_region *region, const struct trl_grant
     if (opts->access & ~(uint32_t)(TRL_READ | TRL_WRITE))
         return trl_fail(TRL_EINVAL, "unknown access flags %#x; use TRL_READ and TRL_WRITE",
                         opts->access);
-    if (opts->lifetime_ns < TRL_FOREVER)
-        return trl_fail(TRL_EINVAL, "the grant's lifetime is negative; use 0 for no end");
     if (opts->peer && opts->peer->core != trl_core_of(region))
         return trl_fail(TRL_EINVAL, "the peer belongs to another node than the region");
     int status = trl_region_check(region, region->memory, opts->access & TRL_WRITE);
@@ -91,14 +89,24 @@ int trl_grant_make(struct trl_region *region, const struct trl_grant_opts *opts,
     if (status)
         return status;
     trl_list_append(&region->grants, &grant->region_entry);
-    if (opts->lifetime_ns > 0 && trl_until(core->ctx.now, opts->lifetime_ns) != TRL_NEVER) {
-        grant->expires = trl_until(core->ctx.now, opts->lifetime_ns);
-        status = trl_timer_set(&core->ctx.timers, &grant->timer, grant->expires);
-    }
+    status = trl_grant_set_lifetime(grant, opts->lifetime_ns);
     if (status)
         trl_grant_free(grant, true);
     else
         *out = grant;
+    return status;
+}
+
+int trl_grant_make_scattered(struct trl_region *region, struct trl_scatter *scatter,
+                             struct trl_grant_opts opts, struct trl_grant **out)
+{
+    opts.offset = scatter->span.offset;
+    opts.size = scatter->span.size;
+    int status = trl_grant_make(region, &opts, out);
+    if (!status && scatter->count > 1)
+        (*out)->scatter = scatter;
+    else
+        free(scatter);
     return status;
 }
 
@@ -125,6 +133,23 @@ static bool is_open(const struct trl_grant *grant)
         trl_core_read_clock(grant->core);
     return grant->state == TRL_GRANT_OPEN &&
            (!grant->expires || grant->core->ctx.now < grant->expires);
+}
+
+int trl_grant_set_lifetime(struct trl_grant *grant, int64_t lifetime)
+{
+    struct trl_context *ctx = &grant->core->ctx;
+    if (lifetime < TRL_FOREVER)
+        return trl_fail(TRL_EINVAL, "the grant's lifetime is negative; use 0 for no end");
+    if (!is_open(grant))
+        return trl_fail(TRL_EREVOKED, "the grant has expired or ended; make a new one");
+    int64_t expires = lifetime > 0 ? trl_until(ctx->now, lifetime) : TRL_NEVER;
+    if (expires == TRL_NEVER)
+        trl_timer_unset(&ctx->timers, &grant->timer);
+    else if (trl_timer_set(&ctx->timers, &grant->timer, expires))
+        return trl_fail_memory();
+    grant->expires = expires == TRL_NEVER ? 0 : expires;
+    trl_keys_limit(grant);
+    return TRL_OK;
 }
 
 int trl_grant_find(struct trl_peer *peer, uint64_t id, unsigned access, struct trl_grant **out)
@@ -252,6 +277,7 @@ void trl_grant_free(struct trl_grant *grant, bool idle)
 {
     grant->op = NULL;
     trl_grant_end(grant, idle);
+    free(grant->scatter);
     trl_freelist_put(&grant->core->freelist, grant);
 }
 

@@ -32,9 +32,33 @@ TRL_HOT bool trl_inline_suits(const struct trl_xfer *xfer)
         return !op->size;
     uint32_t pooled = op->type == TRL_OP_READ ? caps->pool_read_max : caps->pool_write_max;
     uint32_t limit = xfer->source_pooled ? pooled : caps->inline_max;
-    return !op->size || (caps->flags & TRL_RAIL_SOFT && op->size <= limit &&
-                         xfer->todo.end - xfer->todo.at == 1 && xfer->remote_kind == TRL_MEM_HOST &&
-                         trl_view_is_host(&op->view));
+    return !op->size ||
+           (caps->flags & TRL_RAIL_SOFT && op->size <= limit &&
+            xfer->todo.end - xfer->todo.at == 1 && xfer->remote_kind == TRL_MEM_HOST &&
+            trl_view_is_host(&op->view) && !xfer->scattered && !(op->flags & TRL_OP_FENCED));
+}
+
+static size_t bytes_in_record(uint32_t notify_size)
+{
+    return notify_size > TRL_INLINE_MAX ? 0 : notify_size;
+}
+
+/* Only the first in the queue gets here, so the parts of two never mix. False if some are left. */
+static TRL_COLD bool send_parts(struct trl_xfer *xfer)
+{
+    struct trl_conn *conn = &xfer->op.peer->conn;
+    while (xfer->notify_sent < xfer->notify_size && trl_stream_has_room(conn)) {
+        uint32_t size = trl_min(xfer->notify_size - xfer->notify_sent, (uint32_t)TRL_INLINE_MAX);
+        struct trl_wire_notify_part *part =
+            trl_stream_put(conn, TRL_RECORD_NOTIFY_PART, 0, sizeof(*part) + size);
+        if (!part)
+            return false;
+        part->offset = xfer->notify_sent;
+        part->total = xfer->notify_size;
+        memcpy(part + 1, xfer->notify + xfer->notify_sent, size);
+        xfer->notify_sent += size;
+    }
+    return xfer->notify_sent == xfer->notify_size;
 }
 
 /* False if it has to wait. */
@@ -46,15 +70,18 @@ static bool send_inline(struct trl_xfer *xfer)
     uint32_t size = payload_of(xfer), written = op->type == TRL_OP_WRITE ? size : 0;
     if (op->mark || !trl_stream_has_room(&peer->conn) || rma->inlined.bytes >= IN_FLIGHT_MAX ||
         (size && trl_xfer_must_wait(xfer)) ||
-        (xfer->notify && !trl_notification_fits(peer, xfer->notify_size)))
+        (xfer->notify && !trl_notification_fits(peer, xfer->notify_size)) ||
+        (trl_unlikely(xfer->notify_size > TRL_INLINE_MAX) && !send_parts(xfer)))
         return false;
 
-    unsigned access = op->type == TRL_OP_WRITE ? TRL_WRITE : TRL_READ;
-    if (op->type == TRL_OP_NOTIFY || is_read_notice(xfer))
-        access = 0;
-    struct trl_wire_inline *request = trl_stream_put(
-        &peer->conn, TRL_RECORD_INLINE, access | (xfer->notify ? TRL_WIRE_NOTIFY : 0),
-        sizeof(*request) + xfer->notify_size + written);
+    unsigned flags = op->type == TRL_OP_WRITE ? TRL_WRITE : TRL_READ;
+    size_t topic_size = xfer->notify && xfer->topic ? sizeof(xfer->topic) : 0;
+    size_t notice_size = topic_size + bytes_in_record(xfer->notify_size);
+    if (!xfer->grant || is_read_notice(xfer))
+        flags = 0;
+    flags |= (xfer->notify ? TRL_WIRE_NOTIFY : 0) | (topic_size ? TRL_WIRE_TOPIC : 0);
+    struct trl_wire_inline *request = trl_stream_put(&peer->conn, TRL_RECORD_INLINE, flags,
+                                                     sizeof(*request) + notice_size + written);
     if (trl_unlikely(!request))
         return false;
     request->grant = xfer->grant;
@@ -63,15 +90,14 @@ static bool send_inline(struct trl_xfer *xfer)
     request->notify_size = xfer->notify_size;
     char *tail = (char *)(request + 1);
     int status =
-        written ? trl_view_load(&op->view, xfer->todo.at->local, tail + xfer->notify_size, size)
-                : TRL_OK;
+        written ? trl_view_load(&op->view, xfer->todo.at->local, tail + notice_size, size) : TRL_OK;
     if (trl_unlikely(status)) {
         trl_stream_unput(&peer->conn);
         trl_op_fail(op, status, trl_last_error());
         return true;
     }
     if (xfer->notify) {
-        memcpy(tail, xfer->notify, xfer->notify_size);
+        memcpy(mempcpy(tail, &xfer->topic, topic_size), xfer->notify, notice_size - topic_size);
         trl_notification_spend(peer, xfer->notify_size);
     }
     if (is_read_notice(xfer))
@@ -174,7 +200,8 @@ static int find_range(struct trl_peer *peer, const struct trl_wire_inline *reque
         trl_grant_find(peer, request->grant, request->head.flags & (TRL_READ | TRL_WRITE), grant);
     if (trl_unlikely(status))
         return status;
-    if (trl_unlikely(!trl_within(request->offset, request->size, (*grant)->view.size)))
+    if (trl_unlikely(!trl_reaches(trl_grant_set(*grant), (*grant)->view.size, request->offset,
+                                  request->size)))
         return trl_fail(TRL_ERANGE, "%u bytes at offset %" PRIu64 " lie outside the grant",
                         request->size, request->offset);
     if (trl_unlikely(request->size && !trl_view_is_host(&(*grant)->view)))
@@ -215,9 +242,12 @@ void trl_on_inline(struct trl_peer *peer, const struct trl_wire_inline *request)
     unsigned flags = request->head.flags, access = flags & (TRL_READ | TRL_WRITE);
     bool notifies = flags & TRL_WIRE_NOTIFY;
     uint32_t size = access ? request->size : 0, written = access & TRL_WRITE ? size : 0;
-    if (trl_unlikely(size > TRL_INLINE_MAX || request->notify_size > TRL_NOTIFY_MAX ||
+    uint64_t topic = 0;
+    size_t topic_size = flags & TRL_WIRE_TOPIC ? sizeof(topic) : 0;
+    size_t notice_size = topic_size + bytes_in_record(request->notify_size);
+    if (trl_unlikely(size > TRL_INLINE_MAX || request->notify_size > TRL_NOTIFY_LONG_MAX ||
                      (notifies && size != written) ||
-                     trl_wire_tail_size(request) != request->notify_size + written)) {
+                     trl_wire_tail_size(request) != notice_size + written)) {
         trl_conn_violation(&peer->conn, "sent a malformed request");
         return;
     }
@@ -230,10 +260,13 @@ void trl_on_inline(struct trl_peer *peer, const struct trl_wire_inline *request)
             return;
     }
     if (touched)
-        status = trl_view_store(&grant->view, request->offset,
-                                trl_wire_tail(request) + request->notify_size, written);
-    if (notifies)
-        status = trl_notification_add(peer, trl_wire_tail(request), request->notify_size, status);
+        status = trl_view_store(&grant->view, request->offset, trl_wire_tail(request) + notice_size,
+                                written);
+    if (notifies) {
+        memcpy(&topic, trl_wire_tail(request), topic_size);
+        status = trl_notification_add(peer, topic, trl_wire_tail(request) + topic_size,
+                                      request->notify_size, status);
+    }
     answer(&peer->conn, status, status ? trl_last_error() : NULL, touched ? TRL_WIRE_TOUCHED : 0,
            0);
 }

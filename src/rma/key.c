@@ -50,6 +50,7 @@ static int export_key(struct trl_grant *grant, struct trl_path *path, struct key
     int status = TRL_ENOTSUP;
     if (grant->view.size && trl_view_is_direct(&grant->view, path)) {
         struct trl_span span = trl_view_span(&grant->view, path);
+        span.set = trl_grant_set(grant);
         unsigned access = grant->access | (trl_grant_needs_flush(grant, path) ? TRL_READ : 0);
         status = ops->key_export(path->link, &span, access, !grant->brief, &key->key, &key->handle);
     }
@@ -66,6 +67,13 @@ static int export_key(struct trl_grant *grant, struct trl_path *path, struct key
     trl_list_append(&trl_rma_path(path)->keys, &key->path_entry);
     *out = key;
     return TRL_OK;
+}
+
+void trl_keys_limit(const struct trl_grant *grant)
+{
+    trl_list_each (key, &grant->keys, struct key, grant_entry)
+        if (key->state == VALID && trl_path_ops(key->path)->key_limit)
+            trl_path_ops(key->path)->key_limit(key->handle, grant->expires);
 }
 
 static unsigned flags_of(const struct key *key)

@@ -18,7 +18,7 @@ struct trl_list_cache {
 
 uint64_t trl_frag_list(const struct trl_frag *frag)
 {
-    if (frag->count < BLOCKS_MIN || trl_view_is_host(&frag->view) ||
+    if (frag->count < BLOCKS_MIN || trl_view_is_host(&frag->view) || frag->owned ||
         frag->route & (TRL_STEP_BOUNCE | TRL_STEP_STAGE))
         return 0;
     const struct trl_plan *plan = frag->xfer ? frag->xfer->plan : frag->plan;

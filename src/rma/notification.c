@@ -10,16 +10,10 @@
 /* Credit bounds each peer's share. This bounds what peers that have left can add up to. */
 #define UNREAD_MAX (256 * TRL_MIB)
 
-struct notification {
-    struct trl_list entry;
-    uint64_t peer_id;
-    size_t size;
-    char payload[];
-};
-
+/* Long ones are rare, so three of the longest may wait where only 252 of 4 KiB may. */
 static uint64_t cost_of(size_t size)
 {
-    return size + 64;
+    return 64 + trl_min(size, TRL_NOTIFY_MAX) + (size > TRL_NOTIFY_MAX ? size / 64 : 0);
 }
 
 bool trl_notification_fits(const struct trl_peer *peer, size_t size)
@@ -56,73 +50,143 @@ static void return_credit(struct trl_peer *peer, size_t size)
     rma->notify_credit.owed = 0;
 }
 
-static int keep(struct trl_peer *peer, const void *payload, size_t size)
+/* ---- Topics --------------------------------------------------------------------------------- */
+
+int trl_topic_get(struct trl_rma *rma, uint64_t id, struct trl_topic **out)
 {
-    struct trl_core *core = peer->core;
-    if (core->rma->notification_bytes > UNREAD_MAX)
-        return trl_fail(TRL_ELIMIT, "256 MiB of notifications are unread; the node must call "
-                                    "trl_next_notification");
-    struct notification *kept = trl_freelist_get(&core->freelist, sizeof(*kept) + size);
-    if (!kept)
-        return trl_fail_memory();
-    kept->peer_id = peer->conn.id;
-    kept->size = size;
-    memcpy(kept->payload, payload, size);
-    core->rma->notification_bytes += cost_of(size);
-    trl_inbox_put(core, &core->rma->notifications, &kept->entry);
+    struct trl_topic *topic = trl_map_get(&rma->topic_ids, id);
+    if (!topic) {
+        topic = trl_freelist_get(&rma->core->freelist, sizeof(*topic));
+        if (!topic || trl_map_put(&rma->topic_ids, id, topic)) {
+            trl_freelist_put(&rma->core->freelist, topic);
+            return trl_fail_memory();
+        }
+        topic->id = id;
+        trl_inbox_init(&topic->inbox);
+        trl_list_append(&rma->topics, &topic->entry);
+    }
+    *out = topic;
     return TRL_OK;
 }
 
-int trl_notification_add(struct trl_peer *peer, const void *payload, size_t size, int status)
+static void free_topic(struct trl_rma *rma, struct trl_topic *topic)
 {
-    peer->rma->notify_credit.held += cost_of(size);
-    if (peer->rma->notify_credit.held > TRL_NOTIFY_CREDIT) {
+    trl_map_remove(&rma->topic_ids, topic->id);
+    trl_list_remove(&topic->entry);
+    trl_freelist_put(&rma->core->freelist, topic);
+}
+
+/* ---- Arriving ------------------------------------------------------------------------------- */
+
+static struct trl_kept *make(struct trl_peer *peer, size_t size)
+{
+    struct trl_kept *kept = trl_freelist_get(&peer->core->freelist, sizeof(*kept) + size);
+    if (kept)
+        kept->public = (struct trl_notification){peer->conn.id, size, kept->payload};
+    return kept;
+}
+
+void trl_notification_drop_partial(struct trl_peer *peer)
+{
+    if (peer->rma->partial)
+        trl_freelist_discard(peer->rma->partial);
+    peer->rma->partial = NULL;
+    peer->rma->partial_size = 0;
+}
+
+void trl_on_notify_part(struct trl_peer *peer, const struct trl_wire_notify_part *part)
+{
+    struct trl_rma_peer *rma = peer->rma;
+    uint32_t size = (uint32_t)trl_wire_tail_size(part);
+    if (!part->offset && part->total <= TRL_NOTIFY_LONG_MAX) {
+        trl_notification_drop_partial(peer);
+        rma->partial = make(peer, part->total);
+        if (!rma->partial) {
+            trl_conn_fail_memory(&peer->conn);
+            return;
+        }
+    }
+    if (!rma->partial || part->offset != rma->partial_size ||
+        !trl_within(part->offset, size, rma->partial->public.size)) {
+        trl_conn_violation(&peer->conn, "sent a stray part of a notification");
+        return;
+    }
+    memcpy(rma->partial->payload + part->offset, trl_wire_tail(part), size);
+    rma->partial_size += size;
+}
+
+static int keep(struct trl_peer *peer, uint64_t id, const void *payload, size_t size)
+{
+    struct trl_core *core = peer->core;
+    struct trl_topic *topic;
+    if (core->rma->notification_bytes > UNREAD_MAX)
+        return trl_fail(TRL_ELIMIT, "256 MiB of notifications are unread; the node must call "
+                                    "trl_topic_next or trl_next_notification");
+    int status = trl_topic_get(core->rma, id, &topic);
+    if (status)
+        return status;
+    struct trl_kept *kept = size > TRL_INLINE_MAX ? peer->rma->partial : make(peer, size);
+    if (!kept)
+        return trl_fail_memory();
+    if (size > TRL_INLINE_MAX)
+        peer->rma->partial = NULL;
+    else
+        memcpy(kept->payload, payload, size);
+    core->rma->notification_bytes += sizeof(*kept) + size;
+    trl_inbox_put(core, &topic->inbox, &kept->entry);
+    return TRL_OK;
+}
+
+int trl_notification_add(struct trl_peer *peer, uint64_t topic, const void *payload, size_t size,
+                         int status)
+{
+    struct trl_rma_peer *rma = peer->rma;
+    rma->notify_credit.held += cost_of(size);
+    if (rma->notify_credit.held > TRL_NOTIFY_CREDIT) {
         trl_conn_violation(&peer->conn, "sent more notifications than it had credit for");
         return TRL_EPROTO;
     }
+    if (size > TRL_INLINE_MAX && (rma->partial_size != size || rma->partial->public.size != size)) {
+        trl_conn_violation(&peer->conn, "ended a notification without all of its parts");
+        return TRL_EPROTO;
+    }
     if (!status)
-        status = keep(peer, payload, size);
+        status = keep(peer, topic, payload, size);
     if (status)
         return_credit(peer, size);
+    trl_notification_drop_partial(peer);
     return status;
 }
 
-static void drop(struct trl_rma *rma, struct notification *kept)
+/* ---- Reading -------------------------------------------------------------------------------- */
+
+struct trl_kept *trl_notification_first(const struct trl_core *core, uint64_t topic)
 {
-    rma->notification_bytes -= cost_of(kept->size);
-    trl_inbox_take(rma->core, &rma->notifications, &kept->entry);
-    trl_freelist_put(&rma->core->freelist, kept);
+    const struct trl_topic *found = trl_map_get(&core->rma->topic_ids, topic);
+    return found ? trl_list_first(&found->inbox.items, struct trl_kept, entry) : NULL;
 }
 
-int trl_notification_take(struct trl_core *core, void *payload, size_t capacity, uint64_t *peer_id)
+void trl_notification_take(struct trl_core *core, uint64_t topic, struct trl_kept *kept)
 {
-    struct notification *kept =
-        trl_list_first(&core->rma->notifications.items, struct notification, entry);
-    if (!kept)
-        return TRL_EAGAIN;
-    size_t size = kept->size;
-    if (size > capacity)
-        return trl_fail(
-            TRL_ETOOBIG,
-            "the notification has %zu bytes and the buffer %zu; TRL_NOTIFY_MAX fits any", size,
-            capacity);
-    if (size)
-        memcpy(payload, kept->payload, size);
-    if (peer_id)
-        *peer_id = kept->peer_id;
-    struct trl_peer *peer = trl_map_get(&core->peer_ids, kept->peer_id);
+    struct trl_topic *found = trl_map_get(&core->rma->topic_ids, topic);
+    struct trl_peer *peer = trl_map_get(&core->peer_ids, kept->public.peer_id);
     if (peer)
-        return_credit(peer, size);
-    drop(core->rma, kept);
-    return (int)size;
+        return_credit(peer, kept->public.size);
+    core->rma->notification_bytes -= sizeof(*kept) + kept->public.size;
+    trl_inbox_take(core, &found->inbox, &kept->entry);
+    if (trl_list_empty(&found->inbox.items) && found->inbox.fd < 0)
+        free_topic(core->rma, found);
 }
 
 void trl_notifications_free(struct trl_rma *rma)
 {
     size_t count = 0;
-    trl_list_each (kept, &rma->notifications.items, struct notification, entry) {
-        drop(rma, kept);
-        count++;
+    trl_list_each (topic, &rma->topics, struct trl_topic, entry) {
+        trl_list_each (kept, &topic->inbox.items, struct trl_kept, entry) {
+            trl_freelist_discard(kept);
+            count++;
+        }
+        free_topic(rma, topic);
     }
     if (count)
         trl_log(TRL_LOG_WARN, "the node closed with %zu of its notifications unread", count);

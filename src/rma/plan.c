@@ -56,6 +56,20 @@ static int fill(struct trl_plan *plan, const char *blocks, size_t count)
     return TRL_OK;
 }
 
+static struct trl_plan *allocate(struct trl_freelist *freelist, size_t count)
+{
+    size_t size = sizeof(struct trl_plan) + count * sizeof(struct trl_block);
+    struct trl_plan *plan = freelist ? trl_freelist_get(freelist, size) : malloc(size);
+    if (!plan)
+        return NULL;
+    atomic_init(&plan->refs, 1);
+    atomic_init(&plan->disjoint[0], false);
+    atomic_init(&plan->disjoint[1], false);
+    plan->recycled = freelist != NULL;
+    plan->serial = freelist ? 0 : atomic_fetch_add(&next_serial, count);
+    return plan;
+}
+
 int trl_plan_make(struct trl_freelist *freelist, const void *blocks, size_t count,
                   struct trl_plan **out)
 {
@@ -66,18 +80,68 @@ int trl_plan_make(struct trl_freelist *freelist, const void *blocks, size_t coun
         return trl_fail(TRL_EINVAL, "the block list is NULL, but its count is %zu", count);
     if (freelist && count > TRL_LOCKED_BLOCKS_MAX)
         trl_assert_unlocked();
-    size_t size = sizeof(struct trl_plan) + count * sizeof(struct trl_block);
-    struct trl_plan *plan = freelist ? trl_freelist_get(freelist, size) : malloc(size);
+    struct trl_plan *plan = allocate(freelist, count);
     if (!plan)
         return trl_fail_memory();
-    atomic_init(&plan->refs, 1);
-    atomic_init(&plan->disjoint[0], false);
-    atomic_init(&plan->disjoint[1], false);
-    plan->recycled = freelist != NULL;
-    plan->serial = freelist ? 0 : atomic_fetch_add(&next_serial, count);
     int status = fill(plan, blocks, count);
     if (status)
         trl_plan_unref(freelist, plan);
+    else
+        *out = plan;
+    return status;
+}
+
+static bool fits(uint64_t first, uint64_t stride, const struct trl_strided_block *block)
+{
+    uint64_t end;
+    return !__builtin_mul_overflow(block->count - 1, stride, &end) &&
+           !__builtin_add_overflow(end, first, &end) &&
+           !__builtin_add_overflow(end, block->size, &end);
+}
+
+/* The same bytes in as few blocks as can be. */
+static struct trl_strided_block compact(struct trl_strided_block block)
+{
+    if (!block.size)
+        block.count = 0;
+    if (block.count && block.local_stride == block.size && block.remote_stride == block.size) {
+        block.size *= block.count;
+        block.count = 1;
+    }
+    return block;
+}
+
+int trl_plan_make_strided(const struct trl_strided_block *blocks, size_t count,
+                          struct trl_plan **out)
+{
+    uint64_t total = 0;
+    if (count && !blocks)
+        return trl_fail(TRL_EINVAL, "the block list is NULL, but its count is %zu", count);
+    for (size_t i = 0; i < count; i++) {
+        const struct trl_strided_block *block = &blocks[i];
+        if (block->count && (!fits(block->local, block->local_stride, block) ||
+                             !fits(block->remote, block->remote_stride, block)))
+            return trl_fail(TRL_ERANGE, "strided block %zu ends outside any region or grant", i);
+        if (!trl_within(total, compact(*block).count, TRL_BLOCKS_MAX))
+            return trl_fail(
+                TRL_ELIMIT,
+                "a list has at most %u blocks, and strided block %zu passes that; split it",
+                TRL_BLOCKS_MAX, i);
+        total += compact(*block).count;
+    }
+    struct trl_plan *plan = allocate(NULL, total);
+    if (!plan)
+        return trl_fail_memory();
+    struct trl_block *next = plan->blocks;
+    for (size_t i = 0; i < count; i++) {
+        struct trl_strided_block block = compact(blocks[i]);
+        for (uint64_t n = 0; n < block.count; n++)
+            *next++ = (struct trl_block){block.local + n * block.local_stride,
+                                         block.remote + n * block.remote_stride, block.size};
+    }
+    int status = fill(plan, (const char *)plan->blocks, total);
+    if (status)
+        free(plan);
     else
         *out = plan;
     return status;

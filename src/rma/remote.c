@@ -9,6 +9,9 @@
 
 #include "rma/frag.h"
 
+/* How long the pulls of a batch wait for the next one. */
+#define BATCH_WAIT (2 * TRL_MSEC)
+
 static int export_key(struct trl_frag *frag, const struct trl_view *view, struct trl_key *key)
 {
     struct trl_path *path = frag->path;
@@ -65,6 +68,14 @@ static int compare_sums(const struct trl_frag *frag)
                     frag->peer->conn.name);
 }
 
+static unsigned flags_of(const struct trl_frag *frag, enum trl_step step)
+{
+    bool more = step == TRL_STEP_PULL && !frag->last && !frag->bounce &&
+                trl_xfer_is_launched_whole(frag->xfer, frag->path);
+    return (frag->route & TRL_STEP_CHECK ? TRL_WIRE_CHECKSUM : 0) |
+           (frag->batched ? TRL_WIRE_BATCH : 0) | (more ? TRL_WIRE_MORE : 0);
+}
+
 int trl_remote_send(struct trl_frag *frag, enum trl_step step)
 {
     if (step == TRL_STEP_CHECK && frag->route & TRL_STEP_PULL)
@@ -87,9 +98,9 @@ int trl_remote_send(struct trl_frag *frag, enum trl_step step)
                                              : TRL_RECORD_CHECK;
     bool known = false;
     uint32_t list = step == TRL_STEP_PULL ? trl_list_cache_choose(frag, &known) : 0;
-    struct trl_wire_remote *request = trl_stream_put(
-        &frag->peer->conn, type, frag->route & TRL_STEP_CHECK ? TRL_WIRE_CHECKSUM : 0,
-        sizeof(*request) + (known ? 0 : frag->count * sizeof(struct trl_block)));
+    struct trl_wire_remote *request =
+        trl_stream_put(&frag->peer->conn, type, flags_of(frag, step),
+                       sizeof(*request) + (known ? 0 : frag->count * sizeof(struct trl_block)));
     if (!request)
         return TRL_EAGAIN; /* the connection's end takes it back */
     request->request = frag->request;
@@ -99,6 +110,7 @@ int trl_remote_send(struct trl_frag *frag, enum trl_step step)
     request->base = key.base;
     request->kind = trl_view_kind(source);
     request->list = list;
+    request->lease = step == TRL_STEP_PULL ? frag->lease : 0;
     if (!known)
         write_blocks(frag, (char *)(request + 1));
     frag->xfer->op.touched += step == TRL_STEP_PULL;
@@ -206,6 +218,20 @@ void trl_remote_answer(struct trl_frag *frag, int status, const char *message)
         trl_grant_review(grant);
 }
 
+static TRL_COLD int fail_outside(const struct trl_block *block)
+{
+    return trl_fail(TRL_ERANGE, "%" PRIu64 " bytes at offset %" PRIu64 " lie outside the grant",
+                    block->size, block->local);
+}
+
+static int check_ranges(const struct trl_frag *frag, const struct trl_range_set *set)
+{
+    for (uint32_t i = 0; i < frag->count; i++)
+        if (!trl_reaches(set, frag->view.size, frag->blocks[i].local, frag->blocks[i].size))
+            return fail_outside(&frag->blocks[i]);
+    return TRL_OK;
+}
+
 static int take_blocks(struct trl_frag *frag, const struct trl_wire_remote *request)
 {
     size_t size = trl_wire_tail_size(request);
@@ -220,9 +246,7 @@ static int take_blocks(struct trl_frag *frag, const struct trl_wire_remote *requ
         if (trl_unlikely(!blocks[i].size ||
                          !trl_within(blocks[i].local, blocks[i].size, frag->view.size) ||
                          __builtin_add_overflow(frag->bytes, blocks[i].size, &frag->bytes)))
-            return trl_fail(TRL_ERANGE,
-                            "%" PRIu64 " bytes at offset %" PRIu64 " lie outside the grant",
-                            blocks[i].size, blocks[i].local);
+            return fail_outside(&blocks[i]);
     return TRL_OK;
 }
 
@@ -253,6 +277,8 @@ static int serve(struct trl_path *path, const struct trl_wire_remote *request,
     if (!frag)
         return trl_fail_memory();
     status = cached ? use_cached(frag, cached) : take_blocks(frag, request);
+    if (!status && grant->scatter)
+        status = check_ranges(frag, grant->scatter->set);
     if (!status)
         status = trl_route_serve(frag, request);
     if (status) {
@@ -260,6 +286,11 @@ static int serve(struct trl_path *path, const struct trl_wire_remote *request,
         trl_frag_free(peer->core, frag);
         return status;
     }
+    if (request->lease) {
+        trl_core_read_clock(peer->core);
+        frag->lease = trl_until(peer->core->ctx.now, request->lease);
+    }
+    frag->batched = request->head.flags & TRL_WIRE_BATCH;
     frag->steps = frag->route;
     frag->work.key = (struct trl_key){request->id, request->base};
     frag->request = request->request;
@@ -269,16 +300,37 @@ static int serve(struct trl_path *path, const struct trl_wire_remote *request,
     return TRL_OK;
 }
 
+void trl_remote_end_batch(struct trl_timer *timer)
+{
+    trl_conn_mark_dirty(&trl_container(timer, struct trl_rma_peer, batch_timer)->peer->conn);
+}
+
+/* The rail gets a batch's pulls together, so that they share a kernel. */
+static void follow_batch(struct trl_peer *peer, bool more)
+{
+    struct trl_context *ctx = &peer->core->ctx;
+    if (more)
+        trl_timer_set(&ctx->timers, &peer->rma->batch_timer, ctx->now + BATCH_WAIT);
+    else
+        trl_timer_unset(&ctx->timers, &peer->rma->batch_timer);
+    trl_conn_mark_dirty(&peer->conn);
+}
+
 void trl_on_remote(struct trl_peer *peer, const struct trl_wire_remote *request)
 {
     struct trl_path *path = trl_path_find(&peer->conn, request->link);
     size_t size = trl_wire_tail_size(request);
-    if (!request->request || (!size && !request->list) || size % sizeof(struct trl_block) ||
+    uint32_t most = 2 * (path && trl_path_has(path, TRL_RAIL_PULL_ONLY) ? TRL_TRANSFERS_MAX
+                                                                        : TRL_PATH_FRAGS_MAX);
+    if (!request->request || request->lease < 0 || (!size && !request->list) ||
+        size % sizeof(struct trl_block) ||
         size > TRL_REMOTE_BLOCKS_MAX * sizeof(struct trl_block) ||
-        (path && trl_rma_path(path)->served_count >= 2 * TRL_PATH_FRAGS_MAX)) {
+        (path && trl_rma_path(path)->served_count >= most)) {
         trl_conn_violation(&peer->conn, "sent a malformed request, or too many");
         return;
     }
+    if (request->head.flags & TRL_WIRE_BATCH)
+        follow_batch(peer, request->head.flags & TRL_WIRE_MORE);
     /* The peer counts on its list being cached, even if the link has closed. */
     struct trl_plan *cached = request->list ? trl_list_cache_take(peer, request) : NULL;
     int status = path && (cached || !request->list) ? serve(path, request, cached) : TRL_OK;

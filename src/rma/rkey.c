@@ -4,9 +4,6 @@
 
 #include "rma/frag.h"
 
-/* A key is trusted for all but this share of its lifetime, since two clocks run at two rates. */
-#define DRIFT_SHARE 16
-
 static void wake(struct trl_rkey *rkey)
 {
     trl_list_each (op, &rkey->waiting, struct trl_op, entry)
@@ -30,6 +27,7 @@ static void review(struct trl_peer *peer, struct trl_rkey *rkey)
     trl_map_remove(&peer->rma->rkeys, rkey->grant);
     trl_list_remove(&rkey->entry);
     free(rkey->message);
+    free(rkey->map);
     trl_freelist_put(&peer->core->freelist, rkey);
 }
 
@@ -105,7 +103,7 @@ bool trl_rkey_await(struct trl_xfer *xfer)
 {
     struct trl_peer *peer = xfer->op.peer;
     struct trl_rkey *rkey = xfer->rkey;
-    bool known = true;
+    bool known = !xfer->scattered || trl_scatter_is_known(peer, rkey);
     for (uint64_t left = peer->conn.active; left; left &= left - 1) {
         const struct trl_path *path = trl_first_path(&peer->conn, left);
         const struct trl_path_key *key = &rkey->keys[path->index];
@@ -139,6 +137,25 @@ void trl_rkeys_sweep(struct trl_peer *peer)
     }
 }
 
+static void refuse(struct trl_peer *peer, struct trl_rkey *rkey, int64_t status, const char *text,
+                   size_t size)
+{
+    rkey->status = trl_conn_failure(&peer->conn, status, text, size);
+    rkey->message = strdup(trl_last_error());
+}
+
+void trl_on_ranges(struct trl_peer *peer, const struct trl_wire_ranges *answer)
+{
+    struct trl_rkey *rkey = trl_map_get(&peer->rma->rkeys, answer->grant);
+    if (!rkey || rkey->status)
+        return;
+    if (answer->status)
+        refuse(peer, rkey, answer->status, trl_wire_tail(answer), trl_wire_tail_size(answer));
+    if (answer->status || trl_scatter_learn(peer, rkey, answer))
+        wake(rkey);
+    review(peer, rkey);
+}
+
 void trl_on_key(struct trl_peer *peer, const struct trl_wire_key *key)
 {
     struct trl_rkey *rkey = trl_map_get(&peer->rma->rkeys, key->grant);
@@ -146,9 +163,7 @@ void trl_on_key(struct trl_peer *peer, const struct trl_wire_key *key)
     if (!rkey || rkey->status)
         return;
     if (key->status) {
-        rkey->status =
-            trl_conn_failure(&peer->conn, key->status, trl_wire_tail(key), trl_wire_tail_size(key));
-        rkey->message = strdup(trl_last_error());
+        refuse(peer, rkey, key->status, trl_wire_tail(key), trl_wire_tail_size(key));
     } else if (path) {
         /* The owner counted from some time after the question, so this errs on the early side. */
         int64_t asked_at = rkey->keys[path->index].asked_at, life = key->lifetime;
@@ -159,7 +174,7 @@ void trl_on_key(struct trl_peer *peer, const struct trl_wire_key *key)
             .flush = key->head.flags & TRL_WIRE_FLUSH,
             .far = key->head.flags & TRL_WIRE_FAR,
             .key = {key->id, key->base},
-            .until = life > 0 ? trl_until(asked_at, life - life / DRIFT_SHARE) : 0,
+            .until = life > 0 ? trl_until(asked_at, life - life / TRL_DRIFT_SHARE) : 0,
         };
     }
     wake(rkey);

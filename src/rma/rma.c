@@ -13,7 +13,8 @@ int trl_rma_open(struct trl_core *core)
     trl_list_init(&rma->small.waiting);
     trl_list_init(&rma->small.running);
     trl_control_job_init(&rma->small.supply, trl_small_copies_supply);
-    trl_inbox_init(&rma->notifications);
+    trl_list_init(&rma->fenced);
+    trl_list_init(&rma->topics);
     for (size_t i = 0; i < TRL_COUNT(rma->staging); i++) {
         trl_bounce_pool_init(&rma->staging[i].pool, &core->memory);
         trl_list_init(&rma->staging[i].waiting);
@@ -35,6 +36,7 @@ void trl_rma_close(struct trl_core *core)
 void trl_rma_free(struct trl_core *core)
 {
     trl_map_free(&core->rma->grants);
+    trl_map_free(&core->rma->topic_ids);
     free(core->rma);
 }
 
@@ -44,12 +46,13 @@ int trl_rma_peer_open(struct trl_peer *peer)
     if (!rma)
         return trl_fail_memory();
     struct trl_list *lists[] = {
-        &rma->ready[0],           &rma->ready[1],           &rma->rkey_list,   &rma->grants,
-        &rma->inlined.waiting[0], &rma->inlined.waiting[1], &rma->inlined.sent};
+        &rma->ready[0],           &rma->ready[1],           &rma->rkey_list,    &rma->grants,
+        &rma->inlined.waiting[0], &rma->inlined.waiting[1], &rma->inlined.sent, &rma->failing};
     for (size_t i = 0; i < TRL_COUNT(lists); i++)
         trl_list_init(lists[i]);
     rma->peer = peer;
     rma->orphan_timer.fire = trl_orphans_check;
+    rma->batch_timer.fire = trl_remote_end_batch;
     return TRL_OK;
 }
 
@@ -67,6 +70,8 @@ bool trl_rma_peer_greeted(struct trl_peer *peer)
 TRL_HOT void trl_rma_schedule(struct trl_peer *peer)
 {
     struct trl_rma_peer *rma = peer->rma;
+    if (trl_unlikely(!trl_list_empty(&rma->failing)))
+        trl_groups_fail(peer);
     if (!trl_list_empty(&rma->inlined.waiting[0]) || !trl_list_empty(&rma->inlined.waiting[1]))
         trl_inline_pump(peer);
     if (!trl_list_empty(&rma->ready[0]) || !trl_list_empty(&rma->ready[1]))
@@ -75,7 +80,7 @@ TRL_HOT void trl_rma_schedule(struct trl_peer *peer)
 
 TRL_HOT void trl_rma_post(struct trl_peer *peer)
 {
-    if (peer->rma->frag_count)
+    if (peer->rma->frag_count && trl_likely(!peer->rma->batch_timer.place))
         trl_each_path (path, &peer->conn)
             trl_sched_post(path);
 }
@@ -103,6 +108,8 @@ void trl_rma_peer_end(struct trl_peer *peer)
     trl_rkeys_sweep(peer);
     trl_list_cache_free(peer);
     trl_timer_unset(&peer->core->ctx.timers, &peer->rma->orphan_timer);
+    trl_timer_unset(&peer->core->ctx.timers, &peer->rma->batch_timer);
+    trl_notification_drop_partial(peer);
 }
 
 void trl_rma_peer_free(struct trl_peer *peer)
@@ -153,6 +160,13 @@ TRL_HOT bool trl_rma_record(struct trl_peer *peer, const struct trl_record *reco
         return trl_record_handle(trl_on_release, peer, record, struct trl_wire_release);
     case TRL_RECORD_PREFER_NICS:
         return trl_record_handle(trl_on_prefer_nics, peer, record, struct trl_wire_prefer_nics);
+    case TRL_RECORD_NOTIFY_PART:
+        return trl_record_handle(trl_on_notify_part, peer, record, struct trl_wire_notify_part);
+    case TRL_RECORD_RANGES_REQUEST:
+        return trl_record_handle(trl_on_ranges_request, peer, record,
+                                 struct trl_wire_ranges_request);
+    case TRL_RECORD_RANGES:
+        return trl_record_handle(trl_on_ranges, peer, record, struct trl_wire_ranges);
     default:
         return false;
     }

@@ -23,6 +23,20 @@ struct trl_small_copies {
     struct trl_control_job supply;
 };
 
+/* It exists while it has notifications or a descriptor. */
+struct trl_topic {
+    uint64_t id;
+    struct trl_list entry;
+    struct trl_inbox inbox;
+};
+
+/* A notification that has come. */
+struct trl_kept {
+    struct trl_notification public;
+    struct trl_list entry;
+    char payload[];
+};
+
 struct trl_rma {
     bool staging_due;        /* a waiting fragment may be able to get a bounce buffer */
     struct trl_list copying; /* fragments on a device's copy engine */
@@ -32,7 +46,9 @@ struct trl_rma {
     /* For this node's fragments and for those that it serves, so that neither starves the other. */
     struct trl_staging staging[2];
     struct trl_timer staging_retry;
-    struct trl_inbox notifications;
+    struct trl_list fenced; /* groups that have failed, and wait out their leases */
+    struct trl_map topic_ids;
+    struct trl_list topics;
     uint64_t notification_bytes;
     struct trl_core *core;
 };
@@ -40,11 +56,13 @@ struct trl_rma {
 struct trl_rma_peer {
     struct trl_rma_path *paths; /* by index; NULL until the peer's hello */
     struct trl_list ready[2];   /* transfers with bytes left to cut: small, large */
+    struct trl_list failing;    /* groups of which a member has failed */
     uint64_t turn;
     uint64_t frag_count;
     uint64_t orphans, orphan_writes;
     struct trl_timer orphan_timer;
-    uint64_t bounces[2]; /* held from each pool */
+    struct trl_timer batch_timer; /* while it is set, more of a batch of pulls is on its way */
+    uint64_t bounces[2];          /* held from each pool */
     uint64_t last_request;
     struct trl_map requests, staged; /* fragments: ours that wait for a result, and the peer's */
     struct trl_map rkeys;
@@ -65,6 +83,8 @@ struct trl_rma_peer {
     struct {
         uint64_t used, held, owed;
     } notify_credit;
+    struct trl_kept *partial; /* a long notification that is arriving */
+    uint32_t partial_size;    /* so far */
     struct trl_peer *peer;
 };
 
@@ -76,10 +96,20 @@ enum trl_grant_state {
     TRL_GRANT_ENDED,
 };
 
+/* The ranges of a grant, from the start of the span that holds them. */
+struct trl_scatter {
+    struct trl_range span; /* in the region */
+    uint64_t size;
+    struct trl_range_set *set;
+    size_t count;
+    struct trl_range ranges[]; /* in the grant's order */
+};
+
 struct trl_grant {
     struct trl_core *core;
     uint64_t id;
     struct trl_view view;
+    struct trl_scatter *scatter; /* NULL if it lends all of the view */
     uint8_t state, access, kind;
     bool pooled;
     bool brief; /* it serves one transfer, and is not worth a memory window */
@@ -95,14 +125,24 @@ struct trl_grant {
     struct trl_timer timer;
 };
 
+static inline const struct trl_range_set *trl_grant_set(const struct trl_grant *grant)
+{
+    return grant->scatter ? grant->scatter->set : NULL;
+}
+
 #define TRL_TICKET_VERSION 1
+
+enum trl_ticket_flags {
+    TRL_TICKET_POOLED = 1U << 0, /* a hint */
+    TRL_TICKET_SCATTERED = 1U << 1,
+};
 
 struct TRL_BY_NAME trl_ticket {
     char magic[3];
     uint8_t version;
     uint16_t access;
     uint8_t kind;
-    uint8_t pooled; /* a hint */
+    uint8_t flags;
     uint64_t incarnation, grant, size;
     uint64_t check;
 };
@@ -110,6 +150,10 @@ struct TRL_BY_NAME trl_ticket {
 /* grant.c */
 int trl_grant_make(struct trl_region *region, const struct trl_grant_opts *opts,
                    struct trl_grant **out);
+/* The same for scattered ranges, which it takes over whatever the outcome. */
+int trl_grant_make_scattered(struct trl_region *region, struct trl_scatter *scatter,
+                             struct trl_grant_opts opts, struct trl_grant **out);
+int trl_grant_set_lifetime(struct trl_grant *grant, int64_t lifetime);
 /* Grants the first `size` bytes of a receive's buffer to its peer. */
 int trl_grant_for_receive(struct trl_op *recv, uint64_t size, struct trl_grant **out);
 /* Sends its keys unasked, for the paths on which the peer will write. */
@@ -131,6 +175,10 @@ void trl_rkey_put(struct trl_peer *peer, struct trl_rkey *rkey, bool frag);
 /* Its grant has ended, so no further fragment may start with it. */
 void trl_rkey_revoke(struct trl_peer *peer, struct trl_rkey *rkey);
 bool trl_rkey_has_failed(const struct trl_rkey *rkey);
+
+/* scatter.c. Needs no lock. `limit` is the region's size, and free() releases the result. */
+int trl_scatter_make(const struct trl_range *ranges, size_t count, uint64_t limit,
+                     struct trl_scatter **out);
 
 /* ticket.c */
 void trl_ticket_write(const struct trl_grant *grant, struct trl_ticket *ticket);
@@ -176,8 +224,11 @@ struct trl_xfer {
     bool stage_source; /* the reader could not map it */
     bool unannounced;  /* a send whose receive may not have heard of it yet */
     bool flushed;      /* a fragment of it needed a flush */
+    bool scattered;    /* its grant is */
     uint32_t notify_size;
-    char *notify; /* NULL for none, as opposed to an empty one */
+    struct trl_group *group; /* that it is a member of */
+    uint64_t total;          /* bytes of the user's op */
+    char *notify;            /* NULL for none, as opposed to an empty one */
     /* Its last fragment has landed. */
     void (*landed)(struct trl_xfer *xfer);
     struct trl_rkey *rkey;
@@ -192,6 +243,8 @@ struct trl_xfer {
 
     /* Set where they come into use. */
     uint64_t inline_seq;
+    uint64_t topic;
+    uint32_t notify_sent; /* bytes of a long notification */
     struct trl_block one;
 };
 
@@ -200,17 +253,41 @@ static inline struct trl_xfer *trl_xfer_of(const struct trl_op *op)
     return trl_container(op, struct trl_xfer, op);
 }
 
+struct trl_group {
+    struct trl_xfer xfer;
+    struct trl_list members;
+    uint64_t uncut;       /* bytes that are in no fragment yet */
+    int64_t lease;        /* of its fragments, if it is fenced */
+    int64_t leased_until; /* by this side's clock, the end of leases that the peer has not ended */
+    bool batched;         /* it has several members, whose GPU copies share a launch */
+    bool withdrawing;     /* the end of its last member is not its own */
+};
+
+/* A notification to be posted. */
+struct trl_notice {
+    const void *payload;
+    size_t size;
+    char *
+        copy; /* past TRL_INLINE_MAX, the caller's copy from malloc; NULL once an op has taken it */
+};
+
 /* plan.c. Needs no lock unless it is given a freelist. The blocks may lie unaligned. */
 int trl_plan_make(struct trl_freelist *freelist, const void *blocks, size_t count,
                   struct trl_plan **out);
+int trl_plan_make_strided(const struct trl_strided_block *blocks, size_t count,
+                          struct trl_plan **out);
 /* A reference to a plan that moves the same, and whose `local` or remote ranges do not overlap. */
 int trl_plan_drop_overlap(struct trl_plan *plan, bool local, struct trl_plan **out);
 void trl_plan_unref(struct trl_freelist *freelist, struct trl_plan *plan);
 
 /* transfer.c. The structs are of full size. */
 int trl_transfer_post(struct trl_peer *peer, enum trl_op_type type,
-                      const struct trl_transfer *transfer, const struct trl_op_opts *opts,
-                      struct trl_op **handle);
+                      const struct trl_transfer *transfer, struct trl_notice *notice,
+                      const struct trl_op_opts *opts, struct trl_op **handle);
+/* group.c. The same for any number of transfers, and for every fenced write. */
+int trl_group_post(struct trl_peer *peer, enum trl_op_type type,
+                   const struct trl_transfer *transfers, size_t count, struct trl_notice *notice,
+                   const struct trl_op_opts *opts, struct trl_op **handle);
 #define TRL_RECEIVE_ENDED "the receive at %s was cancelled or passed its deadline"
 /* Has a send write all of its buffer to a receive's grant. It then uses the three below. */
 void trl_xfer_write_message(struct trl_xfer *xfer, uint32_t grant, unsigned kind, bool unannounced,
@@ -247,8 +324,12 @@ static inline bool trl_grant_needs_flush(const struct trl_grant *grant, const st
     return trl_view_needs_flush(&grant->view, path) && !grant->owner_flushes;
 }
 
-/* notification.c. Its size, or TRL_EAGAIN if there is none. */
-int trl_notification_take(struct trl_core *core, void *payload, size_t capacity, uint64_t *peer_id);
+/* notification.c. The topic's oldest, or NULL. */
+struct trl_kept *trl_notification_first(const struct trl_core *core, uint64_t topic);
+/* Hands that one to the caller, as a block of the node's freelist. */
+void trl_notification_take(struct trl_core *core, uint64_t topic, struct trl_kept *kept);
+/* Finds or makes it. */
+int trl_topic_get(struct trl_rma *rma, uint64_t id, struct trl_topic **out);
 
 /* ---- Small messages in a device's memory ---------------------------------------------------- */
 
@@ -278,6 +359,8 @@ void trl_small_copy_withdraw(struct trl_small_copy *copy, bool force);
 /* ---- rma.c: what the node calls ------------------------------------------------------------- */
 
 int trl_rma_open(struct trl_core *core);
+/* After the peers have ended. */
+void trl_rma_stop(struct trl_core *core);
 /* While the rails are still open. */
 void trl_rma_close(struct trl_core *core);
 void trl_rma_free(struct trl_core *core);

@@ -30,13 +30,20 @@ bool trl_route_writes_by_key(const struct trl_path *path)
     return !only_pulls(path);
 }
 
+/* A NIC lands a write at once or never. A CPU may pause first, so it pulls a fenced one. */
+static bool is_leased(const struct trl_xfer *xfer, const struct trl_path *path)
+{
+    return trl_unlikely(xfer->op.flags & TRL_OP_FENCED) &&
+           !(path->slot->rail->nic.flags & TRL_RAIL_NATIVE_RDMA);
+}
+
 static unsigned write_route(const struct trl_xfer *xfer, const struct trl_path *path)
 {
     const struct trl_view *from = &xfer->op.view;
     bool stage = xfer->stage_source || !trl_view_is_direct(from, path) ||
                  source_stages(path, trl_view_kind(from), xfer->remote_kind);
     /* An owner tells a peer that may not read only the sum of bytes that it has just pulled. */
-    bool pull = only_pulls(path) || xfer->rkey->keys[path->index].staged ||
+    bool pull = only_pulls(path) || xfer->rkey->keys[path->index].staged || is_leased(xfer, path) ||
                 (trl_xfer_is_checked(xfer) && !xfer->may_read);
     return (stage ? TRL_STEP_BOUNCE | TRL_STEP_GATHER : 0) | (pull ? TRL_STEP_PULL : TRL_STEP_POST);
 }
@@ -83,9 +90,9 @@ void trl_route_limits(const struct trl_xfer *xfer, const struct trl_path *path, 
     uint64_t each = staged ? STAGE_OVERLAP : streams ? 1 : pace->concurrency;
     uint64_t shares = (uint64_t)__builtin_popcountll(conn->active) * each;
     uint64_t limit = pace->frag_min, most = trl_min(pace->blocks, TRL_REMOTE_BLOCKS_MAX);
-    if (xfer->op.size > limit) {
+    if (xfer->total > limit) {
         /* The window holds two fragments for each that moves at a time, so that none runs dry. */
-        uint64_t share = trl_min(xfer->op.size / shares + 1, pace->window / pace->concurrency / 2);
+        uint64_t share = trl_min(xfer->total / shares + 1, pace->window / pace->concurrency / 2);
         limit = trl_max(trl_round_up(share, CUT_ALIGN), limit);
     }
     if (trl_path_is_paced(path))
@@ -102,7 +109,8 @@ void trl_route_limits(const struct trl_xfer *xfer, const struct trl_path *path, 
 int trl_route_serve(struct trl_frag *frag, const struct trl_wire_remote *request)
 {
     const struct trl_path *path = frag->path;
-    bool stage = reader_stages(&frag->view, path, request->kind);
+    bool stage = reader_stages(&frag->view, path, request->kind) ||
+                 (request->lease && !trl_path_has(path, TRL_RAIL_LEASES));
     if (request->head.type == TRL_RECORD_CHECK)
         frag->route = TRL_STEP_DIGEST;
     else if (request->head.type == TRL_RECORD_STAGE)
@@ -174,7 +182,9 @@ const char *trl_route_reason(const struct trl_view *view, const struct trl_path 
         return view->arena->mem.size ? view->arena->reason
                                      : "the memory is not registered; give the op a region";
     if (!only_pulls(path))
-        return "the rail cannot reach the peer's memory; trl_region_describe there says why";
+        return "the rail cannot reach the peer's memory, and trl_region_describe there says why; "
+               "or a "
+               "fenced write crosses a libfabric provider";
     if (remote_kind != TRL_MEM_KINDS && remote_kind != trl_view_kind(view))
         return "the rail moves bytes between host and GPU memory through a pinned buffer";
     const char *obstacle = path->link && ops->obstacle

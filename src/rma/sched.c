@@ -62,7 +62,7 @@ static __attribute__((noinline)) struct trl_path *soonest_path(const struct trl_
         const struct trl_rma_path *load = trl_rma_path(path);
         uint64_t ahead = load->in_flight;
         /* A path that is held below its window would otherwise always beat a slower one. */
-        if (xfer->op.size > TRL_SMALL_MAX && !has_room_for_bulk(path, device))
+        if (xfer->total > TRL_SMALL_MAX && !has_room_for_bulk(path, device))
             ahead = trl_max(ahead, trl_path_pace(path, device)->window);
         double time =
             bytes < TRL_RATE_MIN ? (double)ahead : time_for(load, ahead + bytes, conn->ctx->now);
@@ -83,7 +83,8 @@ static inline struct trl_path *choose_path(const struct trl_xfer *xfer, bool sma
     struct trl_path *path =
         conn->active & (conn->active - 1) ? soonest_path(xfer, device) : conn->stream_path;
     const struct trl_rma_path *load = trl_rma_path(path);
-    if (load->own_count >= TRL_PATH_FRAGS_MAX - (small ? 0 : TRL_PATH_FRAGS_MAX / 8))
+    if (load->own_count >= TRL_PATH_FRAGS_MAX - (small ? 0 : TRL_PATH_FRAGS_MAX / 8) &&
+        (load->own_count >= TRL_TRANSFERS_MAX || !trl_xfer_is_launched_whole(xfer, path)))
         return NULL;
     return small || has_room_for_bulk(path, device) ? path : NULL;
 }
@@ -129,10 +130,33 @@ static TRL_HOT void charge(struct trl_frag *frag, unsigned route)
     frag->route = frag->steps = (uint16_t)route;
     if (!load->in_flight)
         load->rate.since = frag->peer->core->ctx.now;
-    frag->bulk = frag->xfer->op.size > TRL_SMALL_MAX;
+    frag->bulk = frag->xfer->total > TRL_SMALL_MAX;
     load->in_flight += frag->bytes;
     load->bulk += frag->bulk ? frag->bytes : 0;
     load->used_at = ++frag->peer->rma->turn;
+}
+
+/* The same for a scattered grant, whose ranges may cut the blocks further. */
+static bool cut_scattered(struct trl_frag *frag, struct trl_cursor *from, uint64_t limit,
+                          uint32_t most)
+{
+    const struct trl_range_map *map = frag->rkey->map;
+    limit = trl_scatter_fit(map, *from, limit, &most);
+    frag->owned = trl_freelist_get(&frag->peer->core->freelist, most * sizeof(*frag->owned));
+    if (!frag->owned)
+        return false;
+    cut(frag, from, limit, most);
+    frag->rest = (struct trl_cursor){frag->blocks, frag->blocks + frag->count, 0};
+    trl_scatter_translate(map, frag);
+    return true;
+}
+
+static void join_group(struct trl_frag *frag, struct trl_group *group)
+{
+    group->uncut -= trl_min(group->uncut, frag->bytes);
+    frag->batched = group->batched;
+    frag->last = !group->uncut;
+    frag->lease = group->lease;
 }
 
 static void start_frag(struct trl_xfer *xfer, struct trl_frag *frag)
@@ -142,7 +166,15 @@ static void start_frag(struct trl_xfer *xfer, struct trl_frag *frag)
     uint32_t most;
     trl_route_limits(xfer, frag->path, route, &limit, &most);
     struct trl_frag *old = trl_list_first(&xfer->redo, struct trl_frag, owner_entry);
-    cut(frag, old ? &old->rest : &xfer->todo, limit, most);
+    struct trl_cursor *from = old ? &old->rest : &xfer->todo;
+    if (!xfer->scattered) {
+        cut(frag, from, limit, most);
+    } else if (!cut_scattered(frag, from, limit, most)) {
+        trl_op_fail(&xfer->op, TRL_ENOMEM, "out of memory");
+        return;
+    }
+    if (xfer->group)
+        join_group(frag, xfer->group);
     if (old && old->rest.at == old->rest.end) {
         trl_list_remove(&old->owner_entry);
         trl_frag_free(xfer->op.core, old);
@@ -155,7 +187,8 @@ static void start_frag(struct trl_xfer *xfer, struct trl_frag *frag)
 
 static bool needs_keys(const struct trl_xfer *xfer)
 {
-    return xfer->op.type == TRL_OP_READ || trl_route_writes_by_key(xfer->op.peer->conn.stream_path);
+    return xfer->op.type == TRL_OP_READ || xfer->scattered ||
+           trl_route_writes_by_key(xfer->op.peer->conn.stream_path);
 }
 
 /* The post has done this for a long list, unless the peer asked for checksums only afterwards. */
@@ -207,6 +240,10 @@ static bool step(struct trl_xfer *xfer, bool small)
     }
     if (needs_keys(xfer) && !trl_rkey_await(xfer))
         return true;
+    if (xfer->scattered && trl_scatter_check(xfer)) {
+        trl_op_fail(&xfer->op, TRL_ERANGE, trl_last_error());
+        return true;
+    }
     struct trl_path *path = choose_path(xfer, small);
     if (!path)
         return false;
@@ -264,7 +301,8 @@ void trl_sched_start(struct trl_peer *peer)
 TRL_HOT bool trl_sched_whole(struct trl_xfer *xfer)
 {
     struct trl_peer *peer = xfer->op.peer;
-    if (xfer->plan || xfer->op.size > TRL_SAMPLED_MAX || trl_xfer_must_wait(xfer))
+    if (xfer->plan || xfer->scattered || xfer->op.size > TRL_SAMPLED_MAX ||
+        trl_xfer_must_wait(xfer))
         return false;
     struct trl_rkey *rkey = xfer->rkey = trl_map_get(&peer->rma->rkeys, xfer->grant);
     if (!rkey)

@@ -20,10 +20,11 @@ void trl_ticket_write(const struct trl_grant *grant, struct trl_ticket *ticket)
                                   .version = TRL_TICKET_VERSION,
                                   .access = grant->access,
                                   .kind = grant->kind,
-                                  .pooled = grant->pooled,
+                                  .flags = (grant->pooled ? TRL_TICKET_POOLED : 0) |
+                                           (grant->scatter ? TRL_TICKET_SCATTERED : 0),
                                   .incarnation = grant->core->ctx.incarnation,
                                   .grant = grant->id,
-                                  .size = grant->view.size};
+                                  .size = grant->scatter ? grant->scatter->size : grant->view.size};
     ticket->check = check_of(ticket);
 }
 

@@ -68,21 +68,28 @@ static int take_blocks(struct trl_xfer *xfer, const struct trl_transfer *transfe
     if (trl_unlikely(remote_end > grant_size))
         return fail_range(xfer, transfer, false, remote_end, grant_size);
     xfer->op.view.size = local_end;
+    xfer->total = xfer->op.size;
     return TRL_OK;
 }
 
-static int take_ticket(struct trl_xfer *xfer, const struct trl_transfer *transfer)
+TRL_HOT int trl_xfer_take(struct trl_xfer *xfer, const struct trl_transfer *transfer)
 {
     struct trl_ticket ticket;
+    if (trl_unlikely(transfer->flags & ~(uint32_t)TRL_TRANSFER_WHOLE))
+        return trl_fail(TRL_EINVAL,
+                        "unknown transfer flags %#x; the only one is TRL_TRANSFER_WHOLE",
+                        transfer->flags);
     int status = trl_ticket_read(transfer->ticket, transfer->ticket_size, &ticket);
     if (trl_unlikely(status))
         return status;
     xfer->incarnation = ticket.incarnation;
     xfer->grant = ticket.grant;
     xfer->remote_kind = ticket.kind;
+    xfer->scattered = ticket.flags & TRL_TICKET_SCATTERED;
+    xfer->preferred = transfer->rails;
     xfer->may_read = ticket.access & TRL_READ;
-    xfer->source_pooled =
-        xfer->op.type == TRL_OP_READ ? ticket.pooled : trl_view_is_pooled(&xfer->op.view);
+    xfer->source_pooled = xfer->op.type == TRL_OP_READ ? ticket.flags & TRL_TICKET_POOLED
+                                                       : trl_view_is_pooled(&xfer->op.view);
     status = trl_ticket_check_peer(xfer);
     if (trl_unlikely(status))
         return status;
@@ -93,31 +100,38 @@ static int take_ticket(struct trl_xfer *xfer, const struct trl_transfer *transfe
     return take_blocks(xfer, transfer, ticket.size);
 }
 
-static int take_notification(struct trl_xfer *xfer, const struct trl_transfer *transfer)
+int trl_xfer_take_notice(struct trl_xfer *xfer, struct trl_notice *notice, uint64_t topic)
 {
-    size_t size = transfer->notify_size;
-    if (size > TRL_NOTIFY_MAX)
-        return trl_fail(TRL_ELIMIT, "a notification has at most %d bytes, not %zu; use a channel",
-                        TRL_NOTIFY_MAX, size);
-    if (size && !transfer->notify)
+    size_t size = notice->size;
+    if (size > TRL_NOTIFY_LONG_MAX)
+        return trl_fail(TRL_ELIMIT,
+                        "a notification has at most %u bytes (16 MiB), not %zu; use a channel",
+                        TRL_NOTIFY_LONG_MAX, size);
+    if (size && !notice->payload)
         return trl_fail(TRL_EINVAL, "the notification is NULL, but its size is %zu", size);
-    xfer->notify = trl_freelist_get(&xfer->op.core->freelist, size);
+    bool copied = size > TRL_INLINE_MAX;
+    xfer->notify = copied ? notice->copy : trl_freelist_get(&xfer->op.core->freelist, size);
     if (!xfer->notify)
         return trl_fail_memory();
-    if (size)
-        memcpy(xfer->notify, transfer->notify, size);
+    if (size && !copied)
+        memcpy(xfer->notify, notice->payload, size);
+    notice->copy = NULL;
     xfer->notify_size = (uint32_t)size;
+    xfer->notify_sent = 0;
+    xfer->topic = topic;
     return TRL_OK;
 }
 
 /* ---- The class ------------------------------------------------------------------------------ */
 
-static inline void init(struct trl_xfer *xfer, void (*landed)(struct trl_xfer *xfer))
+TRL_HOT void trl_xfer_init(struct trl_xfer *xfer, void (*landed)(struct trl_xfer *xfer))
 {
     xfer->state = TRL_XFER_NEW;
     xfer->remote_kind = 0;
     xfer->moves_inline = xfer->source_pooled = xfer->may_read = xfer->stage_source = false;
-    xfer->unannounced = xfer->flushed = false;
+    xfer->unannounced = xfer->flushed = xfer->scattered = false;
+    xfer->group = NULL;
+    xfer->total = xfer->op.size;
     xfer->notify_size = 0;
     xfer->notify = NULL;
     xfer->landed = landed;
@@ -130,7 +144,7 @@ static inline void init(struct trl_xfer *xfer, void (*landed)(struct trl_xfer *x
     trl_list_init(&xfer->redo);
 }
 
-static void landed(struct trl_xfer *xfer)
+void trl_xfer_notify_and_end(struct trl_xfer *xfer)
 {
     if (xfer->notify)
         trl_inline_start(xfer);
@@ -138,7 +152,7 @@ static void landed(struct trl_xfer *xfer)
         trl_op_end(&xfer->op);
 }
 
-static const char *obstacle(const struct trl_op *op)
+const char *trl_xfer_obstacle(const struct trl_op *op)
 {
     const struct trl_xfer *xfer = trl_xfer_of(op);
     bool due = xfer->state == TRL_XFER_MOVED || !op->size || xfer->moves_inline;
@@ -153,6 +167,8 @@ bool trl_xfer_progress(const struct trl_op *op, uint64_t *moved, uint64_t *total
     const struct trl_xfer *xfer = trl_xfer_of(op);
     *moved = xfer->moved;
     *total = op->size;
+    if (xfer->notify_size > TRL_INLINE_MAX && xfer->notify_sent)
+        return true;
     return !op->mark && op->size && !xfer->moves_inline &&
            (xfer->state == TRL_XFER_NEW || xfer->state == TRL_XFER_MOVING);
 }
@@ -197,11 +213,14 @@ TRL_HOT void trl_xfer_release(struct trl_op *op)
         trl_plan_unref(&core->freelist, xfer->plan);
     trl_list_each (frag, &xfer->redo, struct trl_frag, owner_entry)
         trl_frag_free(core, frag);
-    trl_freelist_put(&core->freelist, xfer->notify);
+    if (trl_unlikely(xfer->notify_size > TRL_INLINE_MAX))
+        free(xfer->notify);
+    else
+        trl_freelist_put(&core->freelist, xfer->notify);
 }
 
 #define CLASS(type)                                                                                \
-    [type] = {type,   sizeof(struct trl_xfer), obstacle,        trl_xfer_progress,                 \
+    [type] = {type,   sizeof(struct trl_xfer), trl_xfer_obstacle, trl_xfer_progress,               \
               resume, trl_xfer_withdraw,       trl_xfer_release}
 static const struct trl_op_class classes[] = {CLASS(TRL_OP_READ), CLASS(TRL_OP_WRITE),
                                               CLASS(TRL_OP_NOTIFY)};
@@ -222,16 +241,12 @@ static inline void start(struct trl_xfer *xfer)
 }
 
 int trl_transfer_post(struct trl_peer *peer, enum trl_op_type type,
-                      const struct trl_transfer *transfer, const struct trl_op_opts *opts,
-                      struct trl_op **handle)
+                      const struct trl_transfer *transfer, struct trl_notice *notice,
+                      const struct trl_op_opts *opts, struct trl_op **handle)
 {
     struct trl_core *core = peer->core;
     struct trl_region *region = transfer->region;
     bool moves = type != TRL_OP_NOTIFY;
-    if (trl_unlikely(transfer->flags & ~(uint32_t)TRL_TRANSFER_WHOLE))
-        return trl_fail(TRL_EINVAL,
-                        "unknown transfer flags %#x; the only one is TRL_TRANSFER_WHOLE",
-                        transfer->flags);
     int status = trl_conn_check(&peer->conn);
     if (!status && moves)
         status = trl_region_check(region, &core->memory, type == TRL_OP_READ);
@@ -244,12 +259,11 @@ int trl_transfer_post(struct trl_peer *peer, enum trl_op_type type,
         return status;
 
     struct trl_xfer *xfer = trl_xfer_of(op);
-    init(xfer, landed);
-    xfer->preferred = transfer->rails;
+    trl_xfer_init(xfer, trl_xfer_notify_and_end);
     if (moves)
-        status = take_ticket(xfer, transfer);
-    if (!status && (!moves || transfer->notify || transfer->notify_size))
-        status = take_notification(xfer, transfer);
+        status = trl_xfer_take(xfer, transfer);
+    if (!status && (!moves || notice->payload || notice->size))
+        status = trl_xfer_take_notice(xfer, notice, opts->topic);
     if (trl_unlikely(status)) {
         trl_op_scrap(op);
         return status;
@@ -266,7 +280,7 @@ int trl_transfer_post(struct trl_peer *peer, enum trl_op_type type,
 void trl_xfer_write_message(struct trl_xfer *xfer, uint32_t grant, unsigned kind, bool unannounced,
                             void (*when_landed)(struct trl_xfer *xfer))
 {
-    init(xfer, when_landed);
+    trl_xfer_init(xfer, when_landed);
     if (!xfer->op.size) {
         when_landed(xfer);
         return;

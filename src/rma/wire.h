@@ -18,6 +18,9 @@ enum trl_rma_record {
     TRL_RECORD_RESULT,
     TRL_RECORD_RELEASE,
     TRL_RECORD_PREFER_NICS,
+    TRL_RECORD_NOTIFY_PART,
+    TRL_RECORD_RANGES_REQUEST,
+    TRL_RECORD_RANGES,
     TRL_RMA_RECORDS
 };
 
@@ -29,7 +32,10 @@ enum trl_record_flags {
     TRL_WIRE_FLUSH = 1U << 5,   /* writes through this key are visible only after a flush */
     TRL_WIRE_TOUCHED = 1U << 6, /* the destination may have changed */
     TRL_WIRE_CHECKSUM = 1U << 7,
-    TRL_WIRE_FAR = 1U << 8, /* other NICs are nearer to the memory behind this key */
+    TRL_WIRE_FAR = 1U << 8,    /* other NICs are nearer to the memory behind this key */
+    TRL_WIRE_TOPIC = 1U << 9,  /* the notification's topic is not 0 */
+    TRL_WIRE_BATCH = 1U << 10, /* the request is for one of an op's many transfers */
+    TRL_WIRE_MORE = 1U << 11,  /* another of them follows at once */
 };
 
 /* A write's immediate names the grant of a receive. With this bit, the write is all of its message.
@@ -40,12 +46,18 @@ enum trl_record_flags {
 #define TRL_INLINE_MAX (64 * TRL_KIB)
 #define TRL_REMOTE_BLOCKS_MAX 16384
 
-/* A small read or write, a notification, or both. The notification follows, then a write's bytes.
- */
+/* A small read or write, a notification, or both. What follows is the topic, with TRL_WIRE_TOPIC;
+ * the notification, unless it is over TRL_INLINE_MAX and has come in parts; and a write's bytes. */
 struct TRL_WIRE trl_wire_inline {
     struct trl_record head;
     uint64_t grant, offset;
     uint32_t size, notify_size;
+};
+
+/* Bytes of a long notification follow. An offset of 0 abandons the one before. */
+struct TRL_WIRE trl_wire_notify_part {
+    struct trl_record head;
+    uint32_t offset, total;
 };
 
 /* Answers the oldest `count` inline records. A read's bytes follow, or a failure's text. */
@@ -76,6 +88,19 @@ struct TRL_WIRE trl_wire_key {
     int64_t status;
 };
 
+struct TRL_WIRE trl_wire_ranges_request {
+    struct trl_record head;
+    uint64_t grant, first;
+};
+
+/* Some of a scattered grant's ranges follow, or a failure's text. */
+struct TRL_WIRE trl_wire_ranges {
+    struct trl_record head;
+    uint64_t grant;
+    uint32_t first, total;
+    int64_t status;
+};
+
 /* A grant's end, or the answer that it has drained. */
 struct TRL_WIRE trl_wire_grant {
     struct trl_record head;
@@ -90,6 +115,8 @@ struct TRL_WIRE trl_wire_remote {
     uint64_t id, base;
     uint32_t kind; /* of the memory behind the key */
     uint32_t list; /* if not 0, cache the blocks there; with no blocks, use those that it has */
+    int64_t
+        lease; /* if not 0, a pull lands nothing later than this many nanoseconds after it came */
 };
 
 /* A failure's text follows. */

@@ -103,9 +103,19 @@ CASE(notify_exactly_once)
 
 CASE(notify_sizes)
 {
-    static const size_t sizes[] = {0, 1, 900, 1023, 1024, 1025, TRL_NOTIFY_MAX - 1, TRL_NOTIFY_MAX};
+    static const size_t sizes[] = {0,
+                                   1,
+                                   900,
+                                   1023,
+                                   1024,
+                                   1025,
+                                   TRL_NOTIFY_MAX,
+                                   TRL_NOTIFY_MAX + 1,
+                                   64 * KIB,
+                                   64 * KIB + 1,
+                                   TRL_NOTIFY_LONG_MAX};
     struct buffer_pair *pair = pair_new(s, 64, POOL);
-    char sent[TRL_NOTIFY_MAX + 1], got[TRL_NOTIFY_MAX];
+    char *sent = scratch(TRL_NOTIFY_LONG_MAX + 1), *got = scratch(TRL_NOTIFY_LONG_MAX);
     struct trl_transfer what = transfer_of(pair, NULL, 0);
     what.notify = sent;
     for (size_t i = 0; i < 2 * COUNT(sizes); i++) {
@@ -123,9 +133,77 @@ CASE(notify_sizes)
         expect(!memcmp(got, sent, size));
     }
     if (s->client) {
-        what.notify_size = sizeof(sent);
-        expect_error(trl_notify(s->peer, sent, sizeof(sent), NULL, NULL), TRL_ELIMIT, "4096");
-        expect_error(trl_write(s->peer, &what, NULL, NULL), TRL_ELIMIT, "4096");
+        what.notify_size = TRL_NOTIFY_LONG_MAX + 1;
+        expect_error(trl_notify(s->peer, sent, what.notify_size, NULL, NULL), TRL_ELIMIT, "16 MiB");
+        expect_error(trl_write(s->peer, &what, NULL, NULL), TRL_ELIMIT, "16 MiB");
+    }
+    meet();
+    expect_no_notification(s);
+}
+
+static void expect_notification(struct side *s, uint64_t topic, uint64_t seed, size_t size)
+{
+    struct trl_notification *got = NULL;
+    char *want = scratch(size);
+    pattern(want, seed, 0, size);
+    expect_ok(trl_topic_next(s->node, topic, PATIENCE, &got));
+    expect_eq(got->peer_id, trl_peer_id(s->peer));
+    expect_eq(got->size, size);
+    expect(!memcmp(got->payload, want, size));
+    trl_notification_release(got);
+}
+
+CASE(notify_topics_keep_apart)
+{
+    static const uint64_t topics[] = {0, 7, UINT64_MAX};
+    static const size_t sizes[] = {8, 100 * KIB, 5};
+    struct buffer_pair *pair = pair_new(s, 64, POOL);
+    struct trl_notification *none = NULL;
+    char *sent = scratch(100 * KIB);
+    int fd = trl_topic_fd(s->node, topics[1]);
+    expect(!readable(fd, 0));
+    meet();
+    for (size_t i = 0; s->client && i < COUNT(sizes) * COUNT(topics); i++) {
+        struct trl_op_opts opts = TRL_INIT(trl_op_opts, .topic = topics[i % COUNT(topics)]);
+        struct trl_transfer what = transfer_of(pair, NULL, 0);
+        trl_op *op = NULL;
+        what.notify = sent;
+        what.notify_size = sizes[i / COUNT(topics)];
+        pattern(sent, i, 0, what.notify_size);
+        expect_ok(i % 2 ? trl_write(s->peer, &what, &opts, &op)
+                        : trl_notify(s->peer, sent, what.notify_size, &opts, &op));
+        expect_ok(trl_op_finish(op, NULL));
+    }
+    meet();
+    for (size_t topic = COUNT(topics); !s->client && topic--;) {
+        expect_eq(readable(fd, 0), topic >= 1);
+        for (size_t i = 0; i < COUNT(sizes); i++)
+            expect_notification(s, topics[topic], i * COUNT(topics) + topic, sizes[i]);
+        expect_error(trl_topic_next(s->node, topics[topic], 0, &none), TRL_EAGAIN, "no notif");
+    }
+}
+
+CASE(notify_long_ones_keep_their_order_past_a_cancelled_one, .least = SCALE_SMALL)
+{
+    const size_t sizes[] = {TRL_NOTIFY_LONG_MAX, 6 * MIB, 10, MIB + 1};
+    char *sent = scratch(TRL_NOTIFY_LONG_MAX);
+    trl_op *ops[COUNT(sizes)];
+    meet();
+    if (s->client) {
+        pause_other();
+        for (size_t i = 0; i < COUNT(sizes); i++) {
+            pattern(sent, i, 0, sizes[i]);
+            expect_ok(trl_notify(s->peer, sent, sizes[i], NULL, &ops[i]));
+        }
+        trl_op_cancel(ops[0]);
+        expect_status(trl_op_finish(ops[0], NULL), TRL_ECANCELLED);
+        resume_other();
+    }
+    for (size_t i = 1; i < COUNT(sizes); i++) {
+        if (s->client)
+            expect_ok(trl_op_finish(ops[i], NULL));
+        else
+            expect_notification(s, 0, i, sizes[i]);
     }
     meet();
     expect_no_notification(s);

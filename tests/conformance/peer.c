@@ -261,3 +261,25 @@ CASE(incarnations_name_the_other_node)
     expect(ours != theirs);
     expect_eq(trl_peer_incarnation(s->peer), theirs);
 }
+
+CASE(peer_loss_is_an_event)
+{
+    trl_queue *queue = queue_new(s);
+    trl_op *op = NULL;
+    expect_ok(trl_peer_watch(s->peer, &TRL_INIT(trl_op_opts, .queue = queue, .user = s), NULL));
+    expect_ok(trl_peer_watch(s->peer, &TRL_INIT(trl_op_opts, .timeout_ns = TRL_MSEC), &op));
+    expect_error(trl_op_finish(op, NULL), TRL_EDEADLINE, "still connected");
+    expect_healthy(s);
+    expect(!readable(trl_queue_fd(queue), 0));
+    meet();
+    if (!s->client)
+        await_death();
+    kill_other();
+    expect(readable(trl_queue_fd(queue), PATIENCE));
+    struct trl_result result = queue_next(queue);
+    expect_status(result.status, TRL_EPEERLOST);
+    expect(result.user == s);
+    expect_ok(trl_peer_watch(s->peer, NULL, &op));
+    expect_status(trl_op_wait(op, 0, NULL), TRL_EPEERLOST);
+    trl_op_release(op);
+}

@@ -254,12 +254,21 @@ static int post_transfer(enum trl_op_type type, struct trl_region *region, uint6
     theirs.access = TRL_READ | TRL_WRITE;
     theirs.kind = (uint8_t)((shape >> 4) % TRL_MEM_KINDS);
     theirs.view.size = 2 * PART;
+    struct trl_scatter scatter = {.size = 2 * PART};
+    theirs.scatter = shape & 8 ? &scatter : NULL;
     trl_ticket_write(&theirs, &ticket);
     struct trl_transfer transfer =
         TRL_INIT(trl_transfer, .flags = TRL_TRANSFER_WHOLE, .region = region, .ticket = &ticket,
                  .ticket_size = sizeof(ticket), .blocks = blocks, .block_count = shape & 2 ? 2 : 1,
                  .notify = shape & 4 ? "" : NULL);
-    return trl_transfer_post(peer, type, &transfer, opts, op);
+    struct trl_notice notice = {transfer.notify, 0, NULL};
+    if (shape & 64 && type != TRL_OP_NOTIFY) {
+        struct trl_op_opts own = *opts;
+        own.flags |= shape & 128 && type == TRL_OP_WRITE ? TRL_OP_FENCED : 0;
+        return trl_group_post(peer, type, (struct trl_transfer[]){transfer, transfer}, 2, &notice,
+                              &own, op);
+    }
+    return trl_transfer_post(peer, type, &transfer, &notice, opts, op);
 }
 
 static void post_op(struct trl_link *unused)
@@ -286,7 +295,7 @@ static void post_op(struct trl_link *unused)
 
 static void give_up(struct trl_link *unused)
 {
-    char payload[TRL_NOTIFY_MAX];
+    struct trl_kept *kept = trl_notification_first(&core, 0);
     uint8_t code = take_byte(&input) % 32;
     (void)unused;
     if (code < op_count) {
@@ -299,8 +308,9 @@ static void give_up(struct trl_link *unused)
         trl_peer_open_channel(peer, 0, &channel);
     } else if (code == 30) {
         trl_conn_leave(&peer->conn);
-    } else {
-        trl_notification_take(&core, payload, sizeof(payload), NULL);
+    } else if (kept) {
+        trl_notification_take(&core, 0, kept);
+        trl_freelist_discard(kept);
     }
 }
 

@@ -287,7 +287,7 @@ void notifications_read(struct node *node)
 {
     static char payload[TRL_NOTIFY_MAX];
     uint64_t peer_id;
-    while (!trl_list_empty(&node->shell.core.rma->notifications.items)) {
+    while (trl_notification_first(&node->shell.core, 0)) {
         int size = trl_next_notification(&node->shell, payload, sizeof(payload), &peer_id, 0);
         check(size > 0, "no notification: %s", trl_last_error());
         node->called = true;

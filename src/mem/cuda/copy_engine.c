@@ -17,6 +17,9 @@
 #define SHARES 16384
 #define RANGE_MIN (4 * TRL_KIB)
 
+/* A batch for a bounce buffer stays small, so that the network need not wait long for its start. */
+#define HOST_BATCH_MAX (2 * TRL_MIB)
+
 #define TABLE_ROWS 65536
 #define TABLES_AT_START 3
 #define JOBS_AT_START 32
@@ -31,13 +34,19 @@ struct table {
     unsigned users;
 };
 
-/* A running copy, or a mark. */
+/* A running copy, a batch of them that share a launch, or a mark. */
 struct job {
     struct job *next;
     void *event;
     struct table *table;
     struct trl_gather_desc *rows; /* its part of the table */
     uint64_t row_count;
+    struct trl_copy *copies; /* until they are launched */
+    uint64_t blocks, bytes;
+    int64_t until;  /* the earliest of theirs */
+    unsigned users; /* copies that have not ended */
+    int status;     /* of the launch */
+    bool done;
 };
 
 /*
@@ -54,6 +63,7 @@ struct cache_entry {
 struct trl_copy_engine {
     unsigned index;
     struct job *idle;
+    struct job *open[TRL_GPU_STREAMS]; /* batches that may still grow */
     struct table *tables;
     char *cache_rows; /* of all cache entries; NULL until one is needed */
     uint64_t clock;
@@ -97,9 +107,7 @@ static void put_job(struct trl_copy_engine *engine, struct job *job)
 {
     if (job->table && !--job->table->users)
         job->table->used = 0;
-    job->table = NULL;
-    job->row_count = 0;
-    job->next = engine->idle;
+    *job = (struct job){.next = engine->idle, .event = job->event};
     engine->idle = job;
 }
 
@@ -199,6 +207,8 @@ static int use_engine(const struct trl_copy *copy, void *stream)
     uint64_t before = 0;
     for (uint32_t i = 0; !result && i < copy->count; i++) {
         struct trl_gather_desc desc = desc_of(copy, i, before);
+        if (trl_has_lapsed(copy->until))
+            return trl_fail_lease();
         result = trl_cu.cuMemcpyAsync(target_of(copy) + desc.to, source_of(copy) + desc.from,
                                       desc.size, stream);
         before += desc.size;
@@ -220,13 +230,18 @@ static void write_row(struct trl_gather_desc *row, uint64_t to_or_number, uint64
 }
 
 /* Takes the copy by value: the rows cannot alias it then, and its fields stay in registers. */
-static uint64_t write_copy_rows(struct trl_copy copy, uint64_t limit, struct trl_gather_desc *rows)
+static uint64_t write_copy_rows(struct trl_copy copy, bool absolute, uint64_t limit,
+                                struct trl_gather_desc *rows)
 {
+    uint64_t to = absolute ? (uintptr_t)target_of(&copy) : 0;
+    uint64_t from = absolute ? (uintptr_t)source_of(&copy) : 0;
     struct trl_gather_desc *row = rows;
     uint64_t before = 0;
     for (uint32_t i = 0; i < copy.count; i++) {
         struct trl_gather_desc desc = desc_of(&copy, i, before);
         before += desc.size;
+        desc.to += to;
+        desc.from += from;
         uint64_t at = 0;
         for (; desc.size - at > limit; at += limit)
             write_row(row++, desc.to + at, desc.from + at, limit);
@@ -254,17 +269,20 @@ static uint64_t write_digest_rows(struct trl_copy *copy, uint64_t limit,
     return (uint64_t)(row - rows);
 }
 
-static int write_rows(struct trl_copy_engine *engine, struct job *job, struct trl_copy *copy,
-                      uint64_t bytes)
+/* The rows of several copies hold addresses. Those of one hold offsets, and so can be cached. */
+static int write_rows(struct trl_copy_engine *engine, struct job *job)
 {
-    uint64_t limit = trl_round_up(trl_max(bytes / SHARES, 1), RANGE_MIN);
+    uint64_t limit = trl_round_up(trl_max(job->bytes / SHARES, 1), RANGE_MIN);
     struct table *table = NULL;
-    int status = find_table(engine, copy->count + bytes / limit, &table);
+    int status = find_table(engine, job->blocks + job->bytes / limit, &table);
     if (status)
         return status;
     job->rows = table->rows + table->used;
-    job->row_count = copy->digest ? write_digest_rows(copy, limit, job->rows)
-                                  : write_copy_rows(*copy, limit, job->rows);
+    for (struct trl_copy *copy = job->copies; copy; copy = copy->next) {
+        struct trl_gather_desc *rows = job->rows + job->row_count;
+        job->row_count += copy->digest ? write_digest_rows(copy, limit, rows)
+                                       : write_copy_rows(*copy, job->users > 1, limit, rows);
+    }
 #if defined(__x86_64__)
     _mm_sfence();
 #endif
@@ -275,10 +293,13 @@ static int write_rows(struct trl_copy_engine *engine, struct job *job, struct tr
 }
 
 /* The digest kernel takes only the first two arguments. */
-static int run_kernel(const struct trl_gpu *gpu, const struct trl_copy *copy, void *rows,
-                      uint64_t count, void *stream)
+static int run_kernel(const struct trl_gpu *gpu, const struct job *job, void *rows, uint64_t count,
+                      void *stream)
 {
-    char *to = target_of(copy), *from = source_of(copy);
+    const struct trl_copy *copy = job->copies;
+    char *to = copy->next ? NULL : target_of(copy), *from = copy->next ? NULL : source_of(copy);
+    if (trl_has_lapsed(job->until))
+        return trl_fail_lease();
     void *arguments[] = {(void *)&rows, &count, (void *)&to, (void *)&from};
     unsigned grid = (unsigned)(trl_round_up(count, TRL_GATHER_ROWS) / TRL_GATHER_ROWS);
     return trl_cuda_check(trl_cu.cuLaunchKernel(copy->digest ? gpu->digest : gpu->gather, grid, 1,
@@ -297,7 +318,7 @@ static bool entry_matches(const struct cache_entry *entry, const struct trl_copy
 static struct cache_entry *cache_lookup(struct trl_copy_engine *engine, const struct trl_copy *copy)
 {
     size_t size = CACHE_ENTRIES * CACHE_ROWS * sizeof(struct trl_gather_desc);
-    if (!copy->list || copy->other_host || copy->packed || copy->digest ||
+    if (!copy->list || copy->next || copy->other_host || copy->packed || copy->digest ||
         (!engine->cache_rows && trl_cu.cuMemAlloc(&engine->cache_rows, size)))
         return NULL;
     struct cache_entry *best = engine->cache;
@@ -324,18 +345,26 @@ static int cache_fill(const struct trl_copy_engine *engine, struct cache_entry *
     return trl_cuda_check(result, "cannot give the GPU a block list");
 }
 
-static int launch(struct trl_copy_engine *engine, struct job *job, struct trl_copy *copy,
-                  const struct trl_gpu *gpu, void *stream)
+static uint64_t bytes_of(const struct trl_copy *copy)
 {
-    struct cache_entry *entry = gpu->gather ? cache_lookup(engine, copy) : NULL;
-    if (entry && entry_matches(entry, copy))
-        return run_kernel(gpu, copy, rows_of(engine, entry), entry->row_count, stream);
-
     uint64_t bytes = 0;
     for (uint32_t i = 0; i < copy->count; i++)
         bytes += copy->blocks[i].size;
-    bool few_large = copy->count <= ENGINE_BLOCKS && bytes >= copy->count * ENGINE_BLOCK_MIN;
-    if (!copy->digest && (copy->count == 1 || few_large || !gpu->gather))
+    return bytes;
+}
+
+static int launch(struct trl_copy_engine *engine, struct job *job, const struct trl_gpu *gpu,
+                  void *stream)
+{
+    struct trl_copy *copy = job->copies;
+    struct cache_entry *entry = gpu->gather ? cache_lookup(engine, copy) : NULL;
+    if (entry && entry_matches(entry, copy))
+        return run_kernel(gpu, job, rows_of(engine, entry), entry->row_count, stream);
+
+    if (!job->bytes)
+        job->bytes = bytes_of(copy);
+    bool few_large = copy->count <= ENGINE_BLOCKS && job->bytes >= copy->count * ENGINE_BLOCK_MIN;
+    if (!copy->digest && !copy->next && (copy->count == 1 || few_large || !gpu->gather))
         return use_engine(copy, stream);
     if (copy->digest && !gpu->digest)
         return trl_fail(
@@ -343,29 +372,61 @@ static int launch(struct trl_copy_engine *engine, struct job *job, struct trl_co
             "cuda:%u makes no checksums, since its kernels did not load; " TRL_KERNEL_CURE,
             engine->index);
     copy->sum = 0;
-    if (!copy->count)
+    if (!job->blocks)
         return TRL_OK;
-    int status = write_rows(engine, job, copy, bytes);
+    int status = write_rows(engine, job);
     bool cached = entry && job->row_count <= CACHE_ROWS;
     if (!status && cached)
         status = cache_fill(engine, entry, job, copy, stream);
     if (status)
         return status;
-    return run_kernel(gpu, copy, cached ? rows_of(engine, entry) : (char *)job->rows,
-                      job->row_count, stream);
+    return run_kernel(gpu, job, cached ? rows_of(engine, entry) : (char *)job->rows, job->row_count,
+                      stream);
 }
 
-static int enqueue(struct trl_copy_engine *engine, struct job *job, struct trl_copy *copy,
-                   const struct trl_gpu *gpu)
+/* Launches the stream's open batch, if it has one. A failure stays in the job. */
+static void flush(struct trl_copy_engine *engine, const struct trl_gpu *gpu, unsigned index)
+{
+    struct job *job = engine->open[index];
+    void *stream = gpu->streams[index];
+    if (!job)
+        return;
+    engine->open[index] = NULL;
+    job->status = launch(engine, job, gpu, stream);
+    if (!job->status)
+        job->status =
+            trl_cuda_check(trl_cu.cuEventRecord(job->event, stream), "cannot track a copy");
+    /* Part of it may be running, and a failure hands the memory back. */
+    if (job->status)
+        trl_cu.cuStreamSynchronize(stream);
+}
+
+static int enqueue(struct trl_copy_engine *engine, struct trl_copy *copy, const struct trl_gpu *gpu)
 {
     enum trl_gpu_stream host = copy->to_local ? TRL_GPU_FROM_HOST : TRL_GPU_TO_HOST;
-    void *stream = gpu->streams[copy->other_host && !copy->digest ? host : TRL_GPU_DEVICE];
-    int status = launch(engine, job, copy, gpu, stream);
-    if (!status)
-        status = trl_cuda_check(trl_cu.cuEventRecord(job->event, stream), "cannot track a copy");
-    /* Part of it may be running, and a failure hands the memory back. */
+    unsigned index = copy->other_host && !copy->digest ? host : TRL_GPU_DEVICE;
+    bool joins = copy->batched && !copy->digest && gpu->gather;
+    uint64_t bytes = joins ? bytes_of(copy) : 0;
+    joins &= !copy->other_host || bytes < HOST_BATCH_MAX;
+    /* A lease that lapses fails the whole batch, and only a copy with one is then repeated. */
+    if (!joins || (engine->open[index] && !engine->open[index]->until != !copy->until))
+        flush(engine, gpu, index);
+    int status = engine->open[index] ? TRL_OK : take_job(engine, &engine->open[index]);
+    struct job *job = engine->open[index];
+    if (!job)
+        return status;
+    copy->token = job;
+    copy->next = job->copies;
+    job->copies = copy;
+    if (!job->users++ || copy->until < job->until)
+        job->until = copy->until;
+    job->blocks += copy->count;
+    job->bytes += bytes;
+    if (!joins || (copy->other_host && job->bytes >= HOST_BATCH_MAX))
+        flush(engine, gpu, index);
+    status = joins ? TRL_OK : job->status;
     if (status)
-        trl_cu.cuStreamSynchronize(stream);
+        put_job(engine, job);
     return status;
 }
 
@@ -375,15 +436,7 @@ int trl_cuda_copy_start(struct trl_copy_engine *engine, struct trl_copy *copy)
     int status = trl_gpu_enter(engine->index, &guard);
     if (status)
         return status;
-    struct job *job = NULL;
-    status = take_job(engine, &job);
-    if (job) {
-        status = enqueue(engine, job, copy, guard.gpu);
-        if (status)
-            put_job(engine, job);
-        else
-            copy->token = job;
-    }
+    status = enqueue(engine, copy, guard.gpu);
     trl_gpu_leave(&guard);
     return status;
 }
@@ -394,24 +447,41 @@ static int test_job(struct trl_copy_engine *engine, struct job *job, bool wait, 
         trl_assert_unlocked();
     struct trl_gpu_guard guard;
     int status = trl_gpu_enter(engine->index, &guard);
+    for (unsigned i = 0; i < TRL_GPU_STREAMS; i++) {
+        if (!status) {
+            flush(engine, guard.gpu, i);
+        } else if (engine->open[i]) {
+            engine->open[i]->status = status;
+            engine->open[i] = NULL;
+        }
+    }
     if (status)
         return status;
-    int result = wait ? trl_cu.cuEventSynchronize(job->event) : trl_cu.cuEventQuery(job->event);
+    int result = job->status ? CU_OK
+                 : wait      ? trl_cu.cuEventSynchronize(job->event)
+                             : trl_cu.cuEventQuery(job->event);
     trl_gpu_leave(&guard);
+    if (job->status == TRL_EDEADLINE)
+        return trl_fail_lease();
+    if (job->status)
+        return trl_fail(job->status, "%s, since its batch could not be launched", what);
     return result == CU_NOT_READY ? TRL_EAGAIN : trl_cuda_check(result, what);
 }
 
 int trl_cuda_copy_test(struct trl_copy_engine *engine, struct trl_copy *copy, bool wait)
 {
     struct job *job = copy->token;
-    int status =
-        test_job(engine, job, wait, copy->digest ? "a GPU checksum failed" : "a GPU copy failed");
+    int status = job->done ? TRL_OK
+                           : test_job(engine, job, wait,
+                                      copy->digest ? "a GPU checksum failed" : "a GPU copy failed");
     if (status == TRL_EAGAIN)
         return status;
+    job->done = !status;
     if (!status && copy->digest)
         for (uint64_t i = 0; i < job->row_count; i += TRL_GATHER_ROWS)
             copy->sum += job->rows[i].sum;
-    put_job(engine, job);
+    if (!--job->users)
+        put_job(engine, job);
     copy->token = NULL;
     return status;
 }

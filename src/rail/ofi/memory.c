@@ -319,6 +319,7 @@ int trl_ofi_key_export(struct trl_link *base, const struct trl_span *span, unsig
         *exported = (struct ofi_export){.id = key->id = ++link->last_key,
                                         .addr = span->addr,
                                         .size = span->size,
+                                        .set = span->set,
                                         .access = access};
         if (trl_map_put(&link->keys, exported->id, exported)) {
             trl_freelist_put(&rail->freelist, exported);

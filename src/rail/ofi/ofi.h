@@ -272,6 +272,7 @@ struct ofi_export {
     uint64_t id;
     char *addr;
     uint64_t size;
+    const struct trl_range_set *set;
     int64_t until; /* 0 if it never expires */
 };
 

@@ -102,7 +102,8 @@ static bool check_request(const struct ofi_link *link, const struct ofi_export *
         if (!trl_within(reply->bytes, range.size, room))
             return false;
         reply->bytes += (uint32_t)range.size;
-        reply->revoked |= !exported || !trl_within(range.offset, range.size, exported->size);
+        reply->revoked |=
+            !exported || !trl_reaches(exported->set, exported->size, range.offset, range.size);
     }
     return size - listed == (read ? 0 : reply->bytes);
 }

@@ -72,6 +72,8 @@ static int copy_from_process(const struct trl_work *work, const struct trl_shm_p
                 (struct iovec){trl_shm_remote_ptr(work->key.base + block->remote), block->size};
             bytes += block->size;
         }
+        if (trl_has_lapsed(work->until))
+            return TRL_EDEADLINE;
         error = read_process(process, local, remote, count, bytes, landed);
     }
     return status_of(error);
@@ -91,11 +93,14 @@ static void copy_from_mapping(const struct trl_work *work, const char *base, boo
         trl_bypass_end();
 }
 
-static int copy_into_file(const struct trl_work *work, const char *base)
+/* The kernel survives a truncated file, and a pause cannot cut its copy in two. */
+static int copy_by_kernel(const struct trl_work *work, const char *base)
 {
     int status = TRL_OK;
     for (uint32_t i = 0; !status && i < work->count; i++) {
         const struct trl_block *block = &work->blocks[i];
+        if (trl_has_lapsed(work->until))
+            return TRL_EDEADLINE;
         status =
             trl_mapped_store(work->local.addr + block->local, base + block->remote, block->size);
     }
@@ -120,7 +125,9 @@ int trl_shm_copied(struct trl_work *work, int status, uint64_t landed)
     int key_status = trl_shm_recheck_key(work);
     if (trl_likely(!key_status))
         return status;
-    TRL_SLOW_UNDER_LOCK(erase(work, landed));
+    /* What a lease let land is the write's own, and after the lease not even zeros may land. */
+    if (!work->until)
+        TRL_SLOW_UNDER_LOCK(erase(work, landed));
     return key_status;
 }
 
@@ -132,8 +139,8 @@ void trl_shm_copy(struct trl_work *work)
     int status = trl_shm_recheck_key(work);
     if (!status && read->source.share) {
         landed = work->bytes;
-        if (work->local.mem->truncatable)
-            status = copy_into_file(work, read->source.base);
+        if (work->local.mem->truncatable || work->until)
+            status = copy_by_kernel(work, read->source.base);
         else
             copy_from_mapping(work, read->source.base, read->host.stream);
     } else if (!status) {

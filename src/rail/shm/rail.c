@@ -98,7 +98,7 @@ static struct trl_rail_caps caps_for(const struct trl_settings *settings)
 {
     uint32_t workers = (uint32_t)settings->workers;
     return (struct trl_rail_caps){
-        .flags = TRL_RAIL_SOFT | TRL_RAIL_PULL_ONLY,
+        .flags = TRL_RAIL_SOFT | TRL_RAIL_PULL_ONLY | TRL_RAIL_LEASES,
         .kinds = (1U << TRL_MEM_KINDS) - 1,
         .packet_max = TRL_SHM_PACKET_MAX,
         .eager_max = 4 * TRL_KIB,

@@ -52,6 +52,7 @@ static void finish(struct trl_work *work, int status)
     case TRL_EREVOKED:
     case TRL_EFAULT:
     case TRL_ENOTSUP:
+    case TRL_EDEADLINE:
         trl_shm_env(link)->up->done(&link->base, work, status);
         return;
     case TRL_EPEERLOST:
@@ -80,7 +81,9 @@ static int start_device(struct trl_shm_rail *rail, struct trl_work *work)
                                           .blocks = work->blocks,
                                           .list = work->list,
                                           .count = work->count,
-                                          .to_local = true};
+                                          .to_local = true,
+                                          .batched = work->batched,
+                                          .until = work->until};
     int status = trl_copy_engines_get(rail->base.env->copy_engines, work->local.mem->device,
                                       &read->device.engine);
     if (!status)
@@ -170,10 +173,13 @@ static int poll_copy_pool(struct trl_shm_rail *rail)
 int trl_shm_reads_poll(struct trl_shm_rail *rail)
 {
     int events = 0;
-    for (uint64_t copied = 0;
-         !trl_list_empty(&rail->queued) && events < READS_PER_POLL && copied < INLINE_BACKLOG;
-         events++)
-        copied += start(rail, trl_container(rail->queued.next, struct trl_work, entry));
+    for (uint64_t copied = 0; !trl_list_empty(&rail->queued) && copied < INLINE_BACKLOG; events++) {
+        struct trl_work *work = trl_container(rail->queued.next, struct trl_work, entry);
+        /* A device's batch goes to its copy engine whole. */
+        if (events >= READS_PER_POLL && (host_bytes(work) || !work->batched))
+            break;
+        copied += start(rail, work);
+    }
     if (atomic_load_explicit(&rail->copy_pool.has_done, memory_order_relaxed))
         events += poll_copy_pool(rail);
     return events + poll_devices(rail);

@@ -47,7 +47,7 @@ static int add_chunk(struct trl_tcp_keys *keys)
     return TRL_OK;
 }
 
-int trl_tcp_key_make(struct trl_tcp_keys *keys, char *addr, uint64_t size, unsigned access,
+int trl_tcp_key_make(struct trl_tcp_keys *keys, const struct trl_span *span, unsigned access,
                      struct trl_tcp_key **key)
 {
     int status = keys->free ? TRL_OK : add_chunk(keys);
@@ -59,8 +59,9 @@ int trl_tcp_key_make(struct trl_tcp_keys *keys, char *addr, uint64_t size, unsig
 
     struct trl_tcp_key *made = keys->free;
     keys->free = made->next_free;
-    made->addr = addr;
-    made->size = size;
+    made->addr = span->addr;
+    made->size = span->size;
+    made->set = span->set;
     made->access = access;
     atomic_store_explicit(&made->until, 0, memory_order_relaxed);
     atomic_store_explicit(&made->id, keys->random[keys->random_left] << SLOT_BITS | made->slot,

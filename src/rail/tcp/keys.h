@@ -6,7 +6,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include "base/util.h"
+#include "rail/rail.h"
 
 #define TRL_TCP_KEY_CHUNKS 20
 
@@ -18,6 +18,7 @@ struct trl_tcp_key {
     unsigned access;
     char *addr;
     uint64_t size;
+    const struct trl_range_set *set;
     _Atomic int64_t until; /* 0 if it never expires */
     struct trl_tcp_key *next_free;
 };
@@ -37,7 +38,7 @@ void trl_tcp_keys_init(struct trl_tcp_keys *keys);
 /* No thread may use the table any more. */
 void trl_tcp_keys_free(struct trl_tcp_keys *keys);
 
-int trl_tcp_key_make(struct trl_tcp_keys *keys, char *addr, uint64_t size, unsigned access,
+int trl_tcp_key_make(struct trl_tcp_keys *keys, const struct trl_span *span, unsigned access,
                      struct trl_tcp_key **key);
 /* Returns once the key is unpinned, and it cannot be pinned again. */
 void trl_tcp_key_end(struct trl_tcp_keys *keys, struct trl_tcp_key *key);

@@ -68,6 +68,7 @@ struct trl_tcp_frame *trl_tcp_frame_of(struct trl_work *work)
                    .size = work->bytes},
         .memory = work->local.addr,
         .blocks = work->blocks,
+        .until = work->until,
         .count = work->count,
     };
     return frame;
@@ -304,7 +305,7 @@ static bool admit(struct trl_tcp_keys *keys, struct trl_tcp_frame *frame)
         return false;
     bool allowed = key->access & (frame->header.type == TRL_TCP_READ ? TRL_READ : TRL_WRITE);
     for (uint32_t i = 0; allowed && i < frame->count; i++)
-        allowed = trl_within(frame->blocks[i].local, frame->blocks[i].size, key->size);
+        allowed = trl_reaches(key->set, key->size, frame->blocks[i].local, frame->blocks[i].size);
     if (allowed) {
         frame->key = frame->header.key;
         frame->memory = key->addr;
@@ -416,6 +417,12 @@ uint64_t trl_tcp_stream_scatter(struct trl_tcp_stream *stream, uint64_t limit)
     if (stream->phase == TRL_TCP_AT_PAYLOAD) {
         pin(stream, frame);
         vector_add_payload(io, frame, io->sink);
+        /* Checked last, so that a pause is least likely to fall between this and the call. */
+        if (!frame->status && trl_has_lapsed(frame->until)) {
+            frame->status = TRL_EDEADLINE;
+            vector_start(io, stream->received, limit);
+            vector_add_payload(io, frame, io->sink);
+        }
         vector_add(io, &stream->trailer, 1);
     }
     /* The next header comes with this payload, and nothing past it: that may be payload too. */

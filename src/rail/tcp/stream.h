@@ -24,7 +24,8 @@ struct trl_tcp_frame {
     struct trl_tcp_header header;
     char *memory; /* block.local counts from here */
     const struct trl_block *blocks;
-    uint64_t key; /* to pin while `memory` is in use; 0 for this side's own work */
+    uint64_t key;  /* to pin while `memory` is in use; 0 for this side's own work */
+    int64_t until; /* of a work */
     uint32_t count;
     int8_t status;
     uint8_t sock_id; /* of a work */

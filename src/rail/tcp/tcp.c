@@ -23,8 +23,7 @@ static int tcp_key_export(struct trl_link *link, const struct trl_span *span, un
     (void)lasting;
     if (span->mem && !trl_mem_is_host(span->mem))
         return trl_fail(TRL_ENOTSUP, "TCP reaches only host memory");
-    int status =
-        trl_tcp_key_make(&trl_tcp_link_of(link)->keys, span->addr, span->size, access, &made);
+    int status = trl_tcp_key_make(&trl_tcp_link_of(link)->keys, span, access, &made);
     if (status)
         return status;
     *key = (struct trl_key){.id = atomic_load_explicit(&made->id, memory_order_relaxed)};
@@ -132,7 +131,7 @@ static void describe(struct trl_tcp_rail *rail)
         .concurrency = rail->bulk,
     };
     rail->base.caps = (struct trl_rail_caps){
-        .flags = TRL_RAIL_SOFT,
+        .flags = TRL_RAIL_SOFT | TRL_RAIL_LEASES,
         .kinds = 1U << TRL_MEM_HOST,
         .packet_max = TRL_FRAME_MAX,
         .eager_max = 32 * TRL_KIB,
