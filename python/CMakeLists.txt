@@ -1,9 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
-# The package is one folder, with the library, the program and the plugin beside the extension.
+# The package is one folder, with the library, the program and the plugins beside the extension.
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 
 set(package ${PROJECT_BINARY_DIR}/python/tensorrail)
 set(binaries tensorrail_core tensorrail_cli nccl-net-tensorrail)
+if(TARGET plugin_TENSORRAIL)
+  list(APPEND binaries plugin_TENSORRAIL)
+endif()
 
 file(GLOB sources CONFIGURE_DEPENDS ext/*.c)
 add_library(tensorrail_core MODULE ${sources})
@@ -24,7 +27,7 @@ else()
   file(GLOB files CONFIGURE_DEPENDS tensorrail/*)
   list(FILTER files EXCLUDE REGEX "/__pycache__$")
   list(APPEND files ../../libtensorrail.so.${PROJECT_VERSION_MAJOR} ../../tensorrail
-       ../../libnccl-net-tensorrail.so)
+       ../../libnccl-net-tensorrail.so ../../libplugin_TENSORRAIL.so)
   file(MAKE_DIRECTORY ${package})
   foreach(file IN LISTS files)
     get_filename_component(name ${file} NAME)

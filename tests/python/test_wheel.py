@@ -70,6 +70,16 @@ def test_the_module_and_the_plugin_share_one_library_and_need_no_other(programs)
     assert not [path for path in mapped if re.search("lib(cuda|ibverbs|fabric|rdmacm)", path)]
 
 
+def test_the_nixl_backend_loads_from_the_wheel(programs):
+    source = """if True:
+        import ctypes, sys
+        plugin = ctypes.CDLL(sys.argv[1])
+        assert not plugin.nixl_plugin_init(), "it took ctypes for NIXL"
+    """
+    ask = "import tensorrail.nixl; print(tensorrail.nixl.plugin_path())"
+    run(programs / "python", "-c", source, run(programs / "python", "-c", ask).strip())
+
+
 def test_the_command_moves_a_real_model(programs, tmp_path):
     fetch = [sys.executable, ROOT / "tests/cli/real_model.py"]
     fetched = subprocess.run(fetch, capture_output=True, text=True)

@@ -1,0 +1,119 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The connection to another agent, and the ops on it. */
+#include "agent.h"
+
+namespace tensorrail
+{
+
+Agent::Agent(trl_node *node, std::string name, std::string address)
+    : node_(node), name_(std::move(name)), address_(std::move(address))
+{
+}
+
+/* NIXL may keep a lost agent, and ignores metadata that it already has. So only this mends a
+ * connection. */
+trl_peer *Agent::peer()
+{
+    if (closed_)
+        throw Error(Status::not_found, "its metadata was removed; load it again");
+    const int state = peer_ ? trl_peer_wait(peer_.get(), 0) : TRL_EPEERLOST;
+    if (state != TRL_OK && state != TRL_EAGAIN) {
+        trl_peer *dialled = nullptr;
+        check(trl_connect_start(node_, address_.c_str(), 0, &dialled));
+        peer_.reset(dialled);
+    }
+    return peer_.get();
+}
+
+void Agent::connect()
+{
+    const std::lock_guard lock(mutex_);
+    peer();
+}
+
+/* NIXL has no way to learn of its end, so it has no deadline. The library logs a failure. */
+void Agent::notify(std::string_view payload)
+{
+    const auto opts = TRL_INIT(trl_op_opts, .timeout_ns = TRL_FOREVER);
+    const std::lock_guard lock(mutex_);
+    check(trl_notify(peer(), payload.data(), payload.size(), &opts, nullptr));
+}
+
+Op Agent::post(nixl_abi::Direction direction, const std::vector<trl_transfer> &transfers,
+               const std::string *notification)
+{
+    const bool writes = direction == nixl_abi::Direction::write;
+    const auto opts = TRL_INIT(trl_op_opts, .flags = writes ? uint32_t{TRL_OP_FENCED} : 0);
+    const auto post_many = writes ? trl_write_many : trl_read_many;
+    trl_op *op = nullptr;
+    const std::lock_guard lock(mutex_);
+    check(post_many(peer(), transfers.data(), transfers.size(),
+                    notification ? notification->data() : nullptr,
+                    notification ? notification->size() : 0, &opts, &op));
+    return *running_.emplace(op, trl_op_release).first;
+}
+
+bool Agent::poll(const Op &op)
+{
+    auto result = TRL_INIT(trl_result);
+    const int code = trl_op_wait(op.get(), 0, &result);
+    if (code == TRL_EAGAIN)
+        return false;
+    const std::string cause = code ? trl_last_error() : "";
+    const std::lock_guard lock(mutex_);
+    running_.erase(op);
+    /* Before 1.4, NIXL would take a late disconnect for that of metadata loaded since. */
+    if (code)
+        throw Error(closed_ ? Status::canceled : status_of(code), cause);
+    if (peer_)
+        report_slow_rails(result);
+    return true;
+}
+
+void Agent::cancel(const Op &op)
+{
+    trl_op_cancel(op.get());
+    trl_op_wait(op.get(), TRL_FOREVER, nullptr);
+    const std::lock_guard lock(mutex_);
+    running_.erase(op);
+}
+
+/* From now on NIXL fails the agent's requests without asking the backend, so they must be over. */
+void Agent::close()
+{
+    std::unique_lock lock(mutex_);
+    closed_ = true;
+    const auto ops = std::exchange(running_, {});
+    const auto last_peer = std::move(peer_);
+    lock.unlock();
+    for (const Op &op : ops)
+        trl_op_cancel(op.get());
+    for (const Op &op : ops)
+        trl_op_wait(op.get(), TRL_FOREVER, nullptr);
+}
+
+/* The library logs a rail that fails, but not one that never was usable. */
+void Agent::report_slow_rails(const trl_result &result)
+{
+    const bool staged = result.flags & TRL_RESULT_STAGED;
+    uint64_t unseen = result.rails & ~seen_rails_[staged];
+    seen_rails_[staged] |= unseen;
+    std::string reasons;
+    for (int index = 0; unseen; index++, unseen >>= 1) {
+        auto rail = TRL_INIT(trl_rail_info);
+        if (trl_peer_rail(peer_.get(), index, &rail))
+            return;
+        const bool tcp = std::string_view(rail.name).starts_with("tcp");
+        if (!tcp && rail.state != TRL_RAIL_ACTIVE)
+            reasons += std::string("; ") + rail.name + ": " + rail.reason;
+        if (!(unseen & 1))
+            continue;
+        const std::string subject = "NIXL's transfers with agent " + name_;
+        if (tcp && !reasons.empty())
+            say("warn", std::string(subject).append(" fall back to ").append(rail.name) += reasons);
+        else if (!tcp && staged)
+            say("warn", subject + " are staged on " + rail.name + ": " + rail.staging);
+    }
+}
+
+} // namespace tensorrail
