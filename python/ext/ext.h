@@ -47,8 +47,7 @@ enum hook {
     HOOK_VIEW_GUARD,
     HOOK_DTYPE,
     HOOK_REPLY,
-    HOOK_AWAIT,
-    HOOK_STEP,
+    HOOK_FUTURE,
     HOOKS,
 };
 /* Takes a function for each hook. The package calls it as it is imported; see _hooks.py. */
@@ -219,6 +218,7 @@ struct tensor {
         struct trl_dtype dtype; /* no bits if DLPack has no such type */
         struct dl_device device;
         bool read_only, dead;
+        bool permuted; /* a view in another order than its memory's; its shape is then flat */
         int ndim;
         int64_t shape[TRL_DIMS_MAX];
     } is;
@@ -228,6 +228,8 @@ struct tensor {
 struct tensor *tensor_of(PyObject *object);
 /* The same, except that a strided tensor gives NULL with no exception. */
 struct tensor *tensor_if_contiguous(PyObject *object);
+/* Bytes that the caller vouches for. */
+struct tensor *tensor_at(void *data, uint64_t size, bool read_only, PyObject *owner);
 /* For memory that the library has chosen or filled. */
 struct tensor *tensor_over(const struct trl_tensor *from, struct dl_device device, void *owner);
 /* For an op on `node`. Runs no Python code unless it fails. */
@@ -273,8 +275,11 @@ struct op {
     bool releases;        /* held[1] is a region that nothing else refers to */
     uint64_t send_number; /* among its node's messages; 0 if it sends none */
     bool receives;
-    bool may_fail; /* the program knows, or need not */
-    bool may_lose; /* a receive whose value is lost unless the program sees its end */
+    bool cancel_asked;
+    bool abandoned;     /* by a cancelled asyncio.gather */
+    PyObject *gatherer; /* see _future.get_loop */
+    bool may_fail;      /* the program knows, or need not */
+    bool may_lose;      /* a receive whose value is lost unless the program sees its end */
     struct {
         struct op *next, **link;
     } unread;
@@ -305,6 +310,22 @@ PyObject *op_raise(struct op *op, int status, PyObject *message, int code, PyObj
 void reap(struct node *node);
 PyObject *rails_in(struct node *node, uint64_t mask);
 
+/* ---- future.c ------------------------------------------------------------------------------- */
+
+#define FUTURE_METHODS(X)                                                                          \
+    X(result)                                                                                      \
+    X(exception) X(add_done_callback) X(remove_done_callback) X(get_loop) X(_make_cancelled_error)
+#define DECLARE(name) PyObject *future_##name(PyObject *self, PyObject *args, PyObject *keywords);
+FUTURE_METHODS(DECLARE)
+#undef DECLARE
+PyObject *future_await(PyObject *self);
+PyObject *future_blocking(PyObject *self, void *closure);
+
+/* ---- rendezvous.c --------------------------------------------------------------------------- */
+
+/* Whether an op that has ended is a receive of keys that took any, as a failed one may have. */
+bool took_values(const struct op *op);
+
 /* ---- unread.c ------------------------------------------------------------------------------- */
 
 /* An op that has failed, or has received, is unread until the program has seen its end. */
@@ -313,11 +334,6 @@ void unread_remove(struct op *op);
 /* Warns if it is still unread and that hides a loss, and removes it. */
 void unread_report(struct op *op);
 void unread_report_all(void);
-
-/* ---- rpc.c ---------------------------------------------------------------------------------- */
-
-extern const struct kind rpc_kind;
-trl_rpc *rpc_of(void *service);
 
 /* ---- cluster.c ------------------------------------------------------------------------------ */
 
@@ -330,12 +346,12 @@ int cluster_open(PyObject *cluster, const struct trl_node_opts *opts, trl_node *
 struct core_api {
     struct handle *(*handle_of)(void *object, const struct kind *kind);
     struct handle *(*handle_new)(const struct kind *kind, void *raw, struct node *node, void *held);
-    int (*wait_on)(struct handle *handle, wait_fn *wait, void *context, int64_t timeout_ns);
+    struct op *(*op_new)(struct node *node, PyObject *timeout, uint32_t flags, PyObject *stream,
+                         struct trl_op_opts *opts);
+    PyObject *(*op_posted)(struct op *op, int status);
     PyObject *(*fail)(int status);
     int (*to_wait)(PyObject *object, void *out);
-    PyObject *(*rails_in)(struct node *node, uint64_t mask);
-    trl_rpc *(*rpc_of)(void *service);
-    const struct kind *node_kind, *peer_kind, *region_kind, *rpc_kind;
+    const struct kind *node_kind, *peer_kind, *region_kind;
 };
 
 #endif

@@ -15,11 +15,12 @@ static const struct kind grant_kind = {release_grant, NULL, TRL_EREVOKED, "the g
 
 /* A region holds its Tensor. */
 static bool open_region(struct handle *region, struct node *node, struct tensor *tensor,
-                        uint32_t flags)
+                        uint32_t flags, const char *device)
 {
     const struct tensor_facts *is = &tensor->is;
     struct trl_region_opts opts =
-        TRL_INIT(trl_region_opts, .flags = flags | (is->read_only ? TRL_REGION_READ_ONLY : 0));
+        TRL_INIT(trl_region_opts, .flags = flags | (is->read_only ? TRL_REGION_READ_ONLY : 0),
+                 .device = device);
     trl_region *made;
     int status;
     if (!handle_of(node, &node_kind))
@@ -37,7 +38,7 @@ struct handle *region_for(struct node *node, PyObject *object)
         return handle_of(object, &region_kind) ? (struct handle *)Py_NewRef(object) : NULL;
     struct tensor *tensor = tensor_of(object);
     PyObject *region = tensor ? object_new(handle_type) : NULL;
-    if (region && !open_region((struct handle *)region, node, tensor, TRL_REGION_NO_PIN))
+    if (region && !open_region((struct handle *)region, node, tensor, TRL_REGION_NO_PIN, NULL))
         Py_CLEAR(region);
     Py_XDECREF((PyObject *)tensor);
     return (struct handle *)region;
@@ -53,7 +54,43 @@ FUNCTION(register)
                           &tensor, &read_only, &pin))
         return NULL;
     uint32_t flags = (read_only ? TRL_REGION_READ_ONLY : 0) | (pin ? 0 : TRL_REGION_NO_PIN);
-    return open_region(region, node, tensor, flags) ? Py_NewRef(Py_None) : NULL;
+    return open_region(region, node, tensor, flags, NULL) ? Py_NewRef(Py_None) : NULL;
+}
+
+/* The library finds the device from the address, and refuses another one. */
+static bool locate(struct handle *region, struct tensor_facts *is)
+{
+    struct trl_region_info info = TRL_INIT(trl_region_info);
+    int status;
+    ENTER(status = trl_region_describe(region->raw, &info));
+    if (status)
+        return fail(status);
+    is->device = device_named(info.device);
+    return true;
+}
+
+FUNCTION(register_address)
+{
+    struct handle *region;
+    struct node *node;
+    uint64_t address, size;
+    const char *device;
+    int read_only, pin;
+    PyObject *owner, *stream_of, *versioned;
+    if (!PyArg_ParseTuple(args, "O&O!O&O&zppOOO", to_empty, &region, node_type, &node, to_u64,
+                          &address, to_u64, &size, &device, &read_only, &pin, &owner, &stream_of,
+                          &versioned))
+        return NULL;
+    struct tensor *tensor = tensor_at((void *)(uintptr_t)address, size, read_only, owner);
+    if (!tensor)
+        return NULL;
+    tensor->stream_of = stream_of == Py_None ? NULL : Py_NewRef(stream_of);
+    tensor->versioned = versioned == Py_None ? NULL : Py_NewRef(versioned);
+    bool opened =
+        open_region(region, node, tensor, pin ? 0 : TRL_REGION_NO_PIN, size ? device : NULL) &&
+        locate(region, &tensor->is);
+    Py_DECREF((PyObject *)tensor);
+    return opened ? Py_NewRef(Py_None) : NULL;
 }
 
 static bool read_shape(PyObject *shape, struct trl_tensor *tensor)
@@ -124,6 +161,7 @@ FUNCTION(alloc_like)
     if (tensor) {
         tensor->is.dtype = model->is.dtype;
         tensor->is.ndim = model->is.ndim;
+        tensor->is.permuted = model->is.permuted;
         memcpy(tensor->is.shape, model->is.shape, sizeof(model->is.shape));
     }
     return (PyObject *)tensor;
@@ -293,6 +331,7 @@ FUNCTION(plan)
 
 PyMethodDef memory_functions[] = {
     ROW(register),
+    ROW(register_address),
     ROW(alloc),
     ROW(alloc_like),
     ROW(region_describe),

@@ -138,9 +138,8 @@ static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec, PyTypeObject 
 
 static bool add_api(PyObject *module)
 {
-    static struct core_api api = {handle_of,  handle_new,   wait_on,  fail,
-                                  to_wait,    rails_in,     rpc_of,   &node_kind,
-                                  &peer_kind, &region_kind, &rpc_kind};
+    static struct core_api api = {handle_of, handle_new, op_new,     op_posted,   fail,
+                                  to_wait,   &node_kind, &peer_kind, &region_kind};
     PyObject *capsule = PyCapsule_New(&api, CORE_API, NULL);
     bool added = !PyModule_AddObjectRef(module, "_api", capsule);
     Py_XDECREF(capsule);

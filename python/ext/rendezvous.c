@@ -103,6 +103,15 @@ static PyObject *collect(struct op *op)
     return tensors;
 }
 
+bool took_values(const struct op *op)
+{
+    const struct landing *landing = op->collect == collect && op->landing ? op->landing->raw : NULL;
+    for (size_t i = 0; landing && i < landing->count; i++)
+        if (landing->tensors[i].flags & TRL_TENSOR_RECEIVED)
+            return true;
+    return false;
+}
+
 static int post_receive(struct op *op, struct handle *service, struct trl_receive *receive,
                         PyObject *outs, bool single, const struct trl_op_opts *opts)
 {

@@ -71,7 +71,8 @@ static void release_service(void *raw)
     free(service);
 }
 
-const struct kind rpc_kind = {release_service, interrupt_service, TRL_ESTOPPED, NODE_CLOSED};
+static const struct kind service_kind = {release_service, interrupt_service, TRL_ESTOPPED,
+                                         NODE_CLOSED};
 static const struct kind call_kind = {release_call, NULL, TRL_EINVAL, "the call has its answer"};
 static const struct kind parcel_kind = {release_parcel, NULL, TRL_EINVAL, "it has been freed"};
 
@@ -96,11 +97,11 @@ FUNCTION(rpc_open)
     if (status)
         free(service);
     else
-        handle_open(handle, &rpc_kind, service, (struct node *)node, NULL);
+        handle_open(handle, &service_kind, service, (struct node *)node, NULL);
     return none_or_fail(status);
 }
 
-trl_rpc *rpc_of(void *service)
+static trl_rpc *rpc_of(void *service)
 {
     return ((struct service *)service)->rpc;
 }
@@ -108,7 +109,7 @@ trl_rpc *rpc_of(void *service)
 FUNCTION(rpc_start)
 {
     struct handle *service;
-    if (!PyArg_ParseTuple(args, "O", &service) || !handle_of(service, &rpc_kind))
+    if (!PyArg_ParseTuple(args, "O", &service) || !handle_of(service, &service_kind))
         return NULL;
     int status;
     ENTER(status = trl_rpc_start(rpc_of(service->raw)));
@@ -125,7 +126,7 @@ FUNCTION(rpc_drain)
     struct handle *service;
     int64_t timeout;
     if (!PyArg_ParseTuple(args, "OO&", &service, to_wait, &timeout) ||
-        !handle_of(service, &rpc_kind))
+        !handle_of(service, &service_kind))
         return NULL;
     return none_or_fail(wait_on(service, wait_for_drain, NULL, timeout));
 }
@@ -213,7 +214,7 @@ FUNCTION(call)
         op_hold(op, peer, tensors);
         op->collect = collect;
         op->landing = parcel_new(NULL, device_named(placement.device));
-        if (op->landing && handle_of(service, &rpc_kind) &&
+        if (op->landing && handle_of(service, &service_kind) &&
             fill_payload(&payload, &body, tensors, op->node)) {
             request.peer = peer->raw;
             request.reply = &((struct parcel *)op->landing->raw)->raw;
@@ -279,7 +280,7 @@ FUNCTION(serve)
     struct trl_placement placement = TRL_INIT(trl_placement);
     const char *name;
     if (!PyArg_ParseTuple(args, "sOs:serve", &name, &handle, &placement.device) ||
-        !handle_of(handle, &rpc_kind))
+        !handle_of(handle, &service_kind))
         return NULL;
     struct method *method = malloc(sizeof(*method) + strlen(name) + 1);
     if (!method)
@@ -325,7 +326,7 @@ FUNCTION(next_call)
     struct dl_device device = {0};
     trl_call *call;
     if (!PyArg_ParseTuple(args, "O&O", to_empty, &handle, &service) ||
-        !handle_of(service, &rpc_kind))
+        !handle_of(service, &service_kind))
         return NULL;
     WITHOUT_GIL(service, call = take_call(raw, name, &device));
     if (!call)

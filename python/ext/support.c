@@ -14,8 +14,7 @@ PyObject *set_hooks(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args), PyOb
     static const char *const names[HOOKS] = {
         [HOOK_ERROR] = "error",   [HOOK_EXPORT] = "export", [HOOK_ON_HOST] = "on_host",
         [HOOK_STREAM] = "stream", [HOOK_WRITE] = "write",   [HOOK_VIEW_GUARD] = "view_guard",
-        [HOOK_DTYPE] = "dtype",   [HOOK_REPLY] = "reply",   [HOOK_AWAIT] = "await_op",
-        [HOOK_STEP] = "step",
+        [HOOK_DTYPE] = "dtype",   [HOOK_REPLY] = "reply",   [HOOK_FUTURE] = "future",
     };
     for (int i = 0; i < HOOKS; i++) {
         PyObject *function = keywords ? PyDict_GetItemString(keywords, names[i]) : NULL;

@@ -11,6 +11,7 @@
 enum outcome {
     FAILED,
     TAKEN,
+    PERMUTED, /* taken, though not in row-major order */
     STRIDED,
     UNAVAILABLE /* this protocol cannot give it, and an exception says why */
 };
@@ -51,12 +52,26 @@ static bool holds_objects(const char *format)
     return false;
 }
 
+/* Whether some order of the dimensions is row-major. The strides count in `unit`s of an element. */
+static bool is_dense(const struct tensor_facts *is, const int64_t *strides, uint64_t unit)
+{
+    uint64_t placed = 0;
+    for (int i = 0; i < is->ndim; i++) {
+        if (is->shape[i] == 1)
+            placed |= UINT64_C(1) << i;
+        if (placed >> i & 1 || (uint64_t)strides[i] != unit)
+            continue;
+        placed |= UINT64_C(1) << i;
+        unit *= (uint64_t)is->shape[i];
+        i = -1;
+    }
+    return __builtin_popcountll(placed) == is->ndim;
+}
+
 static enum outcome read_buffer(const Py_buffer *view, struct tensor_facts *is)
 {
     if (holds_objects(view->format))
         return refused("the array holds Python objects, which mean nothing in another process");
-    if (!PyBuffer_IsContiguous(view, 'C'))
-        return STRIDED;
     if (view->ndim > TRL_DIMS_MAX)
         return refused("the tensor has over 32 dimensions");
     is->data = view->buf;
@@ -66,7 +81,10 @@ static enum outcome read_buffer(const Py_buffer *view, struct tensor_facts *is)
     is->ndim = view->ndim;
     for (int i = 0; i < view->ndim; i++)
         is->shape[i] = view->shape[i];
-    return TAKEN;
+    if (PyBuffer_IsContiguous(view, 'C'))
+        return TAKEN;
+    return !view->suboffsets && is_dense(is, view->strides, (uint64_t)view->itemsize) ? PERMUTED
+                                                                                      : STRIDED;
 }
 
 static enum outcome take_buffer(struct tensor *tensor, PyObject *object)
@@ -94,13 +112,14 @@ static enum outcome read_dlpack(const struct dl_tensor *from, struct tensor_fact
     if (from->ndim < 0 || from->ndim > TRL_DIMS_MAX)
         return refused("the tensor has over 32 dimensions");
     uint64_t count = 1, bits;
-    bool dense = true, absurd = false;
+    bool ordered = true, absurd = false;
     for (int i = is->ndim = from->ndim; i--;) {
         int64_t length = is->shape[i] = from->shape[i];
-        dense &= !from->strides || length == 1 || (uint64_t)from->strides[i] == count;
+        ordered &= !from->strides || length == 1 || (uint64_t)from->strides[i] == count;
         absurd |= length < 0 || __builtin_mul_overflow(count, (uint64_t)length, &count);
     }
-    if (count && !dense)
+    ordered |= !count;
+    if (!ordered && !is_dense(is, from->strides, 1))
         return STRIDED;
     if (absurd || __builtin_mul_overflow(count, from->dtype.bits * from->dtype.lanes, &bits))
         return refused("the tensor's shape is impossible");
@@ -109,7 +128,7 @@ static enum outcome read_dlpack(const struct dl_tensor *from, struct tensor_fact
     is->data = bits ? (char *)from->data + from->offset : NULL;
     is->size = bits / 8 + (bits % 8 != 0);
     is->dtype = from->dtype;
-    return TAKEN;
+    return ordered ? TAKEN : PERMUTED;
 }
 
 /* The capsule is kept as it is, so its own destructor gives the memory back. */
@@ -139,7 +158,7 @@ static enum outcome take_export(struct tensor *tensor, PyObject *object)
     struct tensor_facts *is = &tensor->is;
     enum outcome outcome =
         PyObject_CheckBuffer(memory) ? take_buffer(tensor, memory) : take_capsule(tensor, memory);
-    if (outcome == TAKEN && dtype != Py_None &&
+    if (outcome != FAILED && dtype != Py_None &&
         !PyArg_ParseTuple(dtype, "bb", &is->dtype.code, &is->dtype.bits))
         outcome = FAILED;
     is->read_only |= PyTuple_GetItem(export, 2) == Py_True;
@@ -182,7 +201,15 @@ static enum outcome take(struct tensor *tensor, PyObject *object)
     return take_export(tensor, object);
 }
 
-struct tensor *tensor_if_contiguous(PyObject *object)
+static void flatten(struct tensor_facts *is)
+{
+    while (is->ndim > 1)
+        is->shape[0] *= is->shape[--is->ndim];
+    is->permuted = true;
+}
+
+/* NULL with no exception if its layout will not do. */
+static struct tensor *tensor_if(PyObject *object, bool may_be_permuted)
 {
     if (Py_IS_TYPE(object, tensor_type))
         return (struct tensor *)Py_NewRef(object);
@@ -190,7 +217,10 @@ struct tensor *tensor_if_contiguous(PyObject *object)
     if (!tensor)
         return NULL;
     tensor->is.device.type = DL_CPU;
-    if (take(tensor, object) != TAKEN) {
+    enum outcome outcome = take(tensor, object);
+    if (outcome == PERMUTED && may_be_permuted) {
+        flatten(&tensor->is);
+    } else if (outcome != TAKEN) {
         Py_DECREF((PyObject *)tensor);
         return NULL;
     }
@@ -199,12 +229,29 @@ struct tensor *tensor_if_contiguous(PyObject *object)
     return tensor;
 }
 
+struct tensor *tensor_if_contiguous(PyObject *object)
+{
+    return tensor_if(object, false);
+}
+
 struct tensor *tensor_of(PyObject *object)
 {
-    struct tensor *tensor = tensor_if_contiguous(object);
+    struct tensor *tensor = tensor_if(object, false);
     if (!tensor && !PyErr_Occurred())
-        refused("the tensor is not contiguous in row-major order; pass tensor.contiguous() or "
-                "numpy.ascontiguousarray(array), or pass its base and name its parts in `blocks`");
+        refused("the tensor is not contiguous in row-major order; register the buffer that it "
+                "views, and name its parts in `blocks`. A contiguous copy will do as a source, but "
+                "what is written to a copy never reaches the original");
+    return tensor;
+}
+
+struct tensor *tensor_at(void *data, uint64_t size, bool read_only, PyObject *owner)
+{
+    struct trl_tensor bytes = TRL_INIT(trl_tensor, .data = data, .size = size);
+    struct tensor *tensor = tensor_over(&bytes, (struct dl_device){DL_CPU, 0}, owner);
+    if (tensor) {
+        tensor->pooled = false;
+        tensor->is.read_only = read_only;
+    }
     return tensor;
 }
 
@@ -241,6 +288,9 @@ bool tensor_describe(PyObject *object, struct node *node, bool writes, struct tr
     const struct tensor_facts *is = &tensor->is;
     if (writes && is->read_only)
         return refuse(TRL_EACCESS, READ_ONLY);
+    if (is->permuted)
+        return refuse(TRL_EINVAL, "the region is a permuted view, so a value with a shape would be "
+                                  "scrambled; move its bytes with read, write or a channel");
     if (!is->dtype.bits)
         return refuse(TRL_EINVAL, "DLPack has no dtype for this array, as when it is structured, "
                                   "big-endian or text; convert it, or pass array.view('uint8')");
@@ -339,7 +389,18 @@ static PyObject *py_as_tensor(PyObject *Py_UNUSED(module), PyObject *object)
     return (PyObject *)tensor_of(object);
 }
 
+static PyObject *py_as_dense(PyObject *Py_UNUSED(module), PyObject *object)
+{
+    struct tensor *tensor = tensor_if(object, true);
+    if (!tensor && !PyErr_Occurred())
+        refused("the view is not contiguous in any order of its dimensions: it skips, repeats or "
+                "reverses elements. Register the buffer that it views, such as "
+                "tensor.untyped_storage() or array.base, and name its parts in `blocks`");
+    return (PyObject *)tensor;
+}
+
 PyMethodDef tensor_functions[] = {
+    {"as_dense", py_as_dense, METH_O, NULL},
     {"as_tensor", py_as_tensor, METH_O,
      "as_tensor($module, tensor, /)\n--\n\n"
      "A Tensor over the memory of any contiguous tensor or Region, which it keeps alive."},

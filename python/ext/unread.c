@@ -7,6 +7,8 @@ static struct op *first;
 
 void unread_add(struct op *op)
 {
+    if (op->unread.link)
+        return;
     op->unread.next = first;
     op->unread.link = &first;
     if (first)
@@ -49,9 +51,10 @@ void unread_report(struct op *op)
     if (status && !op->may_fail && !is_spare(op) && !ended_with_its_step(op))
         log_warning("an op failed, and nothing read its result: ",
                     op->message ? op->message : trl_status_name(status));
-    else if (!status && op->may_lose)
+    else if (status ? op->cancel_asked && took_values(op) : op->may_lose)
         log_warning("a receive took a value, and nothing read its result: ",
-                    "after a wait that ends early, or a cancel, wait for the same op again");
+                    "after a wait that ends early, a cancel or a cancelled asyncio.gather, "
+                    "wait for the same op again");
 }
 
 void unread_report_all(void)

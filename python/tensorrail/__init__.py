@@ -52,12 +52,14 @@ from ._node import Node, Notification
 from ._observe import Setting, Stats, settings
 from ._peer import Channel, Peer
 from ._reply import Reply
+from ._wait import ALL_COMPLETED, FIRST_COMPLETED, FIRST_EXCEPTION, wait
 
 _hooks.install()
 
 __version__: str = _core.version
 
 __all__ = [
+    "ALL_COMPLETED", "FIRST_COMPLETED", "FIRST_EXCEPTION",
     "AbortedError", "AccessError", "AuthError", "Call", "CancelledError", "Channel",
     "ChecksumError", "Cluster", "ConnectError", "DeadlineError", "DeviceError", "DeviceInfo",
     "Error", "FaultError", "ForkedError", "Grant", "InvalidError", "LimitError", "NicPlace",
@@ -65,7 +67,7 @@ __all__ = [
     "PeerLostError", "PendingError", "Plan", "ProtocolError", "RailInfo", "RangeError", "Region",
     "RemoteError", "Reply", "RevokedError", "Setting", "StaleError", "Stats", "StoppedError",
     "Task", "Tensor", "TicketInfo", "TooBigError", "Topology", "UnsupportedError", "as_tensor",
-    "describe_ticket", "devices", "nccl_plugin_path", "settings",
+    "describe_ticket", "devices", "nccl_plugin_path", "settings", "wait",
 ]  # fmt: skip
 
 # Tracebacks and pickles then use the public names.

@@ -8,7 +8,7 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Coroutine, Generator, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 from . import _core
@@ -20,26 +20,30 @@ T = TypeVar("T")
 _watchers: dict[tuple[asyncio.AbstractEventLoop, int], int] = {}
 
 
-def _waker(future: asyncio.Future[None]) -> Callable[[], None]:
-    """Resolves the future from any thread."""
+def in_loop(loop: asyncio.AbstractEventLoop, action: Callable[[], None]) -> Callable[[], None]:
+    """Lets any thread have the action run on this one, whose loop this is."""
     thread = threading.get_ident()
-
-    def resolve() -> None:
-        if not future.done():
-            future.set_result(None)
 
     def wake() -> None:
         with contextlib.suppress(RuntimeError):  # its loop has closed
-            if threading.get_ident() == thread and future.get_loop().is_running():
-                resolve()
+            if threading.get_ident() == thread and loop.is_running():
+                action()
             else:
-                future.get_loop().call_soon_threadsafe(resolve)
+                loop.call_soon_threadsafe(action)
 
     return wake
 
 
+def _waker(future: asyncio.Future[None]) -> Callable[[], None]:
+    def resolve() -> None:
+        if not future.done():
+            future.set_result(None)
+
+    return in_loop(future.get_loop(), resolve)
+
+
 @contextlib.contextmanager
-def _watching(loop: asyncio.AbstractEventLoop, node: _core.Node) -> Iterator[None]:
+def watching(loop: asyncio.AbstractEventLoop, node: _core.Node) -> Iterator[None]:
     """A loop has one reader for a descriptor, which its waiters share."""
     descriptor = node._queue_fd()
     key = loop, descriptor
@@ -59,7 +63,7 @@ async def _end_of(op: _core.Op[Any]) -> None:
     loop = asyncio.get_running_loop()
     ended: asyncio.Future[None] = loop.create_future()
     if op._on_end(_waker(ended)):
-        with _watching(loop, op._node):
+        with watching(loop, op._node):
             await ended
 
 
@@ -67,7 +71,7 @@ def _current_task() -> asyncio.Task[Any]:
     return cast("asyncio.Task[Any]", asyncio.current_task())
 
 
-def _cancelling(task: asyncio.Task[Any]) -> int:
+def cancelling(task: asyncio.Task[Any]) -> int:
     if sys.version_info >= (3, 11):
         return task.cancelling()
     return 0
@@ -79,11 +83,11 @@ class _Cancel:
     def __init__(self, task: asyncio.Task[Any], error: asyncio.CancelledError, before: int) -> None:
         self._task, self.error = task, error
         # Those from before are being handled already, as when the op is part of a clean-up.
-        self._handled = min(before, _cancelling(task) - 1)
+        self._handled = min(before, cancelling(task) - 1)
 
     def stands(self) -> bool:
         """A timeout takes its cancel back once its block has ended. On 3.10, nothing does."""
-        return _cancelling(self._task) > self._handled
+        return cancelling(self._task) > self._handled
 
     def put_off(self) -> None:
         _put_off[self._task] = self
@@ -99,13 +103,13 @@ class _Cancel:
 _put_off: dict[asyncio.Task[Any], _Cancel] = {}
 
 
-async def _result_of(op: _core.Op[T], thrown: asyncio.CancelledError | None = None) -> T:
+async def result_of(op: _core.Op[T]) -> T:
     task = _current_task()
-    before = _cancelling(task)
+    before = cancelling(task)
     # A cancel that waited for the loop's next turn could lose to one quick op after another.
     cancel = _put_off.pop(task, None)
-    if cancel is None or not cancel.stands():
-        cancel = _Cancel(task, thrown, before) if thrown else None
+    if cancel and not cancel.stands():
+        cancel = None
     # The task may reuse the op's memory next, so it has to see the end, however often it is asked.
     while True:
         if cancel:
@@ -127,25 +131,6 @@ async def _result_of(op: _core.Op[T], thrown: asyncio.CancelledError | None = No
         raise
     cancel.put_off()
     return value
-
-
-def await_op(op: _core.Op[T]) -> Generator[Any, None, T]:
-    return _result_of(op).__await__()
-
-
-_steps: dict[asyncio.Task[Any], Coroutine[Any, Any, Any]] = {}
-
-
-def step(op: _core.Op[Any], error: BaseException | None) -> object:
-    """Op.send and Op.throw, for a task whose coroutine is the op. Many tasks may share one op."""
-    task = _current_task()
-    steps = _steps.pop(task, None)
-    if steps is None and isinstance(error, asyncio.CancelledError):
-        steps, error = _result_of(op, error), None
-    steps = steps or _result_of(op)
-    awaited = steps.send(None) if error is None else steps.throw(error)
-    _steps[task] = steps
-    return awaited
 
 
 async def _readable(node: NodeBase, descriptor: int, until: float | None) -> None:

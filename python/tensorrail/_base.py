@@ -23,7 +23,6 @@ class NodeBase(_core.Node):
         self._rendezvous, self._rpc = _core.Handle(), _core.Handle()
         # The grants on memory that a CUDA stream may be writing.
         self._writers: dict[Writer, set[_core.Handle]] = {}
-        self._before_close: set[Callable[[], None]] = set()  # services that are built on the RPC
         self._on_close: set[Callable[[], None]] = set()
 
     @property

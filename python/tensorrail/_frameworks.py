@@ -50,6 +50,12 @@ def mark_written(tensor: Tensor) -> None:
         sys.modules["torch"].autograd.graph.increment_version(tensor._versioned)
 
 
+def _end_in_storage(tensor: Any) -> int:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = tensor.storage_offset() + sum((length - 1) * stride for length, stride in steps)
+    return int((last + 1) * tensor.itemsize)
+
+
 def _export_torch(torch: Any, tensor: Any) -> Export:
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise InvalidError(
@@ -63,7 +69,8 @@ def _export_torch(torch: Any, tensor: Any) -> Export:
         )
     # DLPack would describe memory that has gone, and the op would write over whatever is there now.
     end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
-    if end > tensor.untyped_storage().nbytes() and tensor.nbytes and tensor.is_contiguous():
+    stored = tensor.untyped_storage().nbytes()
+    if end > stored and tensor.nbytes and _end_in_storage(tensor) > stored:
         raise InvalidError(
             "the tensor's memory has been freed, as when FSDP has sharded it; gather it first"
         )
@@ -114,6 +121,9 @@ def _export(tensor: Any) -> Export:
 
 def export(tensor: object) -> Export:
     """For whatever the buffer protocol could not give."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(tensor, torch.UntypedStorage):
+        tensor = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor)
     if not hasattr(tensor, "__dlpack__"):
         raise TypeError(
             f"a tensor needs DLPack or the buffer protocol; {type(tensor).__name__} has neither"
@@ -127,6 +137,17 @@ def export(tensor: object) -> Export:
             f"the {type(tensor).__name__} cannot be exported; pass a dense tensor on the host or "
             f"one GPU: {error}"
         ) from error
+
+
+def ownership(owner: Any) -> tuple[object, Callable[[int], int] | None, object]:
+    """For the owner of an address: what to keep alive, and an Export's stream_of and versioned."""
+    modules = sys.modules
+    if "torch" in modules and isinstance(owner, modules["torch"].Tensor):
+        alias = owner.detach()
+        return (owner, alias), _torch_stream, alias
+    if "cupy" in modules and isinstance(owner, modules["cupy"].ndarray):
+        return owner, _cupy_stream, None
+    return owner, None, None
 
 
 def on_host(blocks: Any) -> object:

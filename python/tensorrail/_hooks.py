@@ -4,16 +4,15 @@
 from __future__ import annotations
 
 import functools
-from types import ModuleType
 
 from . import _core, _cuda, _dtypes, _errors, _frameworks, _reply
 
 
 @functools.cache
-def _load_aio() -> ModuleType:
-    from . import _aio
+def _future_method(name: str) -> object:
+    from . import _future
 
-    return _aio
+    return getattr(_future, name)
 
 
 def install() -> None:
@@ -26,6 +25,5 @@ def install() -> None:
         view_guard=_cuda.ViewGuard,
         dtype=_dtypes.name_of,
         reply=_reply.received_reply,
-        await_op=lambda op: _load_aio().await_op(op),
-        step=lambda op, error: _load_aio().step(op, error),
+        future=_future_method,
     )

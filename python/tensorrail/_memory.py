@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import numbers
 import operator
 import threading
 import time
@@ -39,11 +40,30 @@ class Region(_core.Handle):
 
     _node: GrantOwner
 
-    def __init__(self, node: NodeBase, tensor: TensorLike, read_only: bool, pin: bool) -> None:
-        view = _core.as_tensor(tensor)
+    def __init__(
+        self,
+        node: NodeBase,
+        tensor: TensorLike | int,
+        read_only: bool,
+        pin: bool,
+        size: int | None = None,
+        device: object = None,
+        owner: object = None,
+    ) -> None:
+        if isinstance(tensor, (int, numbers.Integral)):
+            if size is None:
+                raise TypeError("an address needs a size: register(address, size)")
+            place = None if device is None else _cuda.device_name(device)
+            kept = _frameworks.ownership(owner)
+            _core.register_address(self, node, tensor, size, place, read_only, pin, *kept)
+            view = _core.as_tensor(self)
+        elif size is None and device is None and owner is None:
+            view = _core.as_dense(tensor)
+            _core.register(self, node, view, read_only, pin)
+        else:
+            raise TypeError("size, device and owner go with an address; a tensor has its own")
         self._size = view.nbytes
         self._device = view.device
-        _core.register(self, node, view, read_only, pin)
 
     @property
     def size(self) -> int:

@@ -142,8 +142,6 @@ class Node(GrantOwner, Receiver):
             self._shut_down()
 
     def _shut_down(self) -> None:
-        for close in list(self._before_close):
-            close()
         with self._lock:
             server, rpc, rendezvous = self._server, self._rpc, self._rendezvous
             self._server = None
@@ -260,6 +258,11 @@ class Node(GrantOwner, Receiver):
             raise DeadlineError("no notification has come in time")
         return Notification(*found)
 
+    def poll_notification(self) -> Notification | None:
+        """Takes the oldest notification if there is one, and otherwise returns None at once."""
+        found = _core.next_notification(self, 0)
+        return None if found is None else Notification(*found)
+
     async def next_notification_async(self, timeout: float | None = None) -> Notification:
         """Like next_notification, for asyncio."""
         from . import _aio
@@ -268,13 +271,26 @@ class Node(GrantOwner, Receiver):
 
     # Memory
 
-    def register(self, tensor: TensorLike, *, read_only: bool = False, pin: bool = True) -> Region:
-        """Makes a contiguous tensor usable by ops and grants, without a copy.
+    def register(
+        self,
+        tensor: TensorLike | int,
+        size: int | None = None,
+        *,
+        device: object = None,
+        owner: object = None,
+        read_only: bool = False,
+        pin: bool = True,
+    ) -> Region:
+        """Makes a tensor, a PyTorch storage or an address usable by ops and grants, without a copy.
+
+        The tensor may be any permuted view of a dense buffer; offsets are in the memory's order.
+        An address needs its `size`, and must stay mapped until the region is released. The region
+        keeps `owner` alive for that. If you name a `device`, the address must be on it.
 
         A tensor that is read-only gives a region that is. With pin=False its pages are never
         locked, and RDMA rails stage it. Registering can be slow, so keep the region.
         """
-        return Region(self, tensor, read_only, pin)
+        return Region(self, tensor, read_only, pin, size, device, owner)
 
     def alloc(
         self, shape: int | Sequence[int], dtype: object = "uint8", device: object = "cpu"
@@ -292,7 +308,7 @@ class Node(GrantOwner, Receiver):
         if isinstance(memory, int) and size is not None:
             _core.arena_add(self, memory, size, False)
         elif not isinstance(memory, int) and size is None:
-            tensor = _core.as_tensor(memory)
+            tensor = _core.as_dense(memory)
             _core.arena_add(self, tensor.address, tensor.nbytes, tensor.read_only)
             self._arenas[tensor.address] = tensor
         else:
@@ -300,7 +316,7 @@ class Node(GrantOwner, Receiver):
 
     def remove_arena(self, memory: TensorLike | int) -> None:
         """Ends every grant and op inside the arena. Call it before the memory is freed."""
-        address = memory if isinstance(memory, int) else _core.as_tensor(memory).address
+        address = memory if isinstance(memory, int) else _core.as_dense(memory).address
         _core.arena_remove(self, address)
         self._arenas.pop(address, None)
 

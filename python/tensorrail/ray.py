@@ -199,7 +199,8 @@ class _Transport(TensorTransportManager):
         try:
             for tensor, ticket in zip(tensors, offer.tickets, strict=True):
                 peer = self._peer(offer.address)
-                reads.regions.append(peer.node.register(tensor))
+                # Unlike register, as_tensor refuses a transposed target, which would be scrambled.
+                reads.regions.append(peer.node.register(trl.as_tensor(tensor)))
                 # Ray has the deadline: it aborts, or stops waiting.
                 reads.ops.append(peer.read(reads.regions[-1], ticket, timeout=math.inf))
         except BaseException:

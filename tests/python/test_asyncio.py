@@ -177,14 +177,13 @@ def test_a_task_outlasts_its_op_however_often_it_is_cancelled(node, peer, other)
         os.kill(other.process.pid, signal.SIGCONT)
 
 
-def test_tasks_may_share_an_op(peer, other):
+def test_waiters_may_share_an_op(peer, other):
     async def main():
         op = peer.recv("key")
-        tasks = [asyncio.create_task(op) for _ in range(2)]
+        tasks = [asyncio.gather(op) for _ in range(2)]
         await asyncio.sleep(0)
-        assert "Op" in repr(tasks[0])
         other(lambda state: state.node.send("key", b"value").wait())
-        assert list(map(bytes, await asyncio.gather(*tasks))) == [b"value"] * 2
+        assert [bytes(got) for (got,) in await asyncio.gather(*tasks)] == [b"value"] * 2
 
     asyncio.run(main())
 

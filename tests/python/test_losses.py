@@ -139,6 +139,56 @@ def test_a_value_that_an_abandoned_receive_takes_is_reported():
     assert "a receive took a value" in lines[0]
 
 
+GATHER = """
+        import asyncio
+        async def main(late, again, **options):
+            node.send("early", b"x"), node.send("part", b"x")
+            ops = [end(node.recv("early")), node.recv("during", out=bytearray(1))]
+            ops.append(node.recv_many(["part", "last"]))
+            loop, task = asyncio.get_running_loop(), asyncio.current_task()
+            def finish():
+                node.send("last", b"x").wait()
+                end(ops[2])
+                loop.call_soon(task.cancel)  # after the gather has its result, before the task runs
+            loop.call_soon(lambda: node.send("during", b"x").wait())
+            loop.call_later(0.02, finish if late else task.cancel)
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.gather(*ops, **options)
+                raise AssertionError("it was not cancelled")
+            for op in ops if again else ():
+                with contextlib.suppress(trl.CancelledError):
+                    op.wait()
+"""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "count"),
+    [
+        ("late=False, again=False", 3),
+        ("late=False, again=False, return_exceptions=True", 3),
+        ("late=True, again=False", 3),
+        ("late=False, again=True", 0),
+    ],
+)
+def test_the_values_that_a_cancelled_gather_drops_are_reported(arguments, count):
+    lines = warnings_of(f"{GATHER}        asyncio.run(main({arguments}))")
+    assert ["a receive took a value" in line for line in lines] == [True] * count
+
+
+def test_values_that_asyncio_delivers_are_not_reported():
+    assert not warnings_of("""
+        import asyncio
+        async def main():
+            for key in "abcde":
+                node.send(key, b"x")
+            await asyncio.gather(node.recv("a"), node.recv("b"))
+            await asyncio.wait_for(node.recv("c"), 60)
+            await asyncio.wait([node.recv("d", out=bytearray(1))])
+            trl.wait([node.recv("e", out=bytearray(1))])
+        asyncio.run(main())
+    """)
+
+
 def test_a_flood_of_warnings_is_counted():
     lines = warnings_of("""
         ops = [node.send("key", b"x", timeout=0) for _ in range(5000)]

@@ -4,6 +4,9 @@
 import array
 import ctypes
 import gc
+import itertools
+import mmap
+import weakref
 
 import numpy as np
 import pytest
@@ -56,12 +59,91 @@ def test_the_standard_librarys_buffers(echo):
 @pytest.mark.parametrize("wrap", [lambda array: array, OnlyDLPack])
 def test_strided_arrays_are_refused(node, echo, wrap):
     square = np.arange(16).reshape(4, 4)
-    for view in square.T, square[::2], square[:, 1:], square[::-1], np.broadcast_to(1, (4,)):
-        for use in node.register, echo:
-            with pytest.raises(trl.InvalidError, match="not contiguous"):
-                use(wrap(view))
+    overlapping = np.lib.stride_tricks.as_strided(square, (2, 2), (8, 8))
+    for view in square[::2], square[:, 1:].T, square[::-1], overlapping, np.broadcast_to(1, (4,)):
+        with pytest.raises(
+            trl.InvalidError, match=r"not contiguous.*Register the buffer"
+        ) as caught:
+            node.register(wrap(view))
+        assert "copy" not in str(caught.value)
+    for view in square.T, square[::2]:
+        with pytest.raises(trl.InvalidError, match="not contiguous"):
+            echo(wrap(view))
     for view in square[1:3], square[2:3].T, square[::4], square[:0].T:
         np.testing.assert_array_equal(np.asarray(echo(wrap(view))), view, strict=True)
+
+
+@pytest.mark.parametrize("kind", ["numpy", "dlpack", "torch"])
+def test_a_permuted_view_is_registered_in_the_order_of_its_memory(node, peer, other, kind):
+    ticket = other(lambda state: state.node.register(np.arange(48)).grant().ticket)
+    for order in itertools.permutations(range(4)):
+        base = np.zeros(50, np.int64)
+        view = base[2:].reshape(2, 1, 4, 6).transpose(order)
+        if kind != "numpy":
+            view = (OnlyDLPack if kind == "dlpack" else pytest.importorskip("torch").from_numpy)(
+                view
+            )
+        region = node.register(view)
+        assert peer.read(region, ticket).wait() == region.size == 8 * 48
+        assert base.tolist() == [0, 0, *range(48)]
+    for scramble in [
+        lambda: peer.read(view, ticket),
+        lambda: peer.recv("key", out=region),
+        lambda: node.send("key", region),
+        lambda: peer.call("echo", attachments=[region]),
+    ]:
+        with pytest.raises(trl.InvalidError, match=r"not contiguous|permuted"):
+            scramble()
+
+
+def test_a_storage(node, peer, other, torch):
+    ticket = other(lambda state: state.node.register(np.arange(12)).grant().ticket)
+    view = torch.zeros(3, 4, dtype=torch.int64)[:, 1]
+    region = node.register(view.untyped_storage())
+    assert peer.read(region, ticket).wait() == region.size == 96
+    assert view.tolist() == [1, 5, 9]
+    del view
+    gc.collect()
+    assert region.load() == np.arange(12).tobytes()
+
+
+def test_an_address(node, peer, other):
+    ticket = other(lambda state: state.node.register(np.arange(4)).grant().ticket)
+    array = np.zeros(6, np.int64)
+    region = node.register(np.uint64(array.ctypes.data + 8), 32, owner=array)
+    assert (peer.read(region, ticket).wait(), region.device) == (32, "cpu")
+    assert array.tolist() == [0, 0, 1, 2, 3, 0]
+    address, owner = array.ctypes.data, weakref.ref(array)
+    with pytest.raises(trl.AccessError):
+        peer.read(node.register(address, 32, read_only=True), ticket)
+    with mmap.mmap(-1, 1 << 30) as mapping:
+        unmapped = trl.as_tensor(mapping).address
+    for arguments, keywords, error, words in [
+        ((address,), {}, TypeError, "needs a size"),
+        ((b"tensor", 2), {}, TypeError, "go with an address"),
+        ((0, 8), {}, trl.InvalidError, "no memory"),
+        ((address, -1), {}, trl.InvalidError, "negative"),
+        ((address, 8), {"device": "cuda:0"}, trl.Error, "cuda:0"),
+        ((unmapped, 1 << 30), {"pin": False}, trl.FaultError, "not all mapped"),
+    ]:
+        with pytest.raises(error, match=words):
+            node.register(*arguments, **keywords)
+    del array
+    assert owner() is not None
+    region.release()
+    assert owner() is None
+
+    tensor = node.alloc(32, device="emulated")
+    for device in None, "emulated":
+        region = node.register(tensor.address, 32, device=device, owner=tensor)
+        peer.read(region, ticket).wait()
+        assert (region.device, region.load()) == ("emulated", np.arange(4).tobytes())
+
+
+def test_a_write_at_an_address_counts_for_the_tensor_that_owns_it(node, torch):
+    tensor = torch.zeros(2)
+    node.register(tensor.data_ptr(), 8, owner=tensor).store(bytes(8))
+    assert tensor._version == 1
 
 
 def test_dtypes_that_would_be_misread_are_refused(node, echo):
@@ -157,12 +239,13 @@ def test_torch_tensors_that_would_be_misread_are_refused(node, torch):
 
     complex_ones = torch.ones(1, dtype=torch.complex64)
     freed, shrunk = torch.ones(2000)[1000:], torch.ones(2000)
+    transposed = shrunk.view(2, -1).T
     freed.untyped_storage().resize_(0)
     shrunk.untyped_storage().resize_(7999)
     for tensor, words in [
-        (torch.ones(3, 4).T, "not contiguous"),
+        (torch.ones(3, 4)[:, :2], "not contiguous"),
         (torch.ones(1).expand(5), "not contiguous"),
-        (torch.ones(1, 2, 3, 4).to(memory_format=torch.channels_last), "not contiguous"),
+        (transposed, "freed"),
         (freed, "freed"),
         (shrunk, "freed"),
         (complex_ones.conj(), "resolve_conj"),
