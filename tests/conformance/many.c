@@ -143,7 +143,7 @@ CASE(many_transfers_fail_together)
         trl_op *op = NULL;
         pause_other();
         expect_ok(post_many(s, READ, layers.transfers, 3, NULL, &op));
-        buffer_release(layers.pairs[1]->buffer);
+        buffer_release(layers.pairs[2]->buffer);
         int status = trl_op_finish(op, NULL);
         expect(status == TRL_ECANCELLED || status == TRL_EREVOKED);
         fill(layers.pairs[0]->buffer, MARKER_SEED);

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The checksum's kernel, run by the CPU. There is no gather, so lists are copied block by block. */
+/* The kernels, run by the CPU. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,6 +9,8 @@
 
 #define DECLARE(name, version, ...) int name##version(__VA_ARGS__);
 TRL_CUDA_CALLS(DECLARE)
+
+static char gather, digest;
 
 static unsigned long sum_row(const struct trl_gather_desc *row)
 {
@@ -29,9 +31,23 @@ int cuModuleLoadData(void **module, const void *image)
 
 int cuModuleGetFunction(void **function, void *module, const char *name)
 {
-    static char digest;
-    *function = strcmp(name, "trl_digest") ? NULL : &digest;
+    *function = strcmp(name, "trl_digest") ? &gather : &digest;
     return CU_OK;
+}
+
+static int copy_rows(const struct trl_gather_desc *table, uint64_t count, uintptr_t to,
+                     uintptr_t from)
+{
+    int result = CU_OK;
+    stand_in.gathers++;
+    for (uint64_t i = 0; !result && i < count; i++) {
+        struct trl_gather_desc row;
+        result = cuMemcpyAsync(&row, &table[i], sizeof(row), NULL);
+        if (!result)
+            result =
+                cuMemcpyAsync((void *)(to + row.to), (void *)(from + row.from), row.size, NULL);
+    }
+    return result;
 }
 
 int cuLaunchKernel(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
@@ -40,6 +56,8 @@ int cuLaunchKernel(void *function, unsigned grid_x, unsigned grid_y, unsigned gr
 {
     struct trl_gather_desc *rows = *(void **)arguments[0];
     uint64_t count = *(uint64_t *)arguments[1];
+    if (function == &gather)
+        return copy_rows(rows, count, *(uintptr_t *)arguments[2], *(uintptr_t *)arguments[3]);
     for (uint64_t i = 0; i < count; i++) {
         unsigned long sum = sum_row(&rows[i]);
         struct trl_gather_desc *first = &rows[i - i % TRL_GATHER_ROWS];

@@ -54,3 +54,48 @@ CASE(peer_access_takes_nvlink_anywhere, .start = APART)
 {
     expect_access(s, "0000:81:00.0", true, false);
 }
+
+CASE(peer_layers_share_one_launch, .start = APART)
+{
+    enum {
+        LAYERS = 300,
+        PAGES = 16
+    };
+    const uint64_t page = 256, layer = PAGES * page;
+    side_connect(s);
+    struct buffer *buffer = vmm_buffer(s, 0);
+    struct trl_block *blocks = scratch(sizeof(*blocks) * LAYERS * PAGES);
+    const struct trl_block *order = shuffled_blocks(PAGES, page, page);
+    struct trl_transfer *transfers = scratch(LAYERS * sizeof(*transfers));
+    for (size_t i = 0; i < (size_t)LAYERS * PAGES; i++)
+        blocks[i] = (struct trl_block){order[i % PAGES].local + i / PAGES * layer,
+                                       order[i % PAGES].remote + i / PAGES * layer, page};
+    for (size_t i = 0; i < LAYERS; i++)
+        transfers[i] = transfer_of(pair_grant(buffer, s->client ? NULL : ALL_ACCESS),
+                                   blocks + i * PAGES, PAGES);
+    EACH_DIRECTION (way) {
+        /* The first round learns the keys, and a busy machine may split any other. */
+        bool source = s->client == (way == WRITE), once = false;
+        for (int round = 0; !once; round++) {
+            expect(round < 50);
+            fill(buffer, source ? CLIENT_SEED : MARKER_SEED);
+            stand_in.gathers = 0;
+            trl_op *op = NULL;
+            meet();
+            if (s->client) {
+                expect_ok((way == WRITE ? trl_write_many : trl_read_many)(
+                    s->peer, transfers, LAYERS, NULL, 0, NULL, &op));
+                expect_ok(trl_op_finish(op, NULL));
+            }
+            meet();
+            if (source) {
+                hear(&once, sizeof(once));
+                continue;
+            }
+            once = stand_in.gathers == 1;
+            expect_landed(buffer, SIZE, way, blocks, (size_t)LAYERS * PAGES, CLIENT_SEED,
+                          MARKER_SEED);
+            tell(&once, sizeof(once));
+        }
+    }
+}

@@ -50,9 +50,10 @@ bool may_fail(const struct op *op, int status)
     case TRL_EDEADLINE:
         return world.now >= op->deadline;
     case TRL_ECANCELLED:
-        return op->cancelled || (op->type >= TRL_OP_SEND && (far->channels[op->channel].closed ||
-                                                             far->channels[op->channel].dropped ||
-                                                             is_receive_failing(far, op->channel)));
+        return op->cancelled || op->lost_region ||
+               (op->type >= TRL_OP_SEND &&
+                (far->channels[op->channel].closed || far->channels[op->channel].dropped ||
+                 is_receive_failing(far, op->channel)));
     case TRL_EREVOKED:
         return grant &&
                (grant->ended || world.now >= trl_sooner(grant->revoked_at, grant->expires_at));
@@ -174,13 +175,17 @@ static void judge_failure(struct op *op)
     require(op, op->type != TRL_OP_SEND || !op->match || may_have_arrived(op),
             "arrived, though it failed without touching the peer");
     require(op, !is_notifying_read(op) || !op->notified, "failed, though it has notified");
-    if (op->type == TRL_OP_READ)
+    if (op->type == TRL_OP_READ && op->local)
         check_nothing_leaked(op);
     if (op->type >= TRL_OP_SEND && op->result.status != TRL_ETOOBIG)
         op->end->channels[op->channel].dropped = true;
     if (op->type == TRL_OP_RECV && op->result.status != TRL_ETOOBIG)
         op->end->channels[op->channel].receive_failed = true;
-    if (op->type == TRL_OP_WRITE && op->remote && op->result.flags & TRL_RESULT_REMOTE_TOUCHED)
+    bool touched =
+        op->type == TRL_OP_WRITE && op->remote && op->result.flags & TRL_RESULT_REMOTE_TOUCHED;
+    if (touched && op->fenced && !op->end->node->shell.core.ctx.stopped)
+        memcpy(op->remote->expected, op->remote->bytes, op->remote->size);
+    else if (touched)
         op->remote->taint = op->end->connection;
     totals.failed++;
 }
@@ -267,11 +272,17 @@ int64_t end_due(const struct op *op)
     return later(op->ends_by, op->end->moved_at + world.settings.timeout + FORCED_WITHIN);
 }
 
+static int64_t lease_of(const struct op *op)
+{
+    return op->fenced ? 4 * world.settings.link_timeout + world.settings.link_timeout / 4 : 0;
+}
+
 void ops_check_deadlines(struct node *node)
 {
     jobs_check_deadlines(node);
     trl_list_each (op, &node->running, struct op, node_entry)
-        require(op, world.now <= later(end_due(op), node->paused_until + FORCED_WITHIN),
+        require(op,
+                world.now - lease_of(op) <= later(end_due(op), node->paused_until + FORCED_WITHIN),
                 "has outlived its deadline or its cancelling");
 }
 

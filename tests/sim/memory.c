@@ -241,6 +241,8 @@ static void carry_out(struct trl_copy *copy)
 static int host_copy_start(struct trl_copy_engine *engine, struct trl_copy *copy)
 {
     (void)engine;
+    if (trl_has_lapsed(copy->until))
+        return trl_fail_lease();
     carry_out(copy);
     return TRL_OK;
 }
@@ -285,6 +287,8 @@ static int device_copy_test(struct trl_copy_engine *engine, struct trl_copy *cop
     int status = wait ? TRL_OK : mark_test(engine, copy->token);
     if (status != TRL_EAGAIN)
         free(copy->token);
+    if (!status && trl_has_lapsed(copy->until))
+        return trl_fail_lease();
     if (!status)
         carry_out(copy);
     return status;

@@ -106,6 +106,7 @@ struct grant {
     struct end *bound;
     struct slot *slots;
     unsigned slot_count;
+    uint64_t pivot; /* if not 0, it is two ranges: from this offset on, and then what is before */
     int64_t expires_at, revoked_at;
     bool ended;
 };
@@ -117,7 +118,9 @@ struct op {
     struct end *end;
     struct trl_op *handle;
     bool queued, ended, cancelled, awaited;
-    bool by_default;  /* its timeout counts from its last progress */
+    bool by_default;   /* its timeout counts from its last progress */
+    bool fenced, many; /* either may outlive its region, once it is done with that memory */
+    bool lost_region;
     bool plain;       /* its memory is given with no region */
     bool ready;       /* a ready send, */
     bool unconfirmed; /* which needs no word from its receive */

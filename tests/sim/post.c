@@ -145,12 +145,27 @@ static void cut_blocks(struct op *op, uint64_t local_size, uint64_t remote_size)
     }
 }
 
+/* Adds a block that counts from the grant's first slot, as its holder must give it. */
+static size_t add_block(struct trl_block *to, const struct grant *grant, struct trl_block block)
+{
+    uint64_t before =
+        block.remote < grant->pivot ? trl_min(block.size, grant->pivot - block.remote) : 0;
+    size_t count = 0;
+    if (block.remote < grant->pivot)
+        to[count++] = (struct trl_block){block.local,
+                                         grant->ticket.size - grant->pivot + block.remote, before};
+    if (!count || before < block.size)
+        to[count++] = (struct trl_block){block.local + before, block.remote + before - grant->pivot,
+                                         block.size - before};
+    return count;
+}
+
 static void describe(struct op *op, const struct slot *remote, struct trl_transfer *transfer)
 {
-    static struct trl_block blocks[BLOCKS_MAX];
+    static struct trl_block blocks[BLOCKS_MAX + 1];
     const struct slot *local = op->local;
     uint64_t whole = op->type == TRL_OP_WRITE ? local->region->size : op->grant->ticket.size;
-    if (!local->offset && remote == op->grant->slots &&
+    if (!local->offset && remote == op->grant->slots && !op->grant->pivot &&
         whole <= trl_min(local->size, remote->size)) {
         op->blocks = keep(sizeof(*op->blocks));
         op->block_count = 1;
@@ -159,12 +174,29 @@ static void describe(struct op *op, const struct slot *remote, struct trl_transf
     }
     cut_blocks(op, local->size, remote->size);
     for (size_t i = 0; i < op->block_count; i++) {
-        blocks[i] = op->blocks[i];
-        blocks[i].local += local->offset;
-        blocks[i].remote += remote->offset - op->grant->slots->offset;
+        struct trl_block block = op->blocks[i];
+        block.local += local->offset;
+        block.remote += remote->offset - op->grant->slots->offset;
+        transfer->block_count += add_block(blocks + transfer->block_count, op->grant, block);
     }
     transfer->blocks = blocks;
-    transfer->block_count = op->block_count;
+}
+
+/* The same blocks as several transfers of one op. */
+static int post_many(struct op *op, struct trl_transfer transfer, const struct trl_op_opts *opts)
+{
+    struct trl_transfer transfers[BLOCKS_MAX + 1];
+    size_t count = 0;
+    for (size_t at = 0; at < transfer.block_count; at += transfers[count++].block_count) {
+        transfers[count] = transfer;
+        transfers[count].notify = NULL;
+        transfers[count].notify_size = 0;
+        transfers[count].blocks += at;
+        transfers[count].block_count = any_scale(transfer.block_count - at);
+    }
+    return (op->type == TRL_OP_READ ? trl_read_many : trl_write_many)(
+        op->end->peer, transfers, count, transfer.notify, transfer.notify_size, opts,
+        any_handle(op));
 }
 
 static void visit(struct op *op, struct slot *remote)
@@ -201,7 +233,15 @@ void post_transfer(struct end *end, enum trl_op_type type, bool sure)
         visit(op, remote);
     if (one_in(3))
         add_notification(op, any_scale(TRL_NOTIFY_MAX), &transfer);
+    /* A fence does not hold back an earlier write that failed. */
+    op->fenced = type == TRL_OP_WRITE && op->size && !world.scripted && !remote->taint && one_in(4);
+    opts.flags |= op->fenced ? TRL_OP_FENCED : 0;
     enter(end->node);
+    if (transfer.blocks && op->size && !world.scripted && one_in(4)) {
+        op->many = true;
+        posted(op, post_many(op, transfer, &opts));
+        return;
+    }
     if (transfer.blocks && one_in(4) &&
         !trl_plan_create(transfer.blocks, transfer.block_count, &transfer.plan)) {
         transfer.blocks = NULL;

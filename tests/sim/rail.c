@@ -256,6 +256,8 @@ struct rail *rail_open(struct node *node, unsigned network)
     memcpy(rail->base.address.bytes, &address, sizeof(address));
     if (registers && (world.scripted || !one_in(4)))
         rail->base.caps.kinds |= 1U << TRL_MEM_EMULATED;
+    if (model->caps.flags & TRL_RAIL_PINS)
+        rail->base.nic.flags = TRL_RAIL_NATIVE_RDMA;
     if (world.scripted)
         snprintf(rail->base.nic.pci_path, sizeof(rail->base.nic.pci_path), "0000:%02x:%02x.0",
                  1 + network / 2, 1 + network % 2);

@@ -129,8 +129,15 @@ struct grant *grant_create(struct node *node, uint64_t size, unsigned access, st
         TRL_INIT(trl_grant_opts, .access = access, .offset = first->offset,
                  .size = first->size * grant->slot_count, .lifetime_ns = lifetime,
                  .peer = bound ? bound->peer : NULL);
+    grant->pivot = !world.scripted && one_in(4) ? below(opts.size) : 0;
+    const struct trl_range ranges[] = {{opts.offset + grant->pivot, opts.size - grant->pivot},
+                                       {opts.offset, grant->pivot}};
+    if (grant->pivot)
+        opts.offset = opts.size = 0;
     enter(node);
-    int status = trl_grant_create(region->handle, &opts, &grant->handle);
+    int status = grant->pivot
+                     ? trl_grant_create_ranges(region->handle, ranges, 2, &opts, &grant->handle)
+                     : trl_grant_create(region->handle, &opts, &grant->handle);
     for (struct slot *slot = first; slot <= last; slot++) {
         slot->grant = grant;
         if (status)
@@ -225,8 +232,11 @@ static void release(struct region *region)
     bool pooled = region->handle->extent; /* and so the library's to use again */
     trace("node %u releases a region", node->name);
     for (unsigned i = 0; i < region->slot_count; i++) {
-        if (region->slots[i].op)
-            expect_cancelled(region->slots[i].op);
+        struct op *op = region->slots[i].op;
+        if (op && (op->many || op->fenced))
+            op->lost_region = true;
+        else if (op)
+            expect_cancelled(op);
         if (region->slots[i].grant)
             expect_revoked(region->slots[i].grant);
         world.excuses.released |= region->slots[i].job != NULL;
@@ -242,6 +252,10 @@ static void release(struct region *region)
     for (struct slot *slot = region->slots; slot != region->slots + region->slot_count; slot++) {
         if (slot->job && !slot->pinned)
             job_lose_slot(slot);
+        if (slot->op && slot->op->lost_region) {
+            slot->op->local = NULL;
+            slot->op = NULL;
+        }
         check(is_idle(slot), "an op, a grant or a placement outlived its region");
         reclaim(slot);
         if (!pooled)
