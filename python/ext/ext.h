@@ -75,8 +75,9 @@ int to_u64(PyObject *object, void *out);
 int to_path(PyObject *object, void *out);     /* from bytes; None is NULL */
 int to_wait(PyObject *object, void *out);     /* None is forever */
 int to_deadline(PyObject *object, void *out); /* None is the node's default */
+int to_topic(PyObject *object, void *out);    /* a number, or a name; None is 0 */
 
-#define PARAMETERS_MAX 8
+#define PARAMETERS_MAX 9
 struct signature {
     const char *function;
     int required, positional;
@@ -164,6 +165,7 @@ struct node {
     struct handle handle;
     trl_queue *queue; /* of all its ops */
     size_t pending;
+    size_t watches; /* among the pending ops, those that hold no memory */
     unsigned polls; /* threads that may have taken results, and not yet marked their ops */
     PyObject *rail_names;
     uint64_t sends, flushed; /* messages posted, and how many of them before the last flush */
@@ -248,18 +250,30 @@ void tensor_release_buffer(PyObject *self, Py_buffer *view);
 /* A new reference: the object if it is a region, or else a region made for one op. */
 struct handle *region_for(struct node *node, PyObject *object);
 
+/* ---- rows.c --------------------------------------------------------------------------------- */
+
 /* Other threads run while a longer list is read or merged. */
 #define LONG_LIST 65536
 
-struct blocks {
-    const struct trl_block *rows; /* never NULL */
-    size_t count;
-    struct tensor *array; /* that `rows` may lie in */
-    struct trl_block *copy;
+struct row_kind {
+    const char *name;
+    size_t narrow, wide; /* the numbers in a row; all rows of a list have the one or the other */
+    size_t most;
+    const char *row, *shape; /* for errors */
 };
-/* Call blocks_free whatever it returns. Runs Python code. */
-bool blocks_read(PyObject *object, struct blocks *blocks);
-void blocks_free(struct blocks *blocks);
+extern const struct row_kind block_rows, range_rows;
+
+struct rows {
+    const void *first; /* never NULL */
+    size_t count, width;
+    struct tensor *array; /* that the rows may lie in */
+    uint64_t *copy;
+};
+/* Call rows_free whatever it returns. Runs Python code. */
+bool rows_read(PyObject *object, const struct row_kind *kind, struct rows *rows);
+void rows_free(struct rows *rows);
+bool blocks_are_strided(const struct rows *blocks);
+bool plan_of(const struct rows *blocks, trl_plan **plan);
 
 /* ---- op.c ----------------------------------------------------------------------------------- */
 
@@ -275,6 +289,7 @@ struct op {
     bool releases;        /* held[1] is a region that nothing else refers to */
     uint64_t send_number; /* among its node's messages; 0 if it sends none */
     bool receives;
+    bool watches; /* for a peer's end; the queue then has no reference to it */
     bool cancel_asked;
     bool abandoned;     /* by a cancelled asyncio.gather */
     PyObject *gatherer; /* see _future.get_loop */
@@ -304,11 +319,37 @@ void op_hold(struct op *op, void *first, void *second);
     } while (0)
 /* Takes the status of the POST, with no Python code run since. Steals the op. */
 PyObject *op_posted(struct op *op, int status);
+/* Has an op that was just posted be cancelled once nothing refers to it. */
+void op_make_watch(struct op *op);
 /* Raises for an op that has ended. Steals `message` and `partial`, which may be NULL. */
 PyObject *op_raise(struct op *op, int status, PyObject *message, int code, PyObject *partial);
 /* Completes every op that has ended: drops its memory and wakes its waiters. */
 void reap(struct node *node);
 PyObject *rails_in(struct node *node, uint64_t mask);
+
+/* ---- post.c, transfer.c --------------------------------------------------------------------- */
+
+/* Other threads run while a longer notification is copied. */
+#define LONG_PAYLOAD (1 << 20)
+
+/* `wanted` and `object` may be NULL. */
+bool add_flag(PyObject *wanted, uint32_t flag, uint32_t *flags);
+bool view_bytes(PyObject *object, Py_buffer *view);
+void release_bytes(Py_buffer *view);
+
+/* What an op does, besides reading its tensors. */
+enum effect {
+    WRITES = 1 << 0,
+    NOTIFIES = 1 << 1, /* the peer's program hears of it, and may then use this node's grants */
+};
+/* op_new, for an op that follows the streams of its tensors. Most need no Python code for that. */
+struct op *op_after_stream(struct node *node, struct tensor *const *tensors, size_t count,
+                           unsigned effects, PyObject *stream, PyObject *timeout, uint32_t flags,
+                           struct trl_op_opts *opts);
+
+typedef PyObject *method_fn(PyObject *self, PyObject *const *args, Py_ssize_t count,
+                            PyObject *keywords);
+method_fn peer_write, peer_read, peer_write_many, peer_read_many;
 
 /* ---- future.c ------------------------------------------------------------------------------- */
 

@@ -239,28 +239,69 @@ FUNCTION(arena_remove)
     return none_or_fail(status);
 }
 
-FUNCTION(grant)
+/* To the library, 0 is no end. */
+static int to_lifetime(PyObject *object, void *out)
 {
-    struct handle *grant, *region, *peer;
-    struct trl_grant_opts opts = TRL_INIT(trl_grant_opts);
-    if (!PyArg_ParseTuple(args, "O&OIO&O&O&O", to_empty, &grant, &region, &opts.access, to_u64,
-                          &opts.offset, to_u64, &opts.size, to_deadline, &opts.lifetime_ns,
-                          &peer) ||
-        !handle_of(region, &region_kind) ||
+    int64_t *lifetime = out;
+    int converted = to_deadline(object, lifetime);
+    if (*lifetime == TRL_FOREVER)
+        *lifetime = 0;
+    return converted;
+}
+
+static int create_grant(trl_region *region, const struct rows *ranges,
+                        const struct trl_grant_opts *opts, trl_grant **grant)
+{
+    if (!ranges->first)
+        return trl_grant_create(region, opts, grant);
+    if (ranges->count > LONG_LIST)
+        let_go_of_gil();
+    return trl_grant_create_ranges(region, ranges->first, ranges->count, opts, grant);
+}
+
+static PyObject *open_grant(struct handle *grant, struct handle *region, struct handle *peer,
+                            const struct rows *ranges, struct trl_grant_opts *opts)
+{
+    if (!handle_of(region, &region_kind) ||
         ((PyObject *)peer != Py_None && !handle_of(peer, &peer_kind)))
         return NULL;
-    opts.peer = (PyObject *)peer == Py_None ? NULL : peer->raw;
-    if (opts.lifetime_ns == TRL_FOREVER)
-        opts.lifetime_ns = 0;
+    opts->peer = (PyObject *)peer == Py_None ? NULL : peer->raw;
     trl_grant *made;
     int status;
-    ENTER(status = trl_grant_create(region->raw, &opts, &made));
+    ENTER(status = create_grant(region->raw, ranges, opts, &made));
     if (status)
         return fail(status);
     handle_open(grant, &grant_kind, made, region->node, region);
     char ticket[TRL_TICKET_MAX];
     int size = trl_grant_ticket(made, ticket, sizeof(ticket));
     return size < 0 ? fail(size) : PyBytes_FromStringAndSize(ticket, size);
+}
+
+FUNCTION(grant)
+{
+    struct handle *grant, *region, *peer;
+    struct trl_grant_opts opts = TRL_INIT(trl_grant_opts);
+    struct rows ranges = {0};
+    PyObject *list, *ticket = NULL;
+    if (!PyArg_ParseTuple(args, "O&OIO&O&OO&O", to_empty, &grant, &region, &opts.access, to_u64,
+                          &opts.offset, to_u64, &opts.size, &list, to_lifetime, &opts.lifetime_ns,
+                          &peer))
+        return NULL;
+    if (list == Py_None || rows_read(list, &range_rows, &ranges))
+        ticket = open_grant(grant, region, peer, &ranges, &opts);
+    rows_free(&ranges);
+    return ticket;
+}
+
+FUNCTION(renew)
+{
+    struct handle *grant;
+    int64_t lifetime;
+    int status = RAISED;
+    if (PyArg_ParseTuple(args, "OO&", &grant, to_lifetime, &lifetime) &&
+        handle_of(grant, &grant_kind))
+        ENTER(status = trl_grant_renew(grant->raw, lifetime));
+    return none_or_fail(status);
 }
 
 /* The op takes the grant over, and with it the region, which it holds until it ends. */
@@ -311,22 +352,15 @@ FUNCTION(plan)
 {
     struct handle *plan;
     PyObject *given;
-    struct blocks blocks = {0};
-    trl_plan *made = NULL;
+    struct rows blocks;
+    trl_plan *made;
     if (!PyArg_ParseTuple(args, "O&O", to_empty, &plan, &given))
         return NULL;
-    int status = RAISED;
-    if (blocks_read(given, &blocks)) {
-        PyThreadState *thread = blocks.count > LONG_LIST ? PyEval_SaveThread() : NULL;
-        status = trl_plan_create(blocks.rows, blocks.count, &made);
-        if (thread)
-            PyEval_RestoreThread(thread);
-    }
-    if (!status)
+    bool planned = rows_read(given, &block_rows, &blocks) && plan_of(&blocks, &made);
+    if (planned)
         handle_open(plan, &plan_kind, made, NULL, NULL);
-    PyObject *result = none_or_fail(status);
-    blocks_free(&blocks);
-    return result;
+    rows_free(&blocks);
+    return planned ? Py_NewRef(Py_None) : NULL;
 }
 
 PyMethodDef memory_functions[] = {
@@ -340,6 +374,7 @@ PyMethodDef memory_functions[] = {
     ROW(arena_add),
     ROW(arena_remove),
     ROW(grant),
+    ROW(renew),
     ROW(plan),
     ROW(ticket_describe),
     ROW(revoke_start),

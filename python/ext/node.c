@@ -183,36 +183,42 @@ FUNCTION(channel_open)
     return none_or_fail(status);
 }
 
-struct notification {
-    uint64_t peer_id;
-    char payload[TRL_NOTIFY_MAX];
+struct listening {
+    uint64_t topic;
+    struct trl_notification *taken;
 };
 
 static int wait_for_notification(void *node, int64_t timeout_ns, void *context)
 {
-    struct notification *taken = context;
-    return trl_next_notification(node, taken->payload, TRL_NOTIFY_MAX, &taken->peer_id, timeout_ns);
+    struct listening *listening = context;
+    return trl_topic_next(node, listening->topic, timeout_ns, &listening->taken);
 }
 
 FUNCTION(next_notification)
 {
     struct handle *node;
     int64_t timeout;
-    struct notification taken;
-    if (!PyArg_ParseTuple(args, "OO&", &node, to_wait, &timeout) || !handle_of(node, &node_kind))
+    struct listening listening;
+    if (!PyArg_ParseTuple(args, "OO&O&", &node, to_wait, &timeout, to_topic, &listening.topic) ||
+        !handle_of(node, &node_kind))
         return NULL;
-    int size = wait_on(node, wait_for_notification, &taken, timeout);
-    if (size < 0)
-        return size == TRL_EAGAIN ? Py_NewRef(Py_None) : fail(size);
-    return Py_BuildValue("Nk", PyBytes_FromStringAndSize(taken.payload, size), taken.peer_id);
+    int status = wait_on(node, wait_for_notification, &listening, timeout);
+    if (status < 0)
+        return status == TRL_EAGAIN ? Py_NewRef(Py_None) : fail(status);
+    struct trl_notification *taken = listening.taken;
+    PyObject *found = Py_BuildValue(
+        "Nk", PyBytes_FromStringAndSize(taken->payload, (Py_ssize_t)taken->size), taken->peer_id);
+    trl_notification_release(taken);
+    return found;
 }
 
 FUNCTION(notification_fd)
 {
-    struct handle *node = only(args, &node_kind);
+    struct handle *node;
+    uint64_t topic;
     int fd = RAISED;
-    if (node)
-        ENTER(fd = trl_notification_fd(node->raw));
+    if (PyArg_ParseTuple(args, "OO&", &node, to_topic, &topic) && handle_of(node, &node_kind))
+        ENTER(fd = trl_topic_fd(node->raw, topic));
     return number_or_fail(fd);
 }
 
@@ -232,11 +238,12 @@ PyMethodDef node_functions[] = {
     {0},
 };
 
-/* Returns how many ops still run. */
+/* Returns how many ops still run that the reaper has to look after. */
 static PyObject *node_reap(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    reap((struct node *)self);
-    return PyLong_FromSize_t(((struct node *)self)->pending);
+    struct node *node = (struct node *)self;
+    reap(node);
+    return PyLong_FromSize_t(node->pending - node->watches);
 }
 
 static PyObject *node_queue_fd(PyObject *self, PyObject *Py_UNUSED(args))

@@ -55,6 +55,32 @@ PyObject *op_posted(struct op *op, int status)
     return (PyObject *)op;
 }
 
+void op_make_watch(struct op *op)
+{
+    if (op->ended)
+        return;
+    op->watches = true;
+    op->node->watches++;
+    Py_DECREF((PyObject *)op);
+}
+
+/* Gives the queue its reference back. */
+static void end_watch(struct op *op)
+{
+    op->watches = false;
+    op->node->watches--;
+    Py_INCREF((PyObject *)op);
+}
+
+static void release_unshared(PyObject *regions)
+{
+    Py_INCREF(regions);
+    for (Py_ssize_t i = 0; i < PyTuple_Size(regions); i++)
+        if (Py_REFCNT(PyTuple_GetItem(regions, i)) == 1)
+            handle_close((struct handle *)PyTuple_GetItem(regions, i));
+    Py_DECREF(regions);
+}
+
 /* Any thread that sees the end calls this, so that none reports it while another is still letting
  * go: a bytearray or mmap cannot be resized or closed until then. */
 static void drop_memory(struct op *op)
@@ -65,6 +91,8 @@ static void drop_memory(struct op *op)
         Py_INCREF(memory);
         handle_close((struct handle *)memory);
         Py_DECREF(memory);
+    } else if (memory && PyTuple_CheckExact(memory)) {
+        release_unshared(memory);
     }
     Py_CLEAR(op->held[1]);
     Py_CLEAR(op->held[0]);
@@ -96,6 +124,8 @@ static bool poll_batch(struct node *node)
     /* Completing an op lets other threads run, and they must find every taken op ended. */
     for (int i = 0; i < count; i++) {
         struct op *op = results[i].user;
+        if (op->watches)
+            end_watch(op);
         op->result = results[i];
         op->message = results[i].status ? strdup(trl_last_error()) : NULL;
         op->ended = true;
@@ -354,6 +384,14 @@ static PyObject *op_repr(PyObject *self)
 static void op_dealloc(PyObject *self)
 {
     struct op *op = (struct op *)self;
+    if (op->watches) { /* it lives on until its result is reaped */
+        end_watch(op);
+        Py_INCREF(self);
+        ENTER(trl_op_cancel(op->raw));
+        wake_reaper();
+        Py_DECREF(self);
+        return;
+    }
     unread_report(op);
     ENTER(trl_op_release(op->raw));
     free(op->message);

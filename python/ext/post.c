@@ -1,19 +1,19 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The hot calls: transfers, notifications and messages. Each first does whatever may run Python
+/* Notifications, messages, and what the hot calls share. Each first does whatever may run Python
  * code, and only then looks at its handles. */
 #include "ext.h"
 
 /* A smaller message is copied, and gains nothing from being known to lie in a pool. */
 #define COPIED_MAX (32 * 1024)
 
-static bool add_flag(PyObject *wanted, uint32_t flag, uint32_t *flags)
+bool add_flag(PyObject *wanted, uint32_t flag, uint32_t *flags)
 {
     int truth = wanted ? PyObject_IsTrue(wanted) : 0;
     *flags |= truth > 0 ? flag : 0;
     return truth >= 0;
 }
 
-static bool view_bytes(PyObject *object, Py_buffer *view)
+bool view_bytes(PyObject *object, Py_buffer *view)
 {
     if (!object)
         return true;
@@ -22,157 +22,118 @@ static bool view_bytes(PyObject *object, Py_buffer *view)
     return !PyObject_GetBuffer(object, view, BUFFER_SIMPLE);
 }
 
-static void release_bytes(Py_buffer *view)
+void release_bytes(Py_buffer *view)
 {
     if (view->obj)
         PyBuffer_Release(view);
 }
 
-/* What an op does, besides reading its tensor. */
-enum effect {
-    WRITES = 1 << 0,
-    NOTIFIES = 1 << 1, /* the peer's program hears of it, and may then use this node's grants */
-};
-
-static bool mark_written(struct tensor *tensor)
+static bool mark_written(struct tensor *const *tensors, size_t count)
 {
-    PyObject *none = call_hook(HOOK_WRITE, "(O)", tensor);
+    while (count && !tensors[count - 1]->versioned)
+        count--;
+    if (!count)
+        return true;
+    PyObject *list = PyList_New(0);
+    for (size_t i = 0; i < count; i++)
+        append(&list, Py_NewRef((PyObject *)tensors[i]));
+    PyObject *none = list ? call_hook(HOOK_WRITE, "(N)", list) : NULL;
     Py_XDECREF(none);
     return none;
 }
 
-/* `tensor` may be NULL. Most ops need no Python code here. */
-static struct op *op_after_stream(struct node *node, struct tensor *tensor, unsigned effects,
-                                  PyObject *stream, PyObject *timeout, uint32_t flags,
-                                  struct trl_op_opts *opts)
+static bool has_same_stream(const struct tensor *a, const struct tensor *b)
 {
-    if (effects & WRITES && tensor->versioned && !mark_written(tensor))
+    return a->is.device.type == b->is.device.type && a->is.device.index == b->is.device.index &&
+           a->stream_of == b->stream_of;
+}
+
+/* The first tensor from `start` on that a stream may be using, unless it is that of `last`. */
+static size_t next_on_stream(struct tensor *const *tensors, size_t start, size_t count,
+                             const struct tensor *last)
+{
+    for (; start < count; start++) {
+        const struct tensor *tensor = tensors[start];
+        if (tensor->is.size && !(last && has_same_stream(tensor, last)) &&
+            (tensor->is.device.type == DL_CUDA || tensor_is_pinned(tensor)))
+            break;
+    }
+    return start;
+}
+
+struct op *op_after_stream(struct node *node, struct tensor *const *tensors, size_t count,
+                           unsigned effects, PyObject *stream, PyObject *timeout, uint32_t flags,
+                           struct trl_op_opts *opts)
+{
+    if (effects & WRITES && !mark_written(tensors, count))
         return NULL;
     bool for_grants = effects & NOTIFIES && node->has_stream_grants;
-    if (stream == Py_False ||
-        !(stream || for_grants ||
-          (tensor && (tensor->is.device.type == DL_CUDA || tensor_is_pinned(tensor)))))
+    size_t i = stream == Py_False ? count : next_on_stream(tensors, 0, count, NULL);
+    if (stream == Py_False || !(stream || for_grants || i < count))
         return op_new(node, timeout, flags, NULL, opts);
-    PyObject *handle =
-        call_hook(HOOK_STREAM, "(NOO)", PyTuple_Pack(tensor != NULL, tensor),
-                  stream ? stream : Py_None, for_grants ? (PyObject *)node : Py_None);
+    PyObject *list = PyList_New(0);
+    for (; i < count; i = next_on_stream(tensors, i + 1, count, tensors[i]))
+        append(&list, Py_NewRef((PyObject *)tensors[i]));
+    PyObject *handle = list ? call_hook(HOOK_STREAM, "(NOO)", list, stream ? stream : Py_None,
+                                        for_grants ? (PyObject *)node : Py_None)
+                            : NULL;
     struct op *op = handle ? op_new(node, timeout, flags, handle, opts) : NULL;
     Py_XDECREF(handle);
     return op;
 }
 
-enum {
-    REGION,
-    TICKET,
-    BLOCKS,
-    NOTIFY,
-    TIMEOUT,
-    CHECKSUM,
-    STREAM,
-};
-#define TRANSFER_NAMES "region", "ticket", "blocks", "notify", "timeout", "checksum", "stream"
-
-typedef int transfer_fn(trl_peer *, const struct trl_transfer *, const struct trl_op_opts *,
-                        trl_op **);
-
-static int call_transfer(transfer_fn *post, trl_peer *peer, const struct trl_transfer *transfer,
-                         const struct trl_op_opts *opts, trl_op **op)
+static int post_notification(trl_peer *peer, const Py_buffer *payload,
+                             const struct trl_op_opts *opts, trl_op **op)
 {
-    /* Merging or sorting a long list takes a while. */
-    if (transfer->block_count > LONG_LIST || (transfer->plan && opts->flags & TRL_OP_CHECKSUM))
+    if (payload->len > LONG_PAYLOAD)
         let_go_of_gil();
-    return post(peer, transfer, opts, op);
-}
-
-static PyObject *post_transfer(struct handle *peer, transfer_fn *post, struct handle *region,
-                               struct trl_transfer *transfer, PyObject *const *given)
-{
-    struct trl_op_opts opts;
-    uint32_t flags = 0;
-    if (!add_flag(given[CHECKSUM], TRL_OP_CHECKSUM, &flags) || !handle_of(region, &region_kind))
-        return NULL;
-    unsigned effects = (post == trl_read ? WRITES : 0) | (given[NOTIFY] ? NOTIFIES : 0);
-    struct tensor *tensor = (struct tensor *)Py_NewRef(region->held);
-    struct op *op =
-        op_after_stream(peer->node, tensor, effects, given[STREAM], given[TIMEOUT], flags, &opts);
-    Py_DECREF((PyObject *)tensor);
-    if (!op)
-        return NULL;
-    if (!handle_of(region, &region_kind))
-        return op_posted(op, RAISED);
-    op_hold(op, peer, region);
-    transfer->region = region->raw;
-    int status;
-    POST(op, status, call_transfer(post, peer->raw, transfer, &opts, &op->raw));
-    return op_posted(op, status);
-}
-
-static PyObject *transfer(PyObject *self, transfer_fn *post, PyObject *const *given)
-{
-    struct handle *peer = handle_of(self, &peer_kind);
-    struct handle *region = peer ? region_for(peer->node, given[REGION]) : NULL;
-    if (!region)
-        return NULL;
-    Py_buffer ticket = {0}, notify = {0};
-    struct blocks blocks = {0};
-    bool planned = given[BLOCKS] && handle_is(given[BLOCKS], &plan_kind);
-    PyObject *op = NULL;
-    if (view_bytes(given[TICKET], &ticket) && view_bytes(given[NOTIFY], &notify) &&
-        (!given[BLOCKS] || planned || blocks_read(given[BLOCKS], &blocks))) {
-        struct trl_transfer what = TRL_INIT(
-            trl_transfer, .flags = given[BLOCKS] ? 0 : TRL_TRANSFER_WHOLE, .ticket = ticket.buf,
-            .ticket_size = (size_t)ticket.len, .blocks = blocks.rows, .block_count = blocks.count,
-            .plan = planned ? ((struct handle *)given[BLOCKS])->raw : NULL,
-            .notify = given[NOTIFY] && !notify.len ? "" : notify.buf,
-            .notify_size = (size_t)notify.len);
-        op = post_transfer(peer, post, region, &what, given);
-    }
-    blocks_free(&blocks);
-    release_bytes(&notify);
-    release_bytes(&ticket);
-    Py_DECREF((PyObject *)region);
-    return op;
-}
-
-static PyObject *peer_write(PyObject *self, PyObject *const *args, Py_ssize_t count,
-                            PyObject *keywords)
-{
-    static struct signature signature = {"write", 2, 3, {TRANSFER_NAMES}, {0}};
-    PyObject *given[PARAMETERS_MAX] = {0};
-    return parse(&signature, args, count, keywords, given) ? transfer(self, trl_write, given)
-                                                           : NULL;
-}
-
-static PyObject *peer_read(PyObject *self, PyObject *const *args, Py_ssize_t count,
-                           PyObject *keywords)
-{
-    static struct signature signature = {"read", 2, 3, {TRANSFER_NAMES}, {0}};
-    PyObject *given[PARAMETERS_MAX] = {0};
-    return parse(&signature, args, count, keywords, given) ? transfer(self, trl_read, given) : NULL;
+    return trl_notify(peer, payload->len ? payload->buf : "", (size_t)payload->len, opts, op);
 }
 
 static PyObject *peer_notify(PyObject *self, PyObject *const *args, Py_ssize_t count,
                              PyObject *keywords)
 {
-    static struct signature signature = {"notify", 1, 1, {"payload", "timeout", "stream"}, {0}};
+    static struct signature signature = {
+        "notify", 1, 1, {"payload", "timeout", "stream", "topic"}, {0}};
     PyObject *given[PARAMETERS_MAX] = {0}, *result = NULL;
     Py_buffer payload = {0};
     struct trl_op_opts opts;
+    uint64_t topic;
     struct handle *peer = handle_of(self, &peer_kind);
-    if (!peer || !parse(&signature, args, count, keywords, given) ||
+    if (!peer || !parse(&signature, args, count, keywords, given) || !to_topic(given[3], &topic) ||
         !view_bytes(given[0], &payload))
         return NULL;
-    struct op *op = op_after_stream(peer->node, NULL, NOTIFIES, given[2], given[1], 0, &opts);
+    struct op *op = op_after_stream(peer->node, NULL, 0, NOTIFIES, given[2], given[1], 0, &opts);
     if (op) {
+        opts.topic = topic;
         op_hold(op, peer, NULL);
         int status;
-        POST(op, status,
-             trl_notify(peer->raw, payload.len ? payload.buf : "", (size_t)payload.len, &opts,
-                        &op->raw));
+        POST(op, status, post_notification(peer->raw, &payload, &opts, &op->raw));
         result = op_posted(op, status);
     }
     release_bytes(&payload);
     return result;
+}
+
+static PyObject *peer_watch(PyObject *self, PyObject *const *args, Py_ssize_t count,
+                            PyObject *keywords)
+{
+    static struct signature signature = {"watch", 0, 1, {"timeout"}, {0}};
+    PyObject *given[1] = {0};
+    struct trl_op_opts opts;
+    struct handle *peer = handle_of(self, &peer_kind);
+    if (!peer || !parse(&signature, args, count, keywords, given))
+        return NULL;
+    struct op *op = op_new(peer->node, given[0], 0, NULL, &opts);
+    if (!op)
+        return NULL;
+    op->may_fail = true;
+    op_hold(op, peer, NULL);
+    int status;
+    POST(op, status, trl_peer_watch(peer->raw, &opts, &op->raw));
+    if (!status)
+        op_make_watch(op);
+    return op_posted(op, status);
 }
 
 struct message {
@@ -200,8 +161,8 @@ static PyObject *post_message(struct handle *channel, bool sends, const struct m
     if (!sends && tensor->is.read_only)
         return refuse(TRL_EACCESS, READ_ONLY);
     struct trl_op_opts opts;
-    struct op *op = op_after_stream(channel->node, tensor, sends ? NOTIFIES : WRITES, given->stream,
-                                    given->timeout, flags, &opts);
+    struct op *op = op_after_stream(channel->node, &tensor, 1, sends ? NOTIFIES : WRITES,
+                                    given->stream, given->timeout, flags, &opts);
     if (!op)
         return NULL;
     if (!handle_of(channel, &channel_kind) || (region && !handle_of(region, &region_kind)))
@@ -273,25 +234,37 @@ static PyObject *channel_recv(PyObject *self, PyObject *const *args, Py_ssize_t 
     return parse(&signature, args, count, keywords, given) ? message(self, false, given) : NULL;
 }
 
-#define TRANSFER_SIGNATURE                                                                         \
-    "($self, /, region, ticket, blocks=None, *, notify=None, timeout=None, checksum=False, "       \
-    "stream=None)\n--\n\n"
+#define OPTIONS "*, notify=None, timeout=None, checksum=False, stream=None, topic=0"
 
 static PyMethodDef peer_methods[] = {
     {"write", FAST(peer_write),
-     "write" TRANSFER_SIGNATURE
+     "write($self, /, region, ticket, blocks=None, " OPTIONS ", fenced=False)\n--\n\n"
      "Writes a region, or an unregistered tensor, into the peer's grant. The op gives the size.\n\n"
      "blocks: rows of (local offset, offset in the grant, size) in bytes, as a list, an integer\n"
-     "    array or a Plan. By default the whole source goes to the start of the destination.\n"
-     "notify: bytes that the peer gets from next_notification once all has moved.\n"
-     "stream: the CUDA stream to follow; by default the current one, and none if False."},
+     "    array or a Plan. Strided rows go on with (count, local stride, remote stride).\n"
+     "    By default the whole source goes to the start of the destination.\n"
+     "notify: bytes that the peer gets from next_notification, under `topic`, once all has moved.\n"
+     "stream: the CUDA stream to follow; by default the current one, and none if False.\n"
+     "fenced: if it fails, no byte lands after its end, even at a peer that was paused."},
     {"read", FAST(peer_read),
-     "read" TRANSFER_SIGNATURE "Reads the peer's grant into a region or tensor. See write."},
+     "read($self, /, region, ticket, blocks=None, " OPTIONS ")\n--\n\n"
+     "Reads the peer's grant into a region or tensor. See write."},
+    {"write_many", FAST(peer_write_many),
+     "write_many($self, /, transfers, " OPTIONS ", fenced=False)\n--\n\n"
+     "Like write, for a list of (region, ticket, blocks), with one end, deadline and\n"
+     "notification. The first failure stops them all. The op gives the size in all."},
+    {"read_many", FAST(peer_read_many),
+     "read_many($self, /, transfers, " OPTIONS ")\n--\n\n"
+     "Like read, for a list of (region, ticket, blocks). See write_many."},
     {"notify", FAST(peer_notify),
-     "notify($self, /, payload, *, timeout=None, stream=None)\n--\n\n"
-     "Sends a notification of up to 4096 bytes, with no transfer.\n\n"
+     "notify($self, /, payload, *, timeout=None, stream=None, topic=0)\n--\n\n"
+     "Sends a notification of up to 16 MiB, with no transfer. `topic` is a number or a name.\n\n"
      "While the node has a grant on GPU or pinned memory, it leaves after the work queued on\n"
      "`stream`: by default the current one, and none if False."},
+    {"watch", FAST(peer_watch),
+     "watch($self, /, timeout=None)\n--\n\n"
+     "An op that fails when the connection ends, with the reason, such as PeerLostError.\n\n"
+     "It has no deadline by default. Unlike other ops, it is cancelled if you drop it."},
     {0},
 };
 static PyType_Slot peer_slots[] = {{Py_tp_methods, peer_methods}, {0}};

@@ -160,6 +160,23 @@ int to_deadline(PyObject *object, void *out)
     return 1;
 }
 
+/* A name becomes its 64-bit FNV-1a hash, which is the same in every process and language. */
+int to_topic(PyObject *object, void *out)
+{
+    uint64_t *topic = out;
+    *topic = 0;
+    if (!object || object == Py_None)
+        return 1;
+    if (!PyUnicode_Check(object))
+        return to_u64(object, topic);
+    Py_ssize_t size;
+    const char *name = PyUnicode_AsUTF8AndSize(object, &size);
+    *topic = UINT64_C(0xcbf29ce484222325);
+    for (Py_ssize_t i = 0; name && i < size; i++)
+        *topic = (*topic ^ (uint8_t)name[i]) * UINT64_C(0x100000001b3);
+    return name != NULL;
+}
+
 static int position_of(struct signature *signature, PyObject *keyword)
 {
     for (int i = 0; i < PARAMETERS_MAX; i++)

@@ -2,7 +2,7 @@
 """The types of the extension module, which is built from python/ext."""
 
 from asyncio import AbstractEventLoop
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from contextvars import Context
 from types import GenericAlias
 from typing import Any, Generic, SupportsIndex, TypeVar, final
@@ -11,9 +11,10 @@ from typing_extensions import Buffer, Self, disjoint_base
 
 from ._cuda import Stream
 from ._errors import Error
-from ._memory import Blocks, Plan, TensorLike
+from ._memory import Plan, Rows, TensorLike
 
 _T_co = TypeVar("_T_co", covariant=True)
+_Transfer = tuple[TensorLike, Buffer, Rows | Plan | None] | tuple[TensorLike, Buffer]
 _Task = tuple[str, int, str]
 
 version: str
@@ -38,27 +39,57 @@ class Peer(Handle):
         self,
         region: TensorLike,
         ticket: Buffer,
-        blocks: Blocks | Plan | None = None,
+        blocks: Rows | Plan | None = None,
         *,
         notify: Buffer | None = None,
         timeout: float | None = None,
         checksum: bool = False,
         stream: Stream = None,
+        topic: int | str = 0,
+        fenced: bool = False,
     ) -> Op[int]: ...
     def read(
         self,
         region: TensorLike,
         ticket: Buffer,
-        blocks: Blocks | Plan | None = None,
+        blocks: Rows | Plan | None = None,
         *,
         notify: Buffer | None = None,
         timeout: float | None = None,
         checksum: bool = False,
         stream: Stream = None,
+        topic: int | str = 0,
+    ) -> Op[int]: ...
+    def write_many(
+        self,
+        transfers: Iterable[_Transfer],
+        *,
+        notify: Buffer | None = None,
+        timeout: float | None = None,
+        checksum: bool = False,
+        stream: Stream = None,
+        topic: int | str = 0,
+        fenced: bool = False,
+    ) -> Op[int]: ...
+    def read_many(
+        self,
+        transfers: Iterable[_Transfer],
+        *,
+        notify: Buffer | None = None,
+        timeout: float | None = None,
+        checksum: bool = False,
+        stream: Stream = None,
+        topic: int | str = 0,
     ) -> Op[int]: ...
     def notify(
-        self, payload: Buffer, *, timeout: float | None = None, stream: Stream = None
+        self,
+        payload: Buffer,
+        *,
+        timeout: float | None = None,
+        stream: Stream = None,
+        topic: int | str = 0,
     ) -> Op[int]: ...
+    def watch(self, timeout: float | None = None) -> Op[int]: ...
 
 class Channel(Handle):
     def send(
@@ -197,8 +228,10 @@ def peer_wait(peer: Peer, timeout: float | None, /) -> None: ...
 def peer_identity(peer: Peer, /) -> tuple[int, int]: ...
 def disconnect(peer: Peer, /) -> None: ...
 def channel_open(new: Channel, peer: Peer, id: int, /) -> None: ...
-def next_notification(node: Node, timeout: float | None, /) -> tuple[bytes, int] | None: ...
-def notification_fd(node: Node, /) -> int: ...
+def next_notification(
+    node: Node, timeout: float | None, topic: int | str, /
+) -> tuple[bytes, int] | None: ...
+def notification_fd(node: Node, topic: int | str, /) -> int: ...
 
 # Memory
 def register(new: Handle, node: Node, tensor: Tensor, read_only: bool, pin: bool, /) -> None: ...
@@ -230,13 +263,15 @@ def grant(
     access: int,
     offset: int,
     size: int,
+    ranges: Rows | None,
     lifetime: float | None,
     peer: Peer | None,
     /,
 ) -> bytes: ...
+def renew(grant: Handle, lifetime: float | None, /) -> None: ...
 def revoke_start(grant: Handle, /) -> Op[int]: ...
 def ticket_describe(ticket: bytes, /) -> tuple[int, int]: ...
-def plan(new: Handle, blocks: Blocks, /) -> None: ...
+def plan(new: Handle, blocks: Rows, /) -> None: ...
 
 # Rendezvous
 def rendezvous_open(new: Handle, node: Node, max_requests: int, /) -> None: ...

@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _dtypes
@@ -44,10 +44,11 @@ def current_stream(device: int) -> int:
     return _cupy_stream(device) if not stream and "cupy" in sys.modules else stream
 
 
-def mark_written(tensor: Tensor) -> None:
+def mark_written(tensors: Iterable[Tensor]) -> None:
     """As after any change in place, autograd then refuses a backward that needs the old values."""
-    if tensor._versioned is not None and not tensor._versioned.is_inference():
-        sys.modules["torch"].autograd.graph.increment_version(tensor._versioned)
+    for tensor in tensors:
+        if (versioned := tensor._versioned) is not None and not versioned.is_inference():
+            sys.modules["torch"].autograd.graph.increment_version(versioned)
 
 
 def _end_in_storage(tensor: Any) -> int:

@@ -25,7 +25,7 @@ class _HasDLPack(Protocol):
 
 if TYPE_CHECKING:
     TensorLike: TypeAlias = "_HasDLPack | Buffer | Region"
-    Blocks: TypeAlias = Sequence[Sequence[int]] | _HasDLPack | Buffer
+    Rows: TypeAlias = Sequence[Sequence[int]] | _HasDLPack | Buffer
 
 _READ, _WRITE = 1, 2
 _SWEEP_EVERY = 0.5  # seconds between looks for grants that have ended by themselves
@@ -92,31 +92,41 @@ class Region(_core.Handle):
         read: bool = True,
         offset: int = 0,
         size: int | None = None,
+        ranges: Rows | None = None,
         lifetime: float | None = None,
         peer: _core.Peer | None = None,
         stream: _cuda.Stream = None,
     ) -> Grant:
         """Lets peers that have the ticket read, and perhaps write, `size` bytes from `offset`.
 
+        Or it lends `ranges`: rows of (offset, size), as a list or an integer array. Offsets in the
+        grant then run through them end to end. An empty list lends nothing.
+
         The grant lasts until it is revoked, its `lifetime` in seconds is over, or the region or
         node ends, even if you drop it. With `peer`, only that peer may use it, and it ends with
         that peer. For GPU or pinned memory, the call first waits for the work queued on `stream`.
         """
+        if ranges is not None and (offset or size is not None):
+            raise InvalidError("a grant takes ranges, or an offset and a size, but not both")
+        offset, size = self._span(offset, size) if ranges is None else (0, 0)
+        if not read and not write:
+            raise InvalidError("the grant allows nothing; set read or write")
+        tensor = _core.as_tensor(self)
+        _cuda.wait_for(tensor, stream)
+        if write:
+            _frameworks.mark_written([tensor])
+        access = (_READ if read else 0) | (_WRITE if write else 0)
+        return Grant(self, access, offset, size, ranges, lifetime, peer)
+
+    def _span(self, offset: int, size: int | None) -> tuple[int, int]:
         offset = operator.index(offset)
         size = self._size - offset if size is None else operator.index(size)
         if offset < 0 or size < 0 or offset + size > self._size:
             raise RangeError(
                 f"{size} bytes at offset {offset} lie outside the region, which has {self._size}"
             )
-        if not read and not write:
-            raise InvalidError("the grant allows nothing; set read or write")
-        tensor = _core.as_tensor(self)
-        _cuda.wait_for(tensor, stream)
-        if write:
-            _frameworks.mark_written(tensor)
-        access = (_READ if read else 0) | (_WRITE if write else 0)
         # To the C API a size of 0 is the rest of the region, so an empty grant lies at the end.
-        return Grant(self, access, offset if size else self._size, size, lifetime, peer)
+        return offset if size else self._size, size
 
     def load(
         self, offset: int = 0, size: int | None = None, *, stream: _cuda.Stream = None
@@ -129,7 +139,7 @@ class Region(_core.Handle):
         """Copies host memory into it, on any device, after the work queued on `stream`."""
         tensor = _core.as_tensor(self)
         _cuda.wait_for(tensor, stream)
-        _frameworks.mark_written(tensor)
+        _frameworks.mark_written([tensor])
         _core.region_store(self, offset, data)
 
     def release(self) -> None:
@@ -159,11 +169,12 @@ class Grant(_core.Handle):
         access: int,
         offset: int,
         size: int,
+        ranges: Rows | None,
         lifetime: float | None,
         peer: _core.Peer | None,
     ) -> None:
         self._writer = _cuda.writer_of(_core.as_tensor(region))
-        self._ticket = _core.grant(self, region, access, offset, size, lifetime, peer)
+        self._ticket = _core.grant(self, region, access, offset, size, ranges, lifetime, peer)
         self._region: Region | None = region
         self._peer = peer
         self._expiry = None if lifetime is None else time.monotonic() + lifetime
@@ -175,6 +186,16 @@ class Grant(_core.Handle):
     def ticket(self) -> bytes:
         """What a peer passes to read and write. It may travel over anything."""
         return self._ticket
+
+    def renew(self, lifetime: float | None) -> None:
+        """Gives it a new lifetime from now, or None for no end, under the same ticket.
+
+        If the grant has ended already, this raises RevokedError.
+        """
+        with self._lock:
+            _core.renew(self, lifetime)
+            self._expiry = None if lifetime is None else time.monotonic() + lifetime
+        self._node._watch_grant(self)
 
     def revoke(self) -> None:
         """On return, no peer can change the memory through it, and no later read succeeds."""
@@ -204,8 +225,9 @@ class Grant(_core.Handle):
             self._node._drop_grant(region, self)
 
     def _has_ended(self, now: float) -> bool:
-        if self._expiry is not None and now >= self._expiry:
-            return True
+        with self._lock:  # or it could miss a renewal that came just in time
+            if self._expiry is not None and now >= self._expiry:
+                return True
         try:
             if peer := self._peer:
                 _core.peer_wait(peer, 0)
@@ -242,9 +264,15 @@ class GrantOwner(NodeBase):
             if grant._writer:
                 self._writers.setdefault(grant._writer, set()).add(grant)
                 self._has_stream_grants = True
-            if grant._expiry is not None or grant._peer is not None:
+            self._watch_grant(grant)
+
+    def _watch_grant(self, grant: Grant) -> None:
+        with self._lock:
+            if grant._open and (grant._expiry is not None or grant._peer is not None):
                 self._expiring.add(grant)
                 _core.wake_reaper()
+            else:
+                self._expiring.discard(grant)
 
     def _drop_grant(self, region: Region, grant: Grant) -> None:
         with self._lock:
@@ -273,9 +301,9 @@ class GrantOwner(NodeBase):
 
 
 class Plan(_core.Handle):
-    """A block list that is checked and merged once. Pass it as `blocks`, with any node."""
+    """A list of blocks, plain or strided, checked and merged once. Pass it with any node."""
 
-    def __init__(self, blocks: Blocks) -> None:
+    def __init__(self, blocks: Rows) -> None:
         _core.plan(self, blocks)
 
 

@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -251,23 +252,28 @@ class Node(GrantOwner, Receiver):
                 peers.append(self.peer(id))
         return peers
 
-    def next_notification(self, timeout: float | None = None) -> Notification:
-        """Takes the oldest notification from any peer, or raises DeadlineError after `timeout`."""
-        found = _core.next_notification(self, timeout)
+    def next_notification(
+        self, timeout: float | None = None, *, topic: int | str = 0
+    ) -> Notification:
+        """Takes the topic's oldest notification from any peer, or raises DeadlineError."""
+        found = _core.next_notification(self, timeout, topic)
         if found is None:
             raise DeadlineError("no notification has come in time")
         return Notification(*found)
 
-    def poll_notification(self) -> Notification | None:
-        """Takes the oldest notification if there is one, and otherwise returns None at once."""
-        found = _core.next_notification(self, 0)
+    def poll_notification(self, *, topic: int | str = 0) -> Notification | None:
+        """Like next_notification, but if there is none, it returns None at once."""
+        found = _core.next_notification(self, 0, topic)
         return None if found is None else Notification(*found)
 
-    async def next_notification_async(self, timeout: float | None = None) -> Notification:
+    async def next_notification_async(
+        self, timeout: float | None = None, *, topic: int | str = 0
+    ) -> Notification:
         """Like next_notification, for asyncio."""
         from . import _aio
 
-        return await _aio.take(self, _core.notification_fd(self), self.next_notification, timeout)
+        attempt = functools.partial(self.next_notification, topic=topic)
+        return await _aio.take(self, _core.notification_fd(self, topic), attempt, timeout)
 
     # Memory
 

@@ -94,8 +94,7 @@ class Receiver:
         stream: _cuda.Stream,
     ) -> _core.Op[Any]:
         given = [out for out in outs if out is not None]
-        for out in given:
-            _frameworks.mark_written(out)
+        _frameworks.mark_written(given)
         handle = _cuda.stream_for(given, stream)
         service, peer = self._rendezvous_ends()
         place = _cuda.device_name(device)

@@ -187,6 +187,7 @@ def test_read_only_tensors_are_only_sources(node, peer, other, echo, make):
     for change in [
         lambda: peer.read(tensor, ticket),
         lambda: peer.read(region, ticket),
+        lambda: peer.read_many([(region, ticket)]),
         lambda: region.grant(write=True),
         lambda: region.store(b"x"),
         lambda: peer.channel().recv(tensor),
@@ -281,7 +282,9 @@ def test_bad_allocations(node):
             node.alloc(*arguments)
 
 
-@pytest.mark.parametrize("way", ["recv", "recv_many", "channel", "read", "store", "grant"])
+@pytest.mark.parametrize(
+    "way", ["recv", "recv_many", "channel", "read", "read_many", "store", "grant"]
+)
 @pytest.mark.parametrize("registered", [False, True])
 def test_autograd_sees_a_write(node, peer, other, way, registered):
     torch = pytest.importorskip("torch")
@@ -306,6 +309,7 @@ def test_autograd_sees_a_write(node, peer, other, way, registered):
         "recv_many": lambda: peer.recv_many(["key"], out=[out]).wait(),
         "channel": lambda: peer.channel().recv(out).wait(),
         "read": lambda: peer.read(out, ticket).wait(),
+        "read_many": lambda: peer.read_many([(bytearray(8), ticket), (out, ticket)]).wait(),
         "store": lambda: node.register(out).store(bytes(8)),
         "grant": lambda: node.register(out).grant(write=True),
     }[way]()

@@ -112,7 +112,9 @@ def test_other_threads_run_while_a_long_list_is_posted(node, peer, other):
     assert op.wait() == 8 * len(blocks)
 
 
-@pytest.mark.parametrize("blocks", [[], np.empty((0, 3), np.int64)])
+@pytest.mark.parametrize(
+    "blocks", [[], np.array([]), np.empty((0, 3), np.int64), np.empty((0, 6), np.int64)]
+)
 def test_no_blocks_move_nothing(peer, other, blocks):
     array = np.full(4, -1)
     assert peer.read(array, grant_array(other, 4), blocks).wait() == 0
@@ -133,6 +135,9 @@ def test_no_blocks_move_nothing(peer, other, blocks):
         (np.zeros(3, np.int64), trl.InvalidError, r"\(n, 3\)"),
         ((0, 0, 8), trl.InvalidError, "block 0 is not a row"),
         ([(0, 0, 8), (0, 0)], trl.InvalidError, "block 1 is not a row"),
+        ([(0, 0, 8), (8, 8, 8, 1, 0, 0)], trl.InvalidError, "a count of 1"),
+        ([(0, 0, 8, 3, 8, 16)], trl.RangeError, "grant"),
+        ([(0, 0, 1, 2**40, 2, 2)], trl.LimitError, "blocks"),
         ([(0, 0, 8.0)], TypeError, "integer"),
         ([(0, 32, 8)], trl.RangeError, "grant"),
         ([(32, 0, 8)], trl.RangeError, "region"),
@@ -156,7 +161,10 @@ def test_bad_arguments(node, peer, other):
         ((array, ticket[:-1]), {}, trl.InvalidError, "ticket"),
         ((array, ticket), {"timeout": -1}, trl.InvalidError, "not a time"),
         ((array, ticket), {"timeout": math.nan}, trl.InvalidError, "not a time"),
-        ((array, ticket), {"notify": bytes(5000)}, trl.LimitError, "4096"),
+        ((array, ticket), {"notify": bytes(2**24 + 1)}, trl.LimitError, "16777216|16 MiB"),
+        ((array, ticket), {"topic": -1}, trl.InvalidError, "negative"),
+        ((array, ticket), {"topic": b"name"}, TypeError, "integer"),
+        ((array, ticket), {"fenced": True}, TypeError, "unexpected argument 'fenced'"),
         ((array, ticket), {"stream": 7}, trl.InvalidError, "not a stream's handle"),
         ((array, ticket), {"stream": True}, TypeError, "CUDA stream"),
     ]:
