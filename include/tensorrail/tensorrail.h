@@ -398,7 +398,7 @@ struct trl_op_opts {
     void *user;       /* comes back in the result */
     void *stream;     /* a CUstream or cudaStream_t; of the op's GPU, if it has memory on one */
     /* Of the op's notification. A library that shares its node picks a number of its own, such as a
-     * hash of its name. */
+     * hash of its name. UINT64_MAX is reserved. */
     uint64_t topic;
 };
 

@@ -31,6 +31,7 @@ int trl_dispatcher_new(struct trl_core *core, uint64_t channel_id,
     trl_list_init(&dispatcher->ops);
     trl_list_init(&dispatcher->signalled);
     trl_list_append(&core->services, &dispatcher->entry);
+    core->service_mask |= trl_bit(channel_id % 64);
     trl_list_each (peer, &core->peers, struct trl_peer, entry) {
         struct trl_channel *channel = trl_map_get(&peer->tag->channel_ids, channel_id);
         if (channel && !channel->open)
@@ -46,6 +47,7 @@ void trl_dispatcher_free(struct trl_dispatcher *dispatcher)
         trl_list_remove(&channel->service_entry);
     trl_queue_drop(dispatcher->queue);
     trl_list_remove(&dispatcher->entry);
+    dispatcher->core->service_mask &= ~trl_bit(dispatcher->channel_id % 64);
     free(dispatcher);
 }
 

@@ -29,6 +29,9 @@ struct trl_core_hooks {
     void (*parted)(struct trl_peer *peer);
 };
 
+/* A notification on this topic is never kept. Its one byte asks whether that service is open. */
+#define TRL_TOPIC_PROBE UINT64_MAX
+
 struct trl_core {
     struct trl_context ctx; /* conn */
     const struct trl_core_hooks *hooks;
@@ -54,6 +57,7 @@ struct trl_core {
     uint64_t departed_size; /* memory of those that have ended unaccepted */
     struct trl_inbox arrivals;
     struct trl_list services;
+    uint64_t service_mask; /* of those, by the low bits of their channels */
     uint64_t last_service_op;
 
     struct trl_memory memory;                     /* mem */

@@ -137,6 +137,15 @@ static int keep(struct trl_peer *peer, uint64_t id, const void *payload, size_t 
     return TRL_OK;
 }
 
+static int answer_probe(const struct trl_core *core, const uint8_t *service, size_t size)
+{
+    if (size != 1)
+        return trl_fail(TRL_EINVAL, "the topic UINT64_MAX is reserved; pick another");
+    return core->service_mask & trl_bit(*service % 64)
+               ? TRL_OK
+               : trl_fail(TRL_ENOMETHOD, "the node does not have that service open");
+}
+
 int trl_notification_add(struct trl_peer *peer, uint64_t topic, const void *payload, size_t size,
                          int status)
 {
@@ -151,8 +160,9 @@ int trl_notification_add(struct trl_peer *peer, uint64_t topic, const void *payl
         return TRL_EPROTO;
     }
     if (!status)
-        status = keep(peer, topic, payload, size);
-    if (status)
+        status = topic == TRL_TOPIC_PROBE ? answer_probe(peer->core, payload, size)
+                                          : keep(peer, topic, payload, size);
+    if (status || topic == TRL_TOPIC_PROBE)
         return_credit(peer, size);
     trl_notification_drop_partial(peer);
     return status;

@@ -16,6 +16,7 @@
 /* The services' reserved channels. */
 #define TRL_SERVICE_RENDEZVOUS (UINT64_C(1) << 63)
 #define TRL_SERVICE_RPC (TRL_SERVICE_RENDEZVOUS + 1)
+#define TRL_SERVICE_MODEL (TRL_SERVICE_RENDEZVOUS + 2)
 
 /* A failure that is passed down as an argument, since any call may overwrite trl_last_error(). */
 struct trl_error {
