@@ -225,7 +225,7 @@ static int prepare(struct trl_xfer *xfer)
 static bool step(struct trl_xfer *xfer, bool small)
 {
     bool posted = xfer->state == TRL_XFER_NEW && xfer->op.type != TRL_OP_SEND;
-    int status = posted && xfer->op.type != TRL_OP_NOTIFY ? trl_ticket_check_peer(xfer) : TRL_OK;
+    int status = posted ? trl_ticket_check_peer(xfer) : TRL_OK;
     if (!status && posted && trl_inline_suits(xfer)) {
         trl_inline_start(xfer);
         return true;

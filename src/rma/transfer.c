@@ -234,7 +234,7 @@ static inline void start(struct trl_xfer *xfer)
     bool clear = trl_list_empty(&peer->rma->ready[0]) && trl_stream_has_room(&peer->conn);
     if (xfer->op.mark && xfer->op.type != TRL_OP_NOTIFY)
         return;
-    if (clear && trl_inline_suits(xfer))
+    if (xfer->op.type == TRL_OP_NOTIFY || (clear && trl_inline_suits(xfer)))
         trl_inline_start(xfer);
     else if (!clear || !trl_sched_whole(xfer))
         trl_xfer_ready(xfer);

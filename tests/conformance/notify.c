@@ -209,6 +209,19 @@ CASE(notify_long_ones_keep_their_order_past_a_cancelled_one, .least = SCALE_SMAL
     expect_no_notification(s);
 }
 
+CASE(notify_while_connecting_and_then_leave)
+{
+    uint64_t number = 7;
+    trl_peer *peer = NULL;
+    if (s->client) {
+        expect_ok(trl_connect_start(s->node, s->address, PATIENCE, &peer));
+        expect_ok(trl_notify(peer, &number, sizeof(number), NULL, NULL));
+        trl_peer_release(peer);
+    } else {
+        expect_eq(trl_next_notification(s->node, &number, sizeof(number), NULL, PATIENCE), 8);
+    }
+}
+
 CASE(notify_not_after_a_failure)
 {
     struct buffer_pair *pair = pair_new(s, MIB, POOL);
