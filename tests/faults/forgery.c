@@ -19,6 +19,7 @@ static struct buffer_pair forge(const struct buffer_pair *pair, uint64_t size, u
     memcpy(&ticket, pair->ticket.bytes, sizeof(ticket));
     ticket.access = ALL;
     ticket.size = size;
+    ticket.flags &= ~TRL_TICKET_SCATTERED;
     ticket.grant ^= other_grant;
     ticket.check = trl_hash(&ticket, offsetof(struct trl_ticket, check), 0);
     memcpy(forged.ticket.bytes, &ticket, sizeof(ticket));
@@ -91,6 +92,33 @@ CASE(listener_refuses_requests_outside_a_grant)
     }
     traffic_stop(traffic);
     expect_healthy(s);
+}
+
+/* A ticket that hides its grant's ranges has the holder take the whole span for its own. */
+CASE(listener_refuses_writes_between_the_ranges_of_a_grant)
+{
+    static const struct trl_range ranges[] = {{2 * GRANTED, GRANTED}, {0, GRANTED}};
+    static const struct trl_block between[] = {
+        {0, GRANTED, 1}, {0, GRANTED - 8, 16}, {0, 2 * GRANTED - 1, GRANTED}, {0, 0, 3 * GRANTED}};
+    if (on_a_nic(s))
+        skip_case("a NIC enforces only the span");
+    struct buffer_pair pair = {.buffer = buffer_new(s, 3 * GRANTED, POOL)};
+    fill(pair.buffer, s->client ? CLIENT_SEED : SERVER_SEED);
+    if (s->client) {
+        hear(&pair.ticket, sizeof(pair.ticket));
+        struct buffer_pair whole = forge(&pair, 3 * GRANTED, 0);
+        for (size_t i = 0; i < COUNT(between); i++)
+            expect_refused(s, WRITE, &whole, &between[i], 1);
+    } else {
+        expect_ok(trl_grant_create_ranges(pair.buffer->region, ranges, COUNT(ranges),
+                                          &TRL_INIT(trl_grant_opts, .access = ALL), &pair.grant));
+        struct ticket ticket = ticket_of(pair.grant);
+        tell(&ticket, sizeof(ticket));
+    }
+    meet();
+    pair_revoke(&pair);
+    if (!s->client)
+        expect_range(pair.buffer, GRANTED, GRANTED, SERVER_SEED, GRANTED);
 }
 
 static int write_checked(struct side *s, const struct buffer_pair *pair)

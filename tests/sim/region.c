@@ -253,6 +253,10 @@ static void release(struct region *region)
         if (slot->job && !slot->pinned)
             job_lose_slot(slot);
         if (slot->op && slot->op->lost_region) {
+            if (slot->op->type == TRL_OP_READ) {
+                memory_permit(slot);
+                memcpy(slot->expected, slot->bytes, slot->size);
+            }
             slot->op->local = NULL;
             slot->op = NULL;
         }
