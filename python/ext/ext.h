@@ -291,8 +291,9 @@ struct op {
     bool receives;
     bool watches; /* for a peer's end; the queue then has no reference to it */
     bool cancel_asked;
+    bool relayed;       /* asyncio may look at it, so that done() is not the program's */
     bool abandoned;     /* by a cancelled asyncio.gather */
-    PyObject *gatherer; /* see _future.get_loop */
+    PyObject *gatherer; /* a weak reference to the task that asyncio takes its value for */
     bool may_fail;      /* the program knows, or need not */
     bool may_lose;      /* a receive whose value is lost unless the program sees its end */
     struct {
@@ -325,6 +326,11 @@ void op_make_watch(struct op *op);
 PyObject *op_raise(struct op *op, int status, PyObject *message, int code, PyObject *partial);
 /* Completes every op that has ended: drops its memory and wakes its waiters. */
 void reap(struct node *node);
+/* Reaps it if it can, and does not wait. */
+bool op_has_ended(struct op *op);
+/* If false, `status` is RAISED or the library's reason. */
+bool op_await_end(struct op *op, int64_t timeout, int *status);
+void op_dealloc(PyObject *self);
 PyObject *rails_in(struct node *node, uint64_t mask);
 
 /* ---- post.c, transfer.c --------------------------------------------------------------------- */

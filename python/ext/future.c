@@ -14,11 +14,13 @@ static PyObject *forward(const char *name, PyObject *self, PyObject *args, PyObj
     return result;
 }
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): it takes the return type for a product */
 #define FORWARD(name)                                                                              \
     PyObject *future_##name(PyObject *self, PyObject *args, PyObject *keywords)                    \
     {                                                                                              \
         return forward(#name, self, args, keywords);                                               \
     }
+/* NOLINTEND(bugprone-macro-parentheses) */
 FUTURE_METHODS(FORWARD)
 
 PyObject *future_await(PyObject *self)

@@ -71,7 +71,7 @@ def _current_task() -> asyncio.Task[Any]:
     return cast("asyncio.Task[Any]", asyncio.current_task())
 
 
-def cancelling(task: asyncio.Task[Any]) -> int:
+def _cancelling(task: asyncio.Task[Any]) -> int:
     if sys.version_info >= (3, 11):
         return task.cancelling()
     return 0
@@ -83,11 +83,11 @@ class _Cancel:
     def __init__(self, task: asyncio.Task[Any], error: asyncio.CancelledError, before: int) -> None:
         self._task, self.error = task, error
         # Those from before are being handled already, as when the op is part of a clean-up.
-        self._handled = min(before, cancelling(task) - 1)
+        self._handled = min(before, _cancelling(task) - 1)
 
     def stands(self) -> bool:
         """A timeout takes its cancel back once its block has ended. On 3.10, nothing does."""
-        return cancelling(self._task) > self._handled
+        return _cancelling(self._task) > self._handled
 
     def put_off(self) -> None:
         _put_off[self._task] = self
@@ -105,7 +105,7 @@ _put_off: dict[asyncio.Task[Any], _Cancel] = {}
 
 async def result_of(op: _core.Op[T]) -> T:
     task = _current_task()
-    before = cancelling(task)
+    before = _cancelling(task)
     # A cancel that waited for the loop's next turn could lose to one quick op after another.
     cancel = _put_off.pop(task, None)
     if cancel and not cancel.stands():

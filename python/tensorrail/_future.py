@@ -87,15 +87,17 @@ def blocking(op: _Op) -> bool | None:
 def get_loop(op: _Op) -> asyncio.AbstractEventLoop:
     """Only gather and its like ask. They take the value on behalf of the current task."""
     op._abandoned = False
-    if sys.version_info >= (3, 11) and (task := asyncio.current_task()):
-        op._gatherer = weakref.ref(task), task.cancelling()
+    # From 3.12 a gather calls done(). On 3.10 asyncio.wait comes here too, and its done() counts.
+    op._relayed = sys.version_info >= (3, 12)
+    task = asyncio.current_task()
+    op._gatherer = task and weakref.ref(task)
     return asyncio.get_running_loop()
 
 
 def _check_delivery(op: _Op) -> None:
     """Runs just before the task that awaits a gather. If that was cancelled, it gets no values."""
-    task = op._gatherer and op._gatherer[0]()
-    if op._abandoned or (task and _aio.cancelling(task) > op._gatherer[1]):
+    task = op._gatherer and op._gatherer()
+    if op._abandoned or getattr(task, "_must_cancel", False):
         op._mark_unread()
 
 

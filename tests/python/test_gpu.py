@@ -85,10 +85,26 @@ def landed(state):
 
 
 @both_rails
-@pytest.mark.parametrize("way", ["write", "named stream", "channel", "rendezvous", "call", "grant"])
+@pytest.mark.parametrize(
+    "way",
+    [
+        "write",
+        "many",
+        "address",
+        "storage",
+        "named stream",
+        "channel",
+        "rendezvous",
+        "call",
+        "grant",
+    ],
+)
 def test_a_tensor_that_a_side_stream_still_writes_arrives_final(torch, node, peer, other, way):
     ticket, tensor, side = sink(other), torch.zeros(COUNT, device="cuda"), torch.cuda.Stream()
-    region = node.register(tensor)
+    region = node.register(tensor.untyped_storage() if way == "storage" else tensor)
+    if way == "address":
+        region = node.register(tensor.data_ptr(), tensor.nbytes, owner=tensor)
+    assert region.device == "cuda:0"
 
     @other
     def _(state):
@@ -98,8 +114,10 @@ def test_a_tensor_that_a_side_stream_still_writes_arrives_final(torch, node, pee
     with torch.cuda.stream(side):
         torch.cuda._sleep(LONG)
         tensor.fill_(7)
-        if way == "write":
+        if way in ("write", "address", "storage"):
             op = peer.write(region, ticket)
+        elif way == "many":
+            op = peer.write_many([(np.full(1, 7, "f4"), ticket), (region, ticket)])
         elif way == "channel":
             op = peer.channel().send(tensor)
         elif way == "rendezvous":
@@ -148,6 +166,68 @@ def test_a_read_lands_after_the_kernels_queued_before_it(torch, node, peer, othe
         peer.read(tensor, ticket).wait()
     torch.cuda.synchronize()
     assert (tensor == -1).all()
+
+
+@both_rails
+def test_many_layers_of_permuted_views_and_storages(torch, node, peer, other):
+    layers, pages, page = 16, 32, 8192
+
+    @other
+    def tickets(state):
+        state.cache = [
+            state.node.register(state.node.alloc(pages * page, device="cuda:0"))
+            for _ in range(layers)
+        ]
+        ranges = [(9 * page, page), (2 * page, page)]
+        return [layer.grant(write=True, ranges=ranges).ticket for layer in state.cache]
+
+    def cache(make):
+        return [
+            make((pages, 2, page // 2), dtype=torch.uint8, device="cuda") for _ in range(layers)
+        ]
+
+    sent, back = (
+        cache(lambda *shape, **options: torch.randint(1, 255, *shape, **options)),
+        cache(torch.zeros),
+    )
+    views = [node.register(layer.permute(1, 0, 2)) for layer in sent]
+    storages = [node.register(layer[:, 1].untyped_storage()) for layer in back]
+    blocks = torch.tensor([(5 * page, 0, page, 2, 3 * page, page)], device="cuda")
+    peer.write_many([(*pair, blocks) for pair in zip(views, tickets, strict=True)]).wait()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(LONG // 4)
+        back[-1].zero_()  # the read must land after this
+        peer.read_many(zip(storages, tickets, strict=True)).wait()
+    torch.cuda.synchronize()
+    for ours, theirs in zip(sent, back, strict=True):
+        assert torch.equal(theirs[:2], ours[[5, 8]])
+        assert not theirs[2:].any()
+    with pytest.raises(trl.InvalidError, match="not cpu"):
+        node.register(sent[0].data_ptr(), page, device="cpu")
+
+
+@both_rails
+@pytest.mark.parametrize("way", ["write", "many", "grant", "notify"])
+def test_a_copy_from_pageable_memory_is_not_overtaken(torch, node, peer, other, way):
+    """Its call returns once the driver has staged the bytes, before they are on the GPU."""
+    ticket, tensor, sevens = sink(other), torch.zeros(1024, device="cuda"), torch.full((1024,), 7.0)
+    region = node.register(tensor)
+    lent = region.grant().ticket
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        torch.cuda._sleep(LONG // 4)
+        tensor.copy_(sevens, non_blocking=True)
+        if way == "write":
+            peer.write(region, ticket).wait()
+        elif way == "many":
+            peer.write_many([(region, ticket)]).wait()
+        elif way == "grant":
+            lent = region.grant().ticket
+        else:
+            peer.notify(b"ready").wait()
+    assert side.query()
+    if way in ("grant", "notify"):
+        other(lambda state: state.peer.read(state.array, lent).wait())
+    assert other(landed) == [-1, 7]
 
 
 def test_a_reply_follows_its_handlers_stream(torch, node, peer, other):
