@@ -72,13 +72,15 @@ static void end_watch(struct op *op)
     Py_INCREF((PyObject *)op);
 }
 
-static void release_unshared(PyObject *regions)
+static void release_unshared(PyObject *tuple)
 {
-    Py_INCREF(regions);
-    for (Py_ssize_t i = 0; i < PyTuple_Size(regions); i++)
-        if (Py_REFCNT(PyTuple_GetItem(regions, i)) == 1)
-            handle_close((struct handle *)PyTuple_GetItem(regions, i));
-    Py_DECREF(regions);
+    Py_INCREF(tuple);
+    for (Py_ssize_t i = 0; i < PyTuple_Size(tuple); i++) {
+        PyObject *memory = PyTuple_GetItem(tuple, i);
+        if (Py_REFCNT(memory) == 1 && handle_is(memory, &region_kind))
+            handle_close((struct handle *)memory);
+    }
+    Py_DECREF(tuple);
 }
 
 /* Any thread that sees the end calls this, so that none reports it while another is still letting

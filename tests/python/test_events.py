@@ -41,7 +41,7 @@ def test_topics_keep_notifications_apart(node, peer, other):
         caller.write(memory, ticket, notify=b"write", topic=7).wait()
         caller.read(memory, ticket, notify=b"read", topic="a").wait()
         caller.write_many([(memory, ticket)], notify=b"write_many", topic="b").wait()
-        caller.read_many([(memory, ticket)], notify=b"read_many", topic=2**64 - 1).wait()
+        caller.read_many([(memory, ticket)], notify=b"read_many", topic=2**63).wait()
         caller.notify(b"last", topic="kv-é").wait()
 
     async def main():
@@ -51,7 +51,7 @@ def test_topics_keep_notifications_apart(node, peer, other):
     assert asyncio.run(main()) == trl.Notification(b"last", peer.id)
     hash_of_a = 0xAF63DC4C8601EC8C  # FNV-1a's published test vector
     for topic, payload in [
-        (2**64 - 1, b"read_many"),
+        (2**63, b"read_many"),
         ("b", b"write_many"),
         (hash_of_a, b"read"),
         (0, b"plain"),

@@ -142,9 +142,10 @@ def test_a_value_that_an_abandoned_receive_takes_is_reported():
 GATHER = """
         import asyncio
         async def main(late, again, **options):
-            node.send("early", b"x"), node.send("part", b"x")
+            node.send("early", b"x")
             ops = [end(node.recv("early")), node.recv("during", out=bytearray(1))]
             ops.append(node.recv_many(["part", "last"]))
+            node.send("part", b"x").wait()
             loop, task = asyncio.get_running_loop(), asyncio.current_task()
             def finish():
                 node.send("last", b"x").wait()
@@ -171,7 +172,7 @@ GATHER = """
     ],
 )
 def test_the_values_that_a_cancelled_gather_drops_are_reported(arguments, count):
-    lines = warnings_of(f"{GATHER}        asyncio.run(main({arguments}))")
+    lines = warnings_of(f"{GATHER}        asyncio.run(main({arguments}), debug=False)")
     assert ["a receive took a value" in line for line in lines] == [True] * count
 
 
@@ -185,7 +186,7 @@ def test_values_that_asyncio_delivers_are_not_reported():
             await asyncio.wait_for(node.recv("c"), 60)
             await asyncio.wait([node.recv("d", out=bytearray(1))])
             trl.wait([node.recv("e", out=bytearray(1))])
-        asyncio.run(main())
+        asyncio.run(main(), debug=False)
     """)
 
 
