@@ -296,7 +296,8 @@ CASE(version_of_racing_ranks_is_never_mixed, .start = APART)
     }
 }
 
-/* Each round closes the node, the service and the pulls in another order, with ops running. */
+/* Each round closes the node, the service and the pulls in another order, with ops running and
+ * a version on offer. */
 CASE(close_in_any_order, .start = APART)
 {
     static const char *const orders[] = {"pmn", "pnm", "mpn", "mnp", "npm", "nmp", "rpmn"};
@@ -315,6 +316,7 @@ CASE(close_in_any_order, .start = APART)
         expect_ok(trl_node_open(&TRL_INIT(trl_node_opts, .rails = s->rails), &node));
         expect_ok(trl_models_open(node, &ranks.puller));
         expect_ok(trl_region_alloc(node, 16 * MIB, NULL, &region));
+        publish_shards(ranks.puller, 0, &TRL_INIT(trl_shard, .name = "w", .size = 8), 1, region);
         expect_ok(trl_connect_start(node, address, 0, ranks.peers));
         expect_ok(trl_pull_open(ranks.puller, &OPTIONS(&ranks), NULL, &pulls[0], ops));
         expect_ok(trl_op_finish(ops[0], NULL));

@@ -59,7 +59,7 @@ static inline size_t trl_shard_record_size(const struct trl_wire_shard *shard)
 
 /* shard.c */
 uint64_t trl_manifest_id(struct trl_bytes bytes);
-/* The bytes that its shape and bits come to. */
+/* The bytes that its shape and bits come to. An opaque one has its own word, unless it is empty. */
 int trl_shard_measure(const struct trl_wire_shard *shard, uint64_t *size);
 /* Checks the shard at `*at` and steps over it. `bytes` is the size of its box. */
 int trl_shard_read(struct trl_bytes manifest, size_t *at, const struct trl_wire_shard **shard,

@@ -50,18 +50,25 @@ int trl_loan_make(struct trl_loan *loan, struct trl_regions regions)
     return trl_error_raise(error);
 }
 
+/* A node that has stopped would take the op, but never deliver its result. */
+static int start_revoke(trl_grant *grant, struct trl_op_set *set)
+{
+    trl_node *node = set->models->service.node;
+    struct trl_op_opts opts;
+    int status = trl_ops_prepare(set, 0, &opts);
+    if (!status)
+        status = trl_enter(node);
+    if (status)
+        return status;
+    status = trl_core_check(&node->core);
+    return trl_leave(node, status ? status : trl_revoke_post(grant, &opts, &set->ops[set->count]));
+}
+
 void trl_loan_end(struct trl_loan *loan)
 {
-    struct trl_op_set *set = &loan->revokes;
-    for (size_t i = 0; i < loan->count; i++) {
-        struct trl_op_opts opts;
-        if (!loan->grants[i])
-            continue;
-        int status = trl_ops_prepare(set, 0, &opts);
-        if (!status)
-            status = trl_grant_revoke_start(loan->grants[i], &opts, &set->ops[set->count]);
-        if (trl_ops_posted(set, status))
+    for (size_t i = 0; i < loan->count; i++)
+        if (loan->grants[i] &&
+            trl_ops_posted(&loan->revokes, start_revoke(loan->grants[i], &loan->revokes)))
             trl_grant_revoke(loan->grants[i]);
-    }
     forget(loan);
 }

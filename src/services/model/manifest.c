@@ -45,7 +45,7 @@ static int encode(const struct trl_shard *shard, struct trl_wire_shard *to)
     memcpy((char *)trl_shard_dtype(to), shard->dtype, to->dtype_size);
     struct trl_box box;
     uint64_t bytes = 0;
-    int status = to->bits ? trl_shard_measure(to, &to->size) : TRL_OK;
+    int status = trl_shard_measure(to, &to->size);
     if (!status)
         status = trl_box_from(to, trl_shard_start(to), trl_shard_extent(to), &box, &bytes);
     if (status || !bytes)

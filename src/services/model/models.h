@@ -114,6 +114,8 @@ struct trl_op_set {
 };
 
 int trl_job_start(struct trl_models *models, struct trl_job *job);
+/* False if there is none. It drops the lock meanwhile. */
+bool trl_job_run_next(struct trl_models *models);
 void trl_jobs_stop(struct trl_models *models);
 /* Before each post: makes room for its handle, which goes to `set->ops[set->count]`. */
 int trl_ops_prepare(struct trl_op_set *set, uint32_t flags, struct trl_op_opts *opts);

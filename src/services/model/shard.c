@@ -85,17 +85,18 @@ int trl_shard_measure(const struct trl_wire_shard *shard, uint64_t *size)
 {
     uint64_t bits = shard->bits;
     bool overflow = false;
-    *size = 0;
     for (unsigned i = 0; i < shard->ndim; i++) {
-        if (!shard->dims[i])
+        if (!shard->dims[i]) {
+            *size = 0;
             return TRL_OK;
+        }
         overflow |= __builtin_mul_overflow(bits, shard->dims[i], &bits);
     }
     if (overflow || bits % 8)
         return trl_fail(TRL_EINVAL, "'%s', with the shape %s and elements of %u bits, %s",
                         trl_shard_quote(shard), trl_words_of_dims(shard->dims, shard->ndim).text,
                         shard->bits, overflow ? "is too large" : "is not a whole number of bytes");
-    *size = bits / 8;
+    *size = shard->bits ? bits / 8 : shard->size;
     return TRL_OK;
 }
 
@@ -110,9 +111,9 @@ int trl_shard_read(struct trl_bytes manifest, size_t *at, const struct trl_wire_
         shard->region >= TRL_MODEL_REGIONS_MAX || trl_shard_name(shard)[shard->name_size] ||
         trl_shard_dtype(shard)[shard->dtype_size])
         return trl_fail(TRL_EINVAL, "a shard is malformed");
-    uint64_t size = shard->size;
+    uint64_t size;
     struct trl_box box;
-    int status = shard->bits ? trl_shard_measure(shard, &size) : TRL_OK;
+    int status = trl_shard_measure(shard, &size);
     if (!status && size != shard->size)
         return trl_fail(TRL_EINVAL, "the size of '%s' is not its shape's", trl_shard_quote(shard));
     if (!status)

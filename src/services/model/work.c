@@ -10,25 +10,29 @@ static void settle(struct trl_models *models)
     pthread_cond_broadcast(&models->service.changed);
 }
 
+bool trl_job_run_next(struct trl_models *models)
+{
+    struct trl_job *job = trl_list_first(&models->jobs, struct trl_job, entry);
+    if (!job)
+        return false;
+    trl_list_remove(&job->entry);
+    trl_service_unlock(&models->service, TRL_OK);
+    int status = job->run(job);
+    struct trl_error error = TRL_ERROR_OF(status);
+    trl_service_lock(&models->service);
+    job->busy = false;
+    job->done(job, error);
+    settle(models);
+    return true;
+}
+
 static void *run_jobs(void *context)
 {
     struct trl_models *models = context;
     trl_service_lock(&models->service);
-    while (!models->thread_ends) {
-        struct trl_job *job = trl_list_first(&models->jobs, struct trl_job, entry);
-        if (!job) {
+    while (!models->thread_ends)
+        if (!trl_job_run_next(models))
             trl_service_wait(&models->service, &models->work, TRL_NEVER);
-            continue;
-        }
-        trl_list_remove(&job->entry);
-        trl_service_unlock(&models->service, TRL_OK);
-        int status = job->run(job);
-        struct trl_error error = TRL_ERROR_OF(status);
-        trl_service_lock(&models->service);
-        job->busy = false;
-        job->done(job, error);
-        settle(models);
-    }
     trl_service_unlock(&models->service, TRL_OK);
     return NULL;
 }
