@@ -131,6 +131,7 @@ def result(op: _Op) -> Any:
 
 def exception(op: _Op) -> _errors.Error | None:
     _check_ended(op)
-    if error := op.error:
-        _note_reader(op)
-    return error
+    if not op._failed:
+        return None  # op.error would count its value as seen
+    _note_reader(op)
+    return op.error

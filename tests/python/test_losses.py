@@ -176,6 +176,19 @@ def test_the_values_that_a_cancelled_gather_drops_are_reported(arguments, count)
     assert ["a receive took a value" in line for line in lines] == [True] * count
 
 
+def test_a_value_that_a_failed_gather_drops_is_reported():
+    (line,) = warnings_of("""
+        import asyncio
+        async def main():
+            ops = node.recv("key"), node.recv("never", timeout=0.02)
+            node.send("key", b"x").wait()
+            with contextlib.suppress(trl.DeadlineError):
+                await asyncio.gather(*ops)
+        asyncio.run(main(), debug=False)
+    """)
+    assert "a receive took a value" in line
+
+
 def test_values_that_asyncio_delivers_are_not_reported():
     assert not warnings_of("""
         import asyncio
