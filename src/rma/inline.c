@@ -70,8 +70,9 @@ static bool send_inline(struct trl_xfer *xfer)
     uint32_t size = payload_of(xfer), written = op->type == TRL_OP_WRITE ? size : 0;
     if (op->mark || !trl_stream_has_room(&peer->conn) || rma->inlined.bytes >= IN_FLIGHT_MAX ||
         (size && trl_xfer_must_wait(xfer)) ||
-        (xfer->notify && !trl_notification_fits(peer, xfer->notify_size)) ||
-        (trl_unlikely(xfer->notify_size > TRL_INLINE_MAX) && !send_parts(xfer)))
+        (xfer->notify && !trl_notification_fits(peer, xfer->notify_size)))
+        return false;
+    if (xfer->notify && xfer->notify_size > TRL_INLINE_MAX && !send_parts(xfer))
         return false;
 
     unsigned flags = op->type == TRL_OP_WRITE ? TRL_WRITE : TRL_READ;
