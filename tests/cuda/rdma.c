@@ -7,7 +7,6 @@
 
 #define NICS 4
 #define ORDERED_FOR_ALL 200
-#define BLOCKING_SYNC 4U
 
 static const struct trl_block whole = {0, 0, SIZE};
 
@@ -113,30 +112,6 @@ CASE(rdma_needs_no_flush_on_hopper, .start = APART)
     start(s, NULL);
     move_directly(s, join(s));
     expect_eq(softnic("get flushes"), 0);
-}
-
-/* ---- Synchronous copies --------------------------------------------------------------------- */
-
-CASE(rdma_on_vmm_memory_makes_the_context_synchronous, .start = ALONE)
-{
-    stand_in.flags = BLOCKING_SYNC;
-    start(s, NULL);
-    s->device = "cuda:0";
-    buffer_new(s, SIZE, POOL);
-    expect(stand_in.synchronised);
-    expect_eq(stand_in.flags, BLOCKING_SYNC);
-    vmm_buffer(s, 0);
-    expect_eq(stand_in.flags, BLOCKING_SYNC | CU_CONTEXT_SYNC_MEMOPS);
-}
-
-CASE(rdma_without_synchronous_copies_warns_once, .start = ALONE)
-{
-    stand_in.fixed_flags = true;
-    warnings_keep();
-    start(s, NULL);
-    vmm_buffer(s, 0);
-    vmm_buffer(s, 0);
-    expect_eq(warnings_with("cudaMemcpy"), 1);
 }
 
 /* ---- Registration --------------------------------------------------------------------------- */

@@ -1,11 +1,9 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Opens GPU memory to a NIC. */
 #include <fcntl.h>
-#include <stdatomic.h>
 #include <unistd.h>
 
 #include "base/error.h"
-#include "base/log.h"
 #include "mem/cuda/gpu.h"
 
 enum way {
@@ -42,27 +40,6 @@ static int check_rdma_capable(char *addr)
                     cures[trl_cuda_origin_of(addr)]);
 }
 
-static bool set_context_flag(unsigned flag)
-{
-    unsigned flags = 0;
-    if (trl_cu.cuCtxGetFlags(&flags))
-        return false;
-    return flags & flag || (trl_cu.cuCtxSetFlags && !trl_cu.cuCtxSetFlags(flags | flag));
-}
-
-/* Otherwise cudaMemcpy may return before a NIC would see its bytes. VMM memory has no such
- * attribute of its own, so there the whole context gets it. */
-static void make_copies_synchronous(const struct trl_mem *mem)
-{
-    static atomic_bool warned;
-    if (trl_cu.cuPointerSetAttribute(&(unsigned){1}, CU_POINTER_SYNC_MEMOPS, mem->addr) &&
-        !set_context_flag(CU_CONTEXT_SYNC_MEMOPS) && !atomic_exchange(&warned, true))
-        trl_log(TRL_LOG_WARN,
-                "cudaMemcpy into VMM memory on cuda:%u may return before a NIC would see its "
-                "bytes; install NVIDIA's driver 530 or later, or post with TRL_OP_AFTER_STREAM",
-                mem->device.index);
-}
-
 static int open_way(const struct trl_mem *mem, enum way way, struct trl_dma *out)
 {
     struct trl_gpu_guard guard;
@@ -79,10 +56,8 @@ static int open_way(const struct trl_mem *mem, enum way way, struct trl_dma *out
         status = check_rdma_capable(mem->addr);
     else
         status = export_dma_buf(guard.gpu, way == DMA_BUF ? 0 : CU_DMA_BUF_OVER_PCIE, &dma);
-    if (!status) {
-        make_copies_synchronous(mem);
+    if (!status)
         *out = dma;
-    }
     trl_gpu_leave(&guard);
     return status;
 }

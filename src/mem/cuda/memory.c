@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/list.h"
+#include "base/log.h"
 #include "mem/cuda/gpu.h"
 
 /* The GPU that owns an address, or -1. Pinned host memory has none. Needs no context. */
@@ -65,6 +66,27 @@ static int check_range(struct trl_mem *mem)
     return TRL_OK;
 }
 
+static bool set_context_flag(unsigned flag)
+{
+    unsigned flags = 0;
+    if (trl_cu.cuCtxGetFlags(&flags))
+        return false;
+    return flags & flag || (trl_cu.cuCtxSetFlags && !trl_cu.cuCtxSetFlags(flags | flag));
+}
+
+/* Otherwise cudaMemcpy may return before a NIC, or a copy on another stream, would see its bytes.
+ * VMM memory has no such attribute of its own, so there the whole context gets it. */
+static void make_copies_synchronous(const struct trl_mem *mem)
+{
+    static atomic_bool warned;
+    if (trl_cu.cuPointerSetAttribute(&(unsigned){1}, CU_POINTER_SYNC_MEMOPS, mem->addr) &&
+        !set_context_flag(CU_CONTEXT_SYNC_MEMOPS) && !atomic_exchange(&warned, true))
+        trl_log(TRL_LOG_WARN,
+                "cudaMemcpy into VMM memory on cuda:%u may return before a transfer would see its "
+                "bytes; install NVIDIA's driver 530 or later, or post with TRL_OP_AFTER_STREAM",
+                mem->device.index);
+}
+
 static int cuda_identify(void *addr, uint64_t size, struct trl_mem *mem)
 {
     int index = trl_cuda_present() ? owner_of(addr) : -1;
@@ -76,6 +98,8 @@ static int cuda_identify(void *addr, uint64_t size, struct trl_mem *mem)
         return status;
     struct trl_mem found = trl_cuda_mem((unsigned)index, addr, size);
     status = check_range(&found);
+    if (!status)
+        make_copies_synchronous(&found);
     trl_gpu_leave(&guard);
     if (!status)
         *mem = found;
@@ -91,13 +115,15 @@ static int cuda_alloc(unsigned index, uint64_t size, int numa_node, struct trl_m
         return status;
     char *addr = NULL;
     int result = trl_cu.cuMemAlloc(&addr, size);
+    if (!result) {
+        *mem = trl_cuda_mem(index, addr, size);
+        make_copies_synchronous(mem);
+    }
     trl_gpu_leave(&guard);
     if (result == CU_OUT_OF_MEMORY)
         return trl_fail(TRL_ENOMEM,
                         "cuda:%u has no room for %" PRIu64 " bytes; nvidia-smi shows what uses it",
                         index, size);
-    if (!result)
-        *mem = trl_cuda_mem(index, addr, size);
     return trl_cuda_check(result, "cannot allocate GPU memory");
 }
 

@@ -1,29 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* What the driver makes of the calls that open memory to a NIC. It needs no NIC. */
-#include "mem/dma.h"
+/* Registering GPU memory makes the program's own blocking copies end before they return. */
 #include "app.h"
-
-static struct trl_mem identify(char *addr, uint64_t size)
-{
-    struct trl_mem mem;
-    expect_ok(trl_mem_identify(-1, addr, size, false, &mem));
-    mem.dmabufs = scratch(sizeof(*mem.dmabufs));
-    return mem;
-}
-
-/* Takes the first way that the driver allows, as a rail does. */
-static void open_to_a_nic(char *addr, uint64_t size)
-{
-    struct trl_mem mem = identify(addr, size);
-    struct trl_dma dma;
-    int status = TRL_ENOTSUP;
-    for (unsigned attempt = 0; status == TRL_ENOTSUP; attempt++)
-        status = trl_dma_get(&mem, attempt, &dma);
-    if (status == TRL_EAGAIN)
-        skip_case("%s", trl_last_error());
-    expect_ok(status);
-    trl_dmabufs_close(mem.dmabufs);
-}
 
 /* A copy within the GPU normally returns long before it ends. */
 static void expect_synchronous_copies(struct side *s, enum origin origin)
@@ -33,7 +10,7 @@ static void expect_synchronous_copies(struct side *s, enum origin origin)
     app_start(s);
     char *addr = app_alloc(origin, 2 * half);
     expect_cuda(cu.cuCtxGetFlags(&before));
-    open_to_a_nic(addr, 2 * half);
+    app_register(s->node, addr, 2 * half);
     for (int i = 0; i < 8; i++) {
         expect_cuda(cu.cuMemcpyDtoD(addr, addr + half, half));
         expect_cuda(cu.cuStreamQuery(NULL));
@@ -57,7 +34,6 @@ CASE(synchronous_copies_leave_the_librarys_own_unblocked, .start = ALONE)
     app_start(s);
     struct buffer *buffer = app_buffer(s, VMM, MIB);
     char *other = app_alloc(MALLOC, 2 * KIB);
-    open_to_a_nic(buffer->addr, buffer->size);
     struct latch *latch = latch_new(NULL);
     latch_copy(latch, other, other + KIB, KIB);
     fill(buffer, CLIENT_SEED);
