@@ -19,7 +19,7 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${module})
 file(STRINGS ${module} releases REGEX "^(OLDEST|NEWEST) = ")
 list(TRANSFORM releases REPLACE "^([A-Z]+) = " "NIXL_\\1=")
 
-add_library(plugin_TENSORRAIL MODULE agent.cpp engine.cpp plugin.cpp)
+add_library(plugin_TENSORRAIL MODULE agent.cpp engine.cpp lists.cpp plugin.cpp)
 target_compile_definitions(plugin_TENSORRAIL PRIVATE ${releases})
 target_compile_options(plugin_TENSORRAIL PRIVATE -Wno-missing-field-initializers)
 target_link_libraries(plugin_TENSORRAIL PRIVATE tensorrail Threads::Threads ${CMAKE_DL_LIBS})

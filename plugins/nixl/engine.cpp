@@ -2,10 +2,10 @@
 /* NIXL's backend on one node. A registration is a region and its grant, and a request one op. */
 #include "engine.h"
 
-#include <map>
 #include <shared_mutex>
 
 #include "agent.h"
+#include "lists.h"
 
 namespace tensorrail
 {
@@ -28,8 +28,7 @@ struct RemoteMemory {
 
 struct Request : Handle {
     std::shared_ptr<Agent> agent;
-    /* For each pair of a local and a remote registration. */
-    std::map<std::pair<MetadataId, MetadataId>, std::vector<trl_block>> blocks;
+    BlockLists blocks;
     Op op;
 };
 
@@ -210,18 +209,13 @@ class Backend final : public Engine
                     const std::string &name, Handle *&handle, const TransferOptions *) override
     {
         return attempt("prepare a transfer with agent ", name, [&] {
-            auto request = std::make_unique<Request>();
-            request->agent = find_agent(name);
+            auto agent = find_agent(name);
+            const auto locate = [this](Registrations ids) {
+                return Addresses{find(local_, ids.local).address,
+                                 find(remote_, ids.remote).address};
+            };
             const std::shared_lock lock(mutex_);
-            for (size_t done = 0, count = local.items.size(); done < count;)
-                done += add_run(*request, &local.items[done], &remote.items[done], count - done);
-            if (request->blocks.size() > TRL_TRANSFERS_MAX)
-                throw Error(Status::invalid_param,
-                            "it joins " + std::to_string(request->blocks.size()) +
-                                " pairs of registrations, and the limit is " +
-                                std::to_string(TRL_TRANSFERS_MAX) +
-                                "; split it, or register larger ranges");
-            handle = request.release();
+            handle = new Request{{}, std::move(agent), {local.items, remote.items, locate}};
             return Status::success;
         });
     }
@@ -235,12 +229,12 @@ class Backend final : public Engine
             const bool notifies = options && options->notifies;
             const std::string notification = notifies ? pack(agent_, options->notification) : "";
             std::vector<trl_transfer> transfers;
-            transfers.reserve(request.blocks.size());
+            transfers.reserve(request.blocks.lists().size());
             const std::shared_lock lock(mutex_);
-            for (const auto &[ids, blocks] : request.blocks) {
-                const std::string &ticket = find(remote_, ids.second).ticket;
+            for (const auto &[ids, blocks] : request.blocks.lists()) {
+                const std::string &ticket = find(remote_, ids.remote).ticket;
                 transfers.push_back(
-                    TRL_INIT(trl_transfer, .region = find(local_, ids.first).region.get(),
+                    TRL_INIT(trl_transfer, .region = find(local_, ids.local).region.get(),
                              .ticket = ticket.data(), .ticket_size = ticket.size(),
                              .blocks = blocks.data(), .block_count = blocks.size()));
             }
@@ -334,26 +328,6 @@ class Backend final : public Engine
         const std::shared_lock lock(mutex_);
         const LocalMemory &memory = find(local_, id);
         return {memory.address, memory.ticket};
-    }
-
-    /* Adds the first descriptors that share their two registrations, and returns how many. */
-    size_t add_run(Request &request, const Descriptor *local, const Descriptor *remote,
-                   size_t available) const
-    {
-        const std::pair ids(local->metadata, remote->metadata);
-        const uintptr_t local_base = find(local_, ids.first).address;
-        const uintptr_t remote_base = find(remote_, ids.second).address;
-        size_t count = 1;
-        while (count < available && local[count].metadata == ids.first &&
-               remote[count].metadata == ids.second)
-            count++;
-        auto &blocks = request.blocks[ids];
-        blocks.resize(blocks.size() + count);
-        trl_block *added = &blocks[blocks.size() - count];
-        for (size_t i = 0; i < count; i++)
-            added[i] = {local[i].address - local_base, remote[i].address - remote_base,
-                        local[i].size};
-        return count;
     }
 
     Owned<trl_node, trl_node_close> node_;

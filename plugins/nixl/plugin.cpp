@@ -82,7 +82,7 @@ Engine *create(const EngineOptions *options)
     return engine;
 }
 
-constinit const Plugin plugin = {
+constexpr Plugin plugin = {
     .api_version = 1,
     .create = create,
     .destroy = [](Engine *engine) { delete engine; },

@@ -116,7 +116,7 @@ def _check(nixl: _Nixl) -> str:
         [sys.executable, "-c", _PROBE, nixl.package], capture_output=True, text=True
     )
     if probe.returncode:
-        raise _Failure(f"the backend does not start:\n{probe.stderr.rstrip()}")
+        raise _Failure(f"starting the backend gave status {probe.returncode}:\n{probe.stderr}")
     return "the backend TENSORRAIL starts"
 
 
