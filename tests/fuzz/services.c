@@ -4,26 +4,15 @@
  * but for a few bytes, or just bytes. It also plays their user, so that the frames meet values,
  * receives and calls in every state. Whatever it says, all ops end and nothing leaks.
  */
-#include "base/hash.h"
-#include "fuzz.h"
-#include "node/node.h"
+#include "peer.h"
 #include "services/rendezvous/rendezvous.h"
 #include "services/rpc/rpc.h"
 
 #define STEPS_MAX 32
 #define OPS_MAX 8
 #define TENSOR_SIZE_MAX 8192
-#define GRANT (UINT64_C(1) << 63)
-
-struct frame {
-    struct trl_wire_eager record;
-    char bytes[4096];
-    size_t size;
-};
 
 static struct input input;
-static trl_node *node;
-static struct trl_peer *peer;
 static trl_rendezvous *rendezvous;
 static trl_rpc *rpc;
 static char source[TENSOR_SIZE_MAX], destination[TENSOR_SIZE_MAX];
@@ -39,27 +28,6 @@ static unsigned op_count, deferred_count;
 
 /* ---- The peer ------------------------------------------------------------------------------- */
 
-static void send_packet(struct trl_link *link, uint32_t kind, const void *body, size_t size)
-{
-    static char packet[sizeof(struct trl_packet) + sizeof(struct frame)];
-    struct trl_packet head = {peer->conn.rx.received, peer->conn.tx.seen, kind, 0};
-    memcpy(mempcpy(packet, &head, sizeof(head)), body, size);
-    if (link)
-        trl_core_upcalls.packet(link, packet, sizeof(head) + size);
-    mock_poll();
-}
-
-static void put(struct frame *frame, const void *bytes, size_t size)
-{
-    memcpy(frame->bytes + frame->size, bytes, size);
-    frame->size += size;
-}
-
-static void put_word(struct frame *frame, uint64_t word)
-{
-    put(frame, &word, sizeof(word));
-}
-
 static void put_input(struct frame *frame, size_t size)
 {
     take(&input, frame->bytes + frame->size, size);
@@ -71,12 +39,7 @@ static void put_tensor(struct frame *frame)
 {
     uint8_t shape = take_byte(&input), encoding = shape & 3, ndim = shape >> 2 & 1;
     uint64_t size = encoding < 2 ? 0 : take_byte(&input) * (encoding == 3 ? UINT64_C(32) : 1);
-    struct trl_ticket ticket = {.magic = "TRT",
-                                .version = TRL_TICKET_VERSION,
-                                .access = TRL_READ,
-                                .grant = GRANT,
-                                .size = size};
-    ticket.check = trl_hash(&ticket, offsetof(struct trl_ticket, check), 0);
+    struct trl_ticket ticket = peer_ticket(size);
     put(frame, (uint8_t[]){TRL_UINT, 8 * ndim, 0, 0, ndim, encoding, shape >> 6, sizeof(ticket)},
         8);
     put_word(frame, size);
@@ -146,43 +109,7 @@ static void send_frame(uint8_t code)
         frame.bytes[at] = (char)take_byte(&input);
     }
     frame.size -= kind & 16 ? take_byte(&input) % (frame.size + 1) : 0;
-    uint32_t size = (uint32_t)(sizeof(frame.record) + frame.size);
-    frame.record = (struct trl_wire_eager){
-        {TRL_RECORD_EAGER, 0, size}, to_rpc ? TRL_SERVICE_RPC : TRL_SERVICE_RENDEZVOUS, 0};
-    send_packet(peer->conn.paths->link, TRL_PACKET_DATA, &frame,
-                trl_round_up(size, TRL_RECORD_ALIGN));
-}
-
-/* Gives the key to its granted tensors, and lets a fragment of one arrive or fail. */
-static void serve_reads(uint8_t code)
-{
-    struct trl_wire_key key = {.head = {TRL_RECORD_KEY, 0, sizeof(key)},
-                               .grant = GRANT,
-                               .link.epoch = peer->conn.paths->epoch};
-    send_packet(peer->conn.paths->link, TRL_PACKET_DATA, &key, sizeof(key));
-    for (unsigned frags = 1 + code % 8; frags && peer->conn.paths->link; frags--) {
-        mock_complete(peer->conn.paths->link, code & 8 ? TRL_EREVOKED : TRL_OK);
-        mock_poll();
-    }
-}
-
-static void connect_peer(void)
-{
-    struct {
-        struct trl_wire_hello hello;
-        struct trl_wire_rail rail;
-    } body = {{.stage_size = TRL_MIB, .rail_count = 1}, {.type = TRL_RAIL_TCP, .usable = 1}};
-    struct trl_signal offer = {.epoch = 1};
-    trl_enter(node);
-    require(!trl_peer_create(&node->core, false, "the input", TRL_NEVER, &peer), "a peer is made");
-    trl_peer_hold(peer);
-    trl_conn_attach(&peer->conn, mock_link_open(node->core.ctx.slots[0].rail),
-                    &(struct trl_endpoint){0});
-    trl_leave_with_handle(node, TRL_OK);
-    send_packet(peer->conn.control.link, TRL_PACKET_HELLO, &body, sizeof(body));
-    send_packet(peer->conn.control.link, TRL_PACKET_OFFER, &offer, sizeof(offer));
-    send_packet(peer->conn.paths->link, TRL_PACKET_PING, "", 0);
-    require(peer->conn.state == TRL_CONN_READY, "an honest peer connects");
+    deliver(&frame, to_rpc ? TRL_SERVICE_RPC : TRL_SERVICE_RENDEZVOUS);
 }
 
 /* ---- The user ------------------------------------------------------------------------------- */
@@ -301,12 +228,7 @@ static void close_all(void)
         if (ops[op_count - 1].tensor.flags & TRL_TENSOR_OWNED)
             trl_region_release(ops[op_count - 1].tensor.region);
     }
-    trl_enter(node);
-    trl_conn_fail(&peer->conn, TRL_EPEERLOST, "the input has ended");
-    trl_leave(node, TRL_OK);
-    trl_peer_release(peer);
-    require(node->refs == 1 && !node->core.callers && !node->core.rma->grants.count,
-            "no handle, peer or grant is left");
+    lose_peer();
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
@@ -324,21 +246,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     return 0;
 }
 
-static void ignore_peer(struct trl_peer *unused)
-{
-    (void)unused;
-}
-
 int LLVMFuzzerInitialize(int *argc, char ***argv)
 {
     /* Were this file's idea of the wire wrong, no frame would get past its first check. */
     static const uint8_t honest_call[] = {0, 4, TRL_FRAME_CALL, 0, 100, 0, 2, 6, 9, 3, 9, 1};
-    static struct trl_core_hooks hooks;
     (void)argc, (void)argv;
-    node = mock_node_open(TRL_INIT(trl_node_opts, .flags = 0));
-    hooks = *node->core.hooks;
-    hooks.parted = ignore_peer; /* it came through no handshake */
-    node->core.hooks = &hooks;
+    open_node();
     LLVMFuzzerTestOneInput(honest_call, sizeof(honest_call));
     require(handled == 1, "an honest call reaches its handler");
     return 0;
