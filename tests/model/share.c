@@ -151,6 +151,19 @@ CASE(share_with_a_liar, .start = ALONE)
         dismiss(&pullers[i]);
 }
 
+/* The case would outlast its time limit if anyone lingered for the frozen one. */
+CASE(share_beside_a_frozen_puller, .start = ALONE, .settings = "linger=3600 timeout=3600")
+{
+    struct puller *pullers = crowd_new(s, 3);
+    pull_all(&pullers[0]);
+    pull_all(&pullers[1]);
+    halt(&pullers[1], SIGSTOP);
+    expect_eq(pull_all(&pullers[2]).bytes_from_pullers, SIZE);
+    dismiss(&pullers[2]);
+    dismiss(&pullers[0]);
+    halt(&pullers[1], SIGKILL);
+}
+
 /* In mid-transfer, the second of five dies, the third freezes and the fourth leaves. */
 CASE(share_past_failures, .start = ALONE, .own_network = true)
 {

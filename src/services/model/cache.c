@@ -41,7 +41,7 @@ void trl_catalog_keep(struct trl_models *models, struct trl_catalog *latest)
     trl_list_append(&models->catalogs, &latest->entry);
 }
 
-static void hang_up(struct sharer *sharer)
+static void forget(struct sharer *sharer)
 {
     trl_list_remove(&sharer->entry);
     trl_peer_release(sharer->peer);
@@ -60,7 +60,7 @@ int trl_sharer_dial(struct trl_models *models, const char *address, trl_peer **p
     struct sharer *found = NULL;
     trl_list_each (sharer, &models->dialled, struct sharer, entry) {
         if (is_lost(node, sharer->peer))
-            hang_up(sharer);
+            forget(sharer);
         else if (!strcmp(sharer->address, address))
             found = sharer;
     }
@@ -80,23 +80,31 @@ int trl_sharer_dial(struct trl_models *models, const char *address, trl_peer **p
     return TRL_OK;
 }
 
+static const struct trl_session *session_of(struct trl_models *models, const struct sharer *sharer)
+{
+    return trl_map_get(&models->service.session_ids, trl_peer_id(sharer->peer));
+}
+
 void trl_sharers_trim(struct trl_models *models)
 {
     size_t count = 0;
     for (struct trl_list *at = models->dialled.prev; at != &models->dialled;) {
         struct sharer *sharer = trl_container(at, struct sharer, entry);
-        const struct trl_session *session =
-            trl_map_get(&models->service.session_ids, trl_peer_id(sharer->peer));
+        const struct trl_session *session = session_of(models, sharer);
         at = at->prev;
         if (!(session && session->ids[TRL_OURS].count) && ++count > SHARERS_KEPT)
-            hang_up(sharer);
+            forget(sharer);
     }
 }
 
 void trl_sharers_release(struct trl_models *models)
 {
-    trl_list_each (sharer, &models->dialled, struct sharer, entry)
-        hang_up(sharer);
+    trl_list_each (sharer, &models->dialled, struct sharer, entry) {
+        const struct trl_session *session = session_of(models, sharer);
+        if (session && session->backlog)
+            trl_sharer_hang_up(session, "the model exchange has closed");
+        forget(sharer);
+    }
 }
 
 void trl_models_unref(struct trl_models *models)

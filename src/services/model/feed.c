@@ -61,12 +61,23 @@ static void on_read(struct trl_op_set *set, const struct trl_result *result, str
     after_event(piece->feed);
 }
 
+/* A rail may finish the pieces in flight all at once, and each puller in a chain then lags by that
+ * many. So they are a small part of the stream. */
+static bool may_read(const struct trl_feed *feed)
+{
+    uint64_t reading = 0;
+    for (size_t i = 0; i < TRL_WINDOW; i++)
+        reading += feed->window[i].state == TRL_PIECE_READING;
+    return feed->introduced &&
+           (!(feed->reading->flags & TRL_PULL_SHARE) || reading < trl_max(feed->pieces / 128, 2));
+}
+
 static int request(struct trl_piece *piece)
 {
     struct trl_feed *feed = piece->feed;
     const struct trl_leader *leader = &feed->leader;
     bool led = trl_feed_has_leader(feed);
-    if (!feed->introduced || (led && piece->index >= leader->have))
+    if (!may_read(feed) || (led && piece->index >= leader->have))
         return TRL_OK;
     struct trl_ends route = {trl_talk_peer(led ? &leader->talk : &feed->rank->talk),
                              led ? leader->tickets : feed->rank->tickets,

@@ -13,7 +13,9 @@ struct follower {
 
 static void drop(struct follower *follower)
 {
-    trl_talk_leave(&follower->talk, TRL_ERROR(TRL_EREVOKED, "its pull has ended"));
+    if (trl_talk_is_open(&follower->talk))
+        trl_sharer_hang_up(follower->talk.exchange.session, "the pull that it read from has ended");
+    trl_exchange_remove(&follower->talk.exchange);
     trl_list_remove(&follower->entry);
     free(follower);
 }

@@ -153,6 +153,14 @@ bool trl_leaders_learn(struct trl_feed *feed, struct trl_reader *frame)
     return true;
 }
 
+static void abandon(struct trl_feed *feed, const char *why)
+{
+    struct trl_exchange *exchange = &feed->leader.talk.exchange;
+    trl_sharer_hang_up(exchange->session, why);
+    trl_exchange_remove(exchange);
+    trl_leader_replace(feed, why);
+}
+
 void trl_leader_tick(struct trl_feed *feed, int64_t now)
 {
     struct trl_leader *leader = &feed->leader;
@@ -165,10 +173,10 @@ void trl_leader_tick(struct trl_feed *feed, int64_t now)
         if (now - leader->talk.heard < GREETING)
             return;
         leader->unreachable++;
-        trl_leader_replace(feed, "it does not answer");
+        abandon(feed, "it does not answer");
     } else if (now - leader->talk.heard > TRL_LEASE &&
                trl_talk_silence(&leader->talk, now) > TRL_LEASE) {
-        trl_leader_replace(feed, "it has fallen silent");
+        abandon(feed, "it has fallen silent");
     } else if (feed->have >= leader->have && now - leader->fed_at > STARVATION) {
         trl_leader_replace(feed, "it gets no further");
     }

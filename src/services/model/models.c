@@ -96,8 +96,8 @@ void trl_models_close(trl_models *models)
     while (models->pending)
         trl_service_wait(service, &service->changed, TRL_NEVER);
     trl_jobs_stop(models);
-    trl_service_close(service, error);
     trl_sharers_release(models);
+    trl_service_close(service, error);
     trl_publisher_free(models);
     trl_models_unref(models);
 }

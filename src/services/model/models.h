@@ -86,6 +86,8 @@ void trl_talk_send(struct trl_talk *talk, uint32_t kind, const struct trl_bytes 
                   TRL_COUNT(((const struct trl_bytes[]){__VA_ARGS__})))
 /* Tells the other side, if it is still open. `ended` is not called. */
 void trl_talk_leave(struct trl_talk *talk, struct trl_error error);
+/* Ends a connection between sharers at once. Otherwise, closing would linger for a frozen one. */
+void trl_sharer_hang_up(const struct trl_session *session, const char *why);
 /* Since a frame of it came, or any payload moved on its connection. */
 int64_t trl_talk_silence(const struct trl_talk *talk, int64_t now);
 bool trl_talk_is_connecting(const struct trl_talk *talk);

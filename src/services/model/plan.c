@@ -55,9 +55,21 @@ static void row_major(const uint64_t *extent, unsigned ndim, uint64_t *strides)
         strides[i] = stride;
 }
 
+static bool continues(const struct trl_run *last, const struct trl_run *run)
+{
+    return last->count == 1 && run->count == 1 && last->rank == run->rank &&
+           last->from.region == run->from.region && last->to.region == run->to.region &&
+           last->from.offset + last->size == run->from.offset &&
+           last->to.offset + last->size == run->to.offset;
+}
+
 static int add_run(struct planner *planner, const struct trl_run *run)
 {
     struct trl_runs *all = &planner->schedule->all;
+    if (planner->goal == TRL_PLAN_READ && all->count && continues(&all->at[all->count - 1], run)) {
+        all->at[all->count - 1].size += run->size;
+        return TRL_OK;
+    }
     planner->rows += run->count;
     if (all->count == RUNS_MAX || planner->rows > TRL_BLOCKS_MAX)
         return trl_fail(TRL_ELIMIT,

@@ -54,6 +54,14 @@ void trl_talk_leave(struct trl_talk *talk, struct trl_error error)
     trl_exchange_remove(exchange);
 }
 
+void trl_sharer_hang_up(const struct trl_session *session, const char *why)
+{
+    trl_lock(session->service->node);
+    if (!session->peer->conn.leaving)
+        trl_conn_fail(&session->peer->conn, TRL_EPEERLOST, "%s", why);
+    trl_leave(session->service->node, TRL_OK);
+}
+
 int64_t trl_talk_silence(const struct trl_talk *talk, int64_t now)
 {
     struct trl_session *session = talk->exchange.session;
