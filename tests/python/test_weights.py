@@ -70,16 +70,8 @@ def values(state):
     return {int(value) for array in state.values() for value in (array.min(), array.max())}
 
 
-def ask(peer, question, **more):
-    """One step of the exchange in docs/cli.md."""
-    request = {"service": "model", "version": 1, "ask": question} | more
-    return json.loads(peer.call("tensorrail.model", json.dumps(request).encode()).wait().body)
-
-
-def last_value(peer, manifest):
-    piece, value = manifest["files"][0]["pieces"][-1], np.zeros(1, np.int64)
-    peer.read(value, bytes.fromhex(piece["ticket"]), [(0, piece["offset"], 8)]).wait()
-    return value[0]
+def first_value(source):
+    return next(source.stream())[1][0]
 
 
 # ---- PyTorch models ----
@@ -173,25 +165,13 @@ def test_numpy_and_pytorch_mix(torch, publisher, peer, copy):
 
 
 @BOTH_WAYS
-def test_adjacent_tensors_move_in_one_op(torch, publisher, peer, copy):
-    source, target = torch.arange(1000.0), torch.zeros(1002)
-    views = {str(i): view for i, view in enumerate(source.split(2))}
+@pytest.mark.parametrize("size", [1000, 100_000], ids=["through_a_buffer", "in_place"])
+def test_adjacent_tensors_keep_their_neighbours(torch, publisher, peer, copy, size):
+    source, target = torch.arange(size), torch.zeros(size + 2, dtype=int)
+    views = {str(i): view for i, view in enumerate(source.chunk(500))}
     weights.publish(publisher, views, version=1, copy=copy)
-    assert len(ask(peer, "manifest")["files"][0]["pieces"]) == 2  # the header, and the data
-    reads = []
-
-    class Counting:
-        def __getattr__(self, name):
-            return getattr(peer, name)
-
-        def read(self, *arguments, **options):
-            reads.append(peer.read(*arguments, **options))
-            return reads[-1]
-
-    weights.pull(Counting(), {str(i): view for i, view in enumerate(target[1:-1].split(2))})
+    weights.pull(peer, {str(i): view for i, view in enumerate(target[1:-1].chunk(500))})
     assert target.tolist() == [0, *source.tolist(), 0]
-    assert reads[-1].size == 4000
-    assert len(reads) <= 3  # the others are for the header
 
 
 def test_autograd_notices_a_pull(torch, publisher, peer):
@@ -308,48 +288,12 @@ def test_what_cannot_be_synced_is_refused(torch, publisher, peer):
             weights.publish(publisher, filled(1), **{"version": 1} | options)
 
 
-@pytest.mark.parametrize(
-    "body", [b"", b"[]", b"\x80\x04K\x01.", b'{"service":"model","version":2}', b"[" * 100_000]
-)
-def test_a_bad_request_gets_an_error(publisher, peer, body):
-    weights.publish(publisher, filled(1), version=1)
-    assert "error" in json.loads(peer.call("tensorrail.model", body).wait().body)
-
-
-@pytest.mark.parametrize(
-    "header",
-    [
-        b"\x80\x04K\x01.",
-        b"[]",
-        b'{"w":{"dtype":"U8","shape":[4],"data_offsets":[0,5]}}',
-        b'{"w":{"dtype":"U8","shape":[4],"data_offsets":[-4,0]}}',
-        b'{"w":{"dtype":"U8","shape":[4],"data_offsets":[0,3]}}',
-    ],
-)
-def test_a_bad_header_writes_nothing(publisher, peer, header):
-    file = len(header).to_bytes(8, "little") + header + b"data"
-    piece = {
-        "ticket": publisher.register(file).grant().ticket.hex(),
-        "offset": 0,
-        "size": len(file),
-    }
-    answer = {"files": [{"kind": "safetensors", "pieces": [piece]}], "unchanged": True}
-    publisher.serve("tensorrail.model", lambda _: json.dumps(answer).encode())
-    target = {"w": np.zeros(4, np.uint8)}
-    with pytest.raises((trl.ProtocolError, weights.MismatchError)):
-        weights.pull(peer, target)
-    assert values(target) == {0}
-
-
 # ---- Names and versions ----
 
 
 def test_many_wait_for_a_version(publisher, peer, thread):
-    """There are more of them than the publisher has threads for handlers."""
     targets = [filled(0) for _ in range(24)]
     pulls = [thread(weights.pull, peer, target, name="model", version=2) for target in targets]
-    time.sleep(0.05)
-    publisher.serve("other", lambda _: b"")
     time.sleep(0.05)
     weights.publish(publisher, filled(1), version=1)
     assert weights.pull(peer, filled(0)).version == 1
@@ -361,14 +305,15 @@ def test_many_wait_for_a_version(publisher, peer, thread):
 
 def test_versions(publisher, peer):
     with pytest.raises(weights.NotReadyError, match="published nothing"):
+        weights.pull(peer, filled(0), wait=0, timeout=math.inf)
+    with pytest.raises(weights.NotReadyError):
         weights.pull(peer, filled(0), timeout=0.05)
     weights.publish(publisher, filled(5), version=5)
     assert weights.pull(peer, filled(0), min_version=3).version == 5
     with pytest.raises(trl.RevokedError, match="version 3 is gone"):
         weights.pull(peer, filled(0), version=3)
-    with pytest.raises(weights.NotReadyError):
+    with pytest.raises(weights.NotReadyError, match="version 5"):
         weights.pull(peer, filled(0), version=6, wait=0, timeout=math.inf)
-    assert "offers version 5 of 'model'" in ask(peer, "manifest", min_version=6)["error"]
     with pytest.raises(trl.InvalidError, match="not newer"):
         weights.publish(publisher, filled(5), version=5)
     weights.withdraw(publisher)
@@ -380,7 +325,7 @@ def test_names(publisher, peer):
     weights.publish(publisher, filled(1), name="policy", version=1)
     weights.publish(publisher, filled(2), name="critic", version=1)
     with weights.Puller(peer.node, target := filled(0)) as puller:
-        with pytest.raises(trl.RemoteError, match=r"name one of \['critic', 'policy'\]"):
+        with pytest.raises(trl.RemoteError, match="name one of 'policy', 'critic'"):
             puller.pull(peer)
         for name, value in [("policy", 1), ("critic", 2)]:
             puller.pull(peer, name=name)
@@ -401,95 +346,90 @@ def test_publishing_from_a_coroutine_does_not_need_its_loop(publisher, peer, thr
 # ---- Publishing during a pull ----
 
 
-def test_a_pull_keeps_its_snapshot_until_two_more_are_read(publisher, peer):
-    state = filled(1)
-
-    def advance(version):
+def test_a_pull_keeps_its_snapshot_until_both_are_read(torch, publisher, peer):
+    def advance(version, timeout):
         for array in state.values():
             array[:] = version
-        weights.publish(publisher, state, version=version, timeout=0)
+        weights.publish(publisher, state, version=version, timeout=timeout)
 
-    advance(1)
-    patient, evicted = (ask(peer, "manifest", pull=name) for name in ("patient", "evicted"))
-    for version in (2, 3, 4):
-        advance(version)
-    assert last_value(peer, patient) == 1
-    assert ask(peer, "confirm", pull="patient") == {"unchanged": True}
-    later = ask(peer, "manifest", pull="later")
-    advance(5)
-    with pytest.raises(trl.RevokedError):
-        last_value(peer, evicted)
-    assert ask(peer, "confirm", pull="evicted")["retry"]
-    assert last_value(peer, later) == 4
+    state = filled(0)
+    advance(1, 0)
+    with weights.open(peer) as slow:
+        for version in (2, 3, 4):
+            advance(version, math.inf)
+        assert first_value(slow) == 1
+        with weights.open(peer) as later:
+            advance(5, 0)
+            with pytest.raises(trl.RevokedError):
+                first_value(slow)
+            assert first_value(later) == 4
 
 
-@pytest.mark.parametrize("end", ["confirm", "leave"])
-def test_withdraw_waits_for_a_pull(publisher, peer, thread, end):
+@pytest.mark.parametrize("end", ["close", "leave"])
+def test_withdraw_waits_for_a_pull(torch, publisher, peer, thread, end):
     weights.publish(publisher, filled(1), version=1, copy=False)
-    manifest = ask(peer, "manifest")
-    withdrawal = thread(weights.withdraw, publisher, timeout=math.inf)
-    time.sleep(0.1)
-    assert last_value(peer, manifest) == 1
-    assert not withdrawal.done()
-    if end == "confirm":
-        assert ask(peer, "confirm") == {"unchanged": True}
-    else:
-        peer.close()
-    withdrawal.result(PATIENCE)
+    with weights.open(peer) as source:
+        withdrawal = thread(weights.withdraw, publisher, timeout=math.inf)
+        time.sleep(0.1)
+        assert first_value(source) == 1
+        assert not withdrawal.done()
+        (source if end == "close" else peer).close()
+        withdrawal.result(PATIENCE)
 
 
 def test_forgetting_to_withdraw_is_caught(torch, publisher, peer):
     state = {"w": torch.zeros(4)}
     weights.publish(publisher, state, version=1, copy=False)
-    ask(peer, "manifest")
-    state["w"].add_(1)
-    assert "changed 'w' without calling withdraw()" in ask(peer, "confirm")["error"]
-    assert "without calling withdraw()" in ask(peer, "manifest")["error"]
+    with weights.open(peer) as source:
+        state["w"].add_(1)
+        with pytest.raises(trl.RevokedError, match="changed 'w' without calling withdraw"):
+            first_value(source)
+    with pytest.raises(weights.NotReadyError, match="without calling withdraw"):
+        weights.pull(peer, {"w": torch.zeros(4)}, wait=0)
     with pytest.raises(trl.InvalidError, match="call withdraw"):
         weights.publish(publisher, state, version=2, copy=False)
 
 
-class Interrupted:
-    """A peer that calls `interrupt` when the first pull is about to be confirmed."""
+def before_the_read(interrupt):
+    """A `rename` that calls `interrupt` once: a pull uses it while it holds its first version."""
+    interrupts = [interrupt]
 
-    def __init__(self, peer, interrupt):
-        self._peer, self._interrupts = peer, [interrupt]
+    def rename(name):
+        if interrupts:
+            interrupts.pop()()
+        return name
 
-    def __getattr__(self, name):
-        return getattr(self._peer, name)
-
-    def call(self, method, body, **options):
-        if b'"confirm"' in body and self._interrupts:
-            self._interrupts.pop()()
-        return self._peer.call(method, body, **options)
+    return rename
 
 
-def test_a_pull_that_is_cut_short_starts_again_or_says_so(publisher, peer):
+def test_a_pull_that_is_cut_short_starts_again_or_says_so(torch, publisher, peer, thread):
     def pull(successor, **options):
         def replace():
-            weights.withdraw(publisher, timeout=0)
-            weights.publish(publisher, successor, version=2)
+            weights.withdraw(publisher, timeout=math.inf)
+            time.sleep(0.05)
+            return (
+                weights.publish(publisher, successor, version=2) if successor else publisher.close()
+            )
+
+        def spoil():
+            """The read then succeeds, and its confirmation does not."""
+            lent["layer0"].add_(1)
+            thread(replace)
 
         weights.withdraw(publisher)
-        weights.publish(publisher, filled(1), version=1)
-        pulled = weights.pull(Interrupted(peer, replace), target := filled(0), **options)
+        lent = {name: torch.from_numpy(array) for name, array in filled(1).items()}
+        weights.publish(publisher, lent, version=1, copy=False)
+        pulled = weights.pull(peer, target := filled(0), rename=before_the_read(spoil), **options)
         return pulled.version, values(target)
 
     assert pull(filled(2)) == (2, {2})
+    assert pull(filled(2), wait=0) == (2, {2}), "once it has written, it outlasts `wait`"
     with pytest.raises(trl.RevokedError, match="partly overwritten"):
         pull(filled(2), version=1)
     with pytest.raises(weights.MismatchError, match=r"only in the version before.*partly over"):
         pull(filled(2, count=2), strict=False)
-    withdrawn = Interrupted(peer, lambda: weights.withdraw(publisher, timeout=0))
-    with ThreadPoolExecutor() as pool:
-        mending = pool.submit(weights.pull, withdrawn, filled(0, count=2), wait=0)
-        while not mending.done() and "error" not in ask(peer, "manifest"):
-            time.sleep(0.01)
-        time.sleep(0.1)
-        weights.publish(publisher, filled(3, count=2), version=3)
-    assert mending.result().version == 3, "once it has written, it outlasts `wait`"
     with pytest.raises(trl.Error, match="partly overwritten"):
-        weights.pull(Interrupted(peer, publisher.close), filled(0, count=2))
+        pull(None)
 
 
 RACED = {"count": 24, "size": 1 << 13}
@@ -533,10 +473,10 @@ def pull_and_freeze(address):
             os.kill(os.getpid(), signal.SIGSTOP)
 
         peer, target = node.connect(address), filled(0)
-        return weights.pull(Interrupted(peer, freeze), target).version, values(target)
+        return weights.pull(peer, target, rename=before_the_read(freeze)).version, values(target)
 
 
-def test_a_stopped_puller_delays_the_publisher_by_its_timeout(publisher, others):
+def test_a_stopped_puller_starts_again_when_it_wakes(publisher, others):
     weights.publish(publisher, state := filled(1), version=1, copy=False)
     pull = others.submit(pull_and_freeze, publisher.address)
     pid = int(publisher.next_notification(PATIENCE).payload)

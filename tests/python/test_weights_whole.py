@@ -191,6 +191,15 @@ def test_non_persistent_buffers_arrive(torch, peer, other, tmp_path, copy):
         weights.pull(peer, longer)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_cast_leaves_buffers_their_precision(torch, node, dtype):
+    weights.publish(node, rotary(), version=1, dtype=torch.bfloat16)
+    model = empty_rotary(torch).bfloat16()
+    model.frequencies = model.frequencies.to(getattr(torch, dtype))
+    weights.pull(node.connect(node.address), model)
+    assert model.frequencies.equal(rotary().frequencies.to(getattr(torch, dtype)))
+
+
 @pytest.mark.parametrize("strict", [True, False])
 def test_a_buffer_that_nobody_fills(torch, peer, publish, strict):
     publish({name: tensor.numpy() for name, tensor in rotary().state_dict().items()})

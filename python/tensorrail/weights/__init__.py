@@ -1,15 +1,19 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Weight sync: one process publishes a model, and others pull it in place.
+"""Weight sync: a trainer's ranks publish their shards, and workers pull their slices in place.
 
-    weights.publish(node, model, version=step)                  # the trainer
-    weights.pull(node.connect(address), model, min_version=7)   # each of the others
+    weights.publish(node, model, version=step)      # each rank of the trainer
+    weights.pull(ranks, model, min_version=7)       # each worker, with a Peer for each rank
 
-A model is a torch.nn.Module, or a mapping of names to PyTorch tensors or NumPy arrays.
-`tensorrail pull` reads what is published here, and `pull` reads from `tensorrail serve`.
+A model is a torch.nn.Module, or a mapping of names to PyTorch tensors, DTensors, NumPy arrays or
+Slices. `tensorrail pull` reads what is published here, and `pull` reads from `tensorrail serve`.
 """
 
-from ._publish import publish, withdraw
-from ._pull import BufferWarning, MismatchError, NotReadyError, Pulled, Puller, pull
+from ._buffers import BufferWarning
+from ._hold import MismatchError, NotReadyError
+from ._placement import Slice
+from ._publish import Worker, publish, wait_for_workers, withdraw, workers
+from ._pull import Pulled, Puller, pull, pull_async
+from ._source import Source, TensorInfo, open
 
 __all__ = [
     "BufferWarning",
@@ -17,7 +21,15 @@ __all__ = [
     "NotReadyError",
     "Pulled",
     "Puller",
+    "Slice",
+    "Source",
+    "TensorInfo",
+    "Worker",
+    "open",
     "publish",
     "pull",
+    "pull_async",
+    "wait_for_workers",
     "withdraw",
+    "workers",
 ]

@@ -9,24 +9,71 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import tensorrail as trl
 
-from . import _exchange
+from ._service import DEFAULT_NAME
 
 _MODELS_KEPT = 1024
 _DIAL_TIMEOUT = 1.0
+
+
+class _Rank(NamedTuple):
+    run: int
+    incarnation: int
+    address: str | None  # as it was dialled
+    place: object
+
+    def is_connected(self, node: trl.Node) -> bool:
+        return any(peer.incarnation == self.incarnation for peer in node.peers())
+
+    def has_gone(self, node: trl.Node) -> bool:
+        """This node may just have hung up, so it dials again."""
+        if self.is_connected(node):
+            return False
+        if self.address is None:
+            return True
+        try:
+            with node.connect(self.address, _DIAL_TIMEOUT) as peer:
+                return peer.incarnation != self.incarnation
+        except trl.DeadlineError:
+            return False
+        except trl.Error:
+            return True
 
 
 class Origin(NamedTuple):
     """Where a model's last version came from."""
 
     version: int
-    run: str
-    address: str | None  # as it was dialled
-    place: object
+    ranks: list[_Rank]
+
+    def runs(self, peers: Sequence[trl.Peer]) -> list[int]:
+        """For each peer its run, if each is one of the ranks or has taken one's address.
+
+        Otherwise there are none: any other peer may be a relay that is merely behind.
+        """
+        same = {rank.incarnation: rank for rank in self.ranks}
+        placed = {rank.place: rank for rank in self.ranks if rank.place}
+        runs = []
+        for peer in peers:
+            rank = same.get(peer.incarnation)
+            if not rank:
+                rank = placed.get(peer._place) if peer.incarnation else None
+                if not rank or rank.is_connected(peer.node):
+                    return []
+            runs.append(rank.run)
+        return runs
+
+    def is_from(self, peers: Sequence[trl.Peer]) -> bool:
+        return {peer.incarnation for peer in peers} == {rank.incarnation for rank in self.ranks}
+
+    def has_gone(self, node: trl.Node) -> bool:
+        """One rank tells, since dialling each could take long."""
+        lost = [rank for rank in self.ranks if not rank.is_connected(node)]
+        return bool(lost) and lost[0].has_gone(node)
 
 
 # For each node, by a published name and the memory that took it.
@@ -35,48 +82,22 @@ _pulled = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
-def record(peer: trl.Peer, name: str | None, model: Hashable, version: int, run: str) -> None:
-    key = name or _exchange.DEFAULT_NAME, model
+def record(
+    peers: Sequence[trl.Peer], name: str | None, model: Hashable, version: int, runs: Sequence[int]
+) -> None:
+    key = name or DEFAULT_NAME, model
+    ranks = [
+        _Rank(run, peer.incarnation, peer._address, peer._place)
+        for peer, run in zip(peers, runs, strict=True)
+    ]
     with _lock:
-        models = _pulled.setdefault(peer.node, {})
+        models = _pulled.setdefault(peers[0].node, {})
         models.pop(key, None)
-        models[key] = Origin(version, run, peer._address, peer._place)
+        models[key] = Origin(version, ranks)
         if len(models) > _MODELS_KEPT:
             del models[next(iter(models))]
 
 
-def origin(node: trl.Node, name: str | None, model: Hashable, version: int) -> Origin | None:
-    """The origin of this model, if it holds that version."""
+def origin(node: trl.Node, name: str | None, model: Hashable) -> Origin | None:
     with _lock:
-        last = _pulled.get(node, {}).get((name or _exchange.DEFAULT_NAME, model))
-    return last if last and last.version == version else None
-
-
-def _is_connected(node: trl.Node, run: str) -> bool:
-    return any(_exchange.is_run_of(run, peer.incarnation) for peer in node.peers())
-
-
-def continues(peer: trl.Peer, last: Origin) -> bool:
-    """Whether the peer is that publisher, or has taken its address.
-
-    Any other may be a relay or another rank that is merely behind.
-    """
-    if _exchange.is_run_of(last.run, peer.incarnation):
-        return True
-    replaces = bool(peer.incarnation and last.place) and peer._place == last.place
-    return replaces and not _is_connected(peer.node, last.run)
-
-
-def has_gone(node: trl.Node, last: Origin) -> bool:
-    """Whether that publisher has gone. This node may just have hung up, so it dials again."""
-    if _is_connected(node, last.run):
-        return False
-    if last.address is None:
-        return True
-    try:
-        with node.connect(last.address, _DIAL_TIMEOUT) as peer:
-            return not _exchange.is_run_of(last.run, peer.incarnation)
-    except trl.DeadlineError:
-        return False
-    except trl.Error:
-        return True
+        return _pulled.get(node, {}).get((name or DEFAULT_NAME, model))

@@ -1,0 +1,81 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Resharding between the GPU tensors of two processes. It uses one GPU."""
+
+import pytest
+
+import tensorrail as trl
+from tensorrail import weights
+
+pytestmark = pytest.mark.skipif(not trl.devices(), reason="there is no CUDA GPU")
+torch = pytest.importorskip("torch")
+
+DEVICE = "cuda"
+
+
+def whole_model(version):
+    chance = torch.Generator().manual_seed(version)
+    shapes = {"matrix": (1030, 768), "bias": (1030,), "cube": (3, 50, 7), "one row": (1, 9000)}
+    return {name: torch.randn(shape, generator=chance) for name, shape in shapes.items()}
+
+
+def train(there, version, options):
+    """Two ranks hold rows. Their last step is still queued, on a side stream, as they publish."""
+    for rank, node in enumerate(there.ranks):
+        if not options.get("copy", True):
+            weights.withdraw(node)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for name, tensor in whole_model(version).items():
+                first = rank * -(-len(tensor) // 2)
+                rows = tensor[first:][: -(-len(tensor) // 2)].to(DEVICE)
+                offset = first, *[0] * (tensor.ndim - 1)
+                empty = weights.Slice(torch.zeros_like(rows), offset, tensor.shape)
+                there.states[rank].setdefault(name, empty)
+                torch.cuda._sleep(10_000_000)
+                there.states[rank][name].tensor.copy_(rows)
+            weights.publish(node, there.states[rank], version=version, **options)
+
+
+@pytest.fixture(params=["shm", "tcp"])
+def rails(request):
+    return request.param
+
+
+@pytest.fixture
+def ranks(node, other):
+    other.open()
+
+    @other
+    def addresses(there):
+        there.ranks, there.states = [there.node, trl.Node()], [{}, {}]
+        return [rank.address for rank in there.ranks]
+
+    yield [node.connect(address) for address in addresses]
+    other(lambda there: there.ranks[1].close())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("options", [{}, {"copy": False}, {"device": "cpu"}], ids=str)
+def test_rows_become_columns(node, ranks, other, rails, options, dtype):
+    model = {}
+    for name, tensor in whole_model(0).items():
+        offset = *[0] * (tensor.ndim - 1), 3
+        model[name] = weights.Slice(
+            torch.zeros_like(tensor[..., 3:], dtype=dtype).to(DEVICE), offset
+        )
+    with weights.Puller(node, model) as puller:
+        for version in 1, 2, 3, 4:
+            other(lambda there: train(there, version, options | {"dtype": dtype}))  # noqa: B023
+            got = puller.pull(ranks, version=version, checksum=version == 4)
+            for name, tensor in whole_model(version).items():
+                assert model[name].tensor.cpu().equal(tensor[..., 3:].to(dtype)), name
+    assert (got.size, got.rails) == (sum(s.tensor.nbytes for s in model.values()), (rails,))
+
+
+def test_a_stream_lands_on_the_gpu(ranks, other):
+    other(lambda there: train(there, 1, {}))
+    with weights.open(ranks) as source:
+        copies = {}
+        for name, tensor in source.stream(device=DEVICE, batch_size=0):
+            torch.cuda._sleep(10_000_000)  # so the copy runs after its batch has been dropped
+            copies[name] = tensor.clone()
+    assert all(copies[name].equal(tensor.to(DEVICE)) for name, tensor in whole_model(1).items())
