@@ -18,6 +18,7 @@ enum trl_option {
     TRL_OPT_JSON,
     TRL_OPT_VERIFY,
     TRL_OPT_NO_VERIFY,
+    TRL_OPT_SHARE,
     TRL_OPT_RAILS,
     TRL_OPT_LISTEN,
     TRL_OPT_ADVERTISE,
@@ -27,6 +28,7 @@ enum trl_option {
     TRL_OPT_OUTPUT,
     TRL_OPT_REPORT,
     TRL_OPT_ONLY,
+    TRL_OPT_INCLUDE,
     TRL_OPT_NAME,
     TRL_OPT_TIMEOUT,
     TRL_OPT_OP,
@@ -44,8 +46,8 @@ struct trl_options {
     char address[1024];  /* the operand, for a command that takes an address */
     const char *rails, *listen, *advertise, *device, *peer_device, *memory, *output, *op, *name;
     const char *report;
-    const char *globs[TRL_CLI_GLOBS_MAX];
-    size_t glob_count;
+    const char *globs[TRL_CLI_GLOBS_MAX], *includes[TRL_CLI_GLOBS_MAX];
+    size_t glob_count, include_count;
     uint64_t size, blocks, depth;
     int64_t timeout_ns, duration_ns;
 };

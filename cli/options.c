@@ -19,6 +19,7 @@ static const struct option table[TRL_OPTIONS + 1] = {
     ROW(JSON, "json", no_argument),
     ROW(VERIFY, "verify", no_argument),
     ROW(NO_VERIFY, "no-verify", no_argument),
+    ROW(SHARE, "share", no_argument),
     ROW(RAILS, "rails", required_argument),
     ROW(LISTEN, "listen", required_argument),
     ROW(ADVERTISE, "advertise", required_argument),
@@ -28,6 +29,7 @@ static const struct option table[TRL_OPTIONS + 1] = {
     ROW(OUTPUT, "output", required_argument),
     ROW(REPORT, "report", required_argument),
     ROW(ONLY, "only", required_argument),
+    ROW(INCLUDE, "include", required_argument),
     ROW(NAME, "name", required_argument),
     ROW(TIMEOUT, "timeout", required_argument),
     ROW(OP, "op", required_argument),
@@ -125,6 +127,11 @@ static int assign(struct trl_options *options, enum trl_option id, const char *t
             return trl_cli_misuse("--only may be given at most %d times", TRL_CLI_GLOBS_MAX);
         options->globs[options->glob_count++] = text;
         return 0;
+    case TRL_OPT_INCLUDE:
+        if (options->include_count == TRL_CLI_GLOBS_MAX)
+            return trl_cli_misuse("--include may be given at most %d times", TRL_CLI_GLOBS_MAX);
+        return parse_text(name, strncmp(text, "./", 2) ? text : text + 2,
+                          &options->includes[options->include_count++]);
     case TRL_OPT_TIMEOUT:
         return parse_seconds(name, text, &options->timeout_ns);
     case TRL_OPT_SECONDS:
@@ -184,9 +191,10 @@ int trl_options_parse(const struct trl_command *command, int argc, char **argv,
         status = take_operand(command, argv[optind++], options);
     if (status || options->given & OPTION(HELP))
         return status;
-    if (!options->listen && !command->listens) {
+    if (!options->listen && !command->listens && !(options->given & OPTION(SHARE))) {
         if (options->advertise)
-            return trl_cli_misuse("--advertise goes with --listen");
+            return trl_cli_misuse("--advertise goes with %s",
+                                  command->options & OPTION(SHARE) ? "--share" : "--listen");
         options->advertise = ""; /* the variable would open a port that nobody is to dial */
     }
     bool needed = command->operand && !command->operand_optional;

@@ -52,7 +52,7 @@ int trl_talk_connect(struct trl_talk *talk, trl_node *node, const char *address)
         return trl_cli_fail("%s (the address is the first line that `tensorrail %s` prints, and "
                             "is new each time it starts)",
                             trl_last_error(), talk->service->command);
-    return trl_cli_try(trl_channel_open(talk->peer, talk->channel_id, &talk->channel),
+    return trl_cli_try(trl_channel_open(talk->peer, TRL_TALK_CHANNEL, &talk->channel),
                        "cannot open a channel");
 }
 
@@ -74,7 +74,7 @@ static void discard_notice(trl_peer *peer)
 void trl_talk_close(struct trl_talk *talk)
 {
     trl_channel_close(talk->channel);
-    if (talk->peer && talk->channel_id != TRL_NOTICE_CHANNEL)
+    if (talk->peer)
         discard_notice(talk->peer);
     trl_peer_release(talk->peer);
 }
@@ -144,16 +144,11 @@ json_t *trl_talk_answer(const struct trl_talk *talk)
     return trl_talk_unless_refused(trl_talk_receive(talk, talk->timeout_ns));
 }
 
-json_t *trl_talk_stamp(const struct trl_talk *talk, json_t *request)
+int trl_talk_request(const struct trl_talk *talk, json_t *request)
 {
     json_object_set_new(request, "service", json_string(talk->service->name));
     json_object_set_new(request, "version", json_integer(talk->service->version));
-    return request;
-}
-
-int trl_talk_request(const struct trl_talk *talk, json_t *request)
-{
-    return trl_talk_send(talk, trl_talk_stamp(talk, request));
+    return trl_talk_send(talk, request);
 }
 
 json_t *trl_talk_ask(const struct trl_talk *talk, json_t *request)

@@ -19,6 +19,8 @@ void trl_signals_watch(trl_node *node);
 int trl_signals_caught(void);
 /* A descriptor that is readable once it has come. */
 int trl_signals_fd(void);
+/* Sleeps, and fails if it comes. */
+int trl_signals_sleep(int milliseconds);
 /* Ends the process as that signal would have. */
 _Noreturn void trl_signals_die(int number);
 
@@ -44,16 +46,13 @@ struct trl_talk {
     const struct trl_service *service;
     trl_peer *peer;
     trl_channel *channel;
-    int64_t timeout_ns;  /* 0 is the node's default */
-    uint64_t channel_id; /* that trl_talk_connect opens; by default TRL_TALK_CHANNEL */
+    int64_t timeout_ns; /* 0 is the node's default */
 };
 
 int trl_talk_connect(struct trl_talk *talk, trl_node *node, const char *address);
 void trl_talk_close(struct trl_talk *talk);
 /* Leaves a short message for a client that may have come to the wrong command. It never waits. */
 void trl_talk_leave_notice(trl_peer *peer, const char *text);
-/* Adds the service and its version to a request, and returns it. */
-json_t *trl_talk_stamp(const struct trl_talk *talk, json_t *request);
 /* These take over `message` and `request`, which may be NULL after a failed json_pack. */
 int trl_talk_send(const struct trl_talk *talk, json_t *message);
 /* Stamps the request with the service, and sends it. */

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* A thread that turns SIGINT, SIGTERM and SIGHUP into a stop of the node. */
 #include <errno.h>
+#include <poll.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -71,6 +72,12 @@ int trl_signals_caught(void)
 int trl_signals_fd(void)
 {
     return event_fd;
+}
+
+int trl_signals_sleep(int milliseconds)
+{
+    poll(&(struct pollfd){.fd = event_fd, .events = POLLIN}, 1, milliseconds);
+    return caught ? trl_cli_fail("interrupted") : 0;
 }
 
 void trl_signals_die(int number)

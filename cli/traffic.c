@@ -11,11 +11,26 @@ void trl_traffic_total(struct trl_traffic *traffic, trl_node *node, trl_peer *pe
     trl_traffic_update(traffic);
 }
 
+static void forget_bytes(struct trl_traffic *traffic)
+{
+    memset(traffic->bytes, 0, sizeof(traffic->bytes));
+    traffic->total = traffic->staged = 0;
+}
+
 void trl_traffic_start(struct trl_traffic *traffic, trl_node *node, trl_peer *peer)
 {
     trl_traffic_total(traffic, node, peer);
-    memset(traffic->bytes, 0, sizeof(traffic->bytes));
-    traffic->total = traffic->staged = 0;
+    forget_bytes(traffic);
+}
+
+void trl_traffic_start_reads(struct trl_traffic *traffic, trl_node *node, trl_peer *peer, bool all)
+{
+    *traffic = (struct trl_traffic){.peer = peer,
+                                    .node = all ? node : NULL,
+                                    .reads_only = true,
+                                    .count = trl_node_rail_count(node)};
+    trl_traffic_update(traffic);
+    forget_bytes(traffic);
 }
 
 void trl_traffic_update(struct trl_traffic *traffic)
@@ -24,8 +39,16 @@ void trl_traffic_update(struct trl_traffic *traffic)
         struct trl_rail_info now = {.struct_size = sizeof(now)}, *last = &traffic->rails[i];
         if (trl_peer_rail(traffic->peer, i, &now))
             continue;
-        uint64_t moved =
-            now.bytes_sent - last->bytes_sent + now.bytes_received - last->bytes_received;
+        struct trl_rail_info all = {.struct_size = sizeof(all)};
+        if (traffic->node && !trl_node_rail(traffic->node, i, &all)) {
+            now.bytes_received = all.bytes_received;
+            now.bytes_staged = all.bytes_staged;
+            if (*all.staging)
+                memcpy(now.staging, all.staging, sizeof(now.staging));
+        }
+        uint64_t moved = now.bytes_received - last->bytes_received;
+        if (!traffic->reads_only)
+            moved += now.bytes_sent - last->bytes_sent;
         traffic->bytes[i] += moved;
         traffic->total += moved;
         traffic->staged += now.bytes_staged - last->bytes_staged;

@@ -8,6 +8,8 @@
 
 struct trl_traffic {
     trl_peer *peer;
+    trl_node *node; /* if set, the bytes of all its peers count */
+    bool reads_only;
     int count;
     struct trl_rail_info rails[TRL_RAILS_MAX]; /* as last seen */
     uint64_t bytes[TRL_RAILS_MAX];             /* since the start */
@@ -18,6 +20,8 @@ struct trl_traffic {
 void trl_traffic_start(struct trl_traffic *traffic, trl_node *node, trl_peer *peer);
 /* The same, but counts from when the peer connected. */
 void trl_traffic_total(struct trl_traffic *traffic, trl_node *node, trl_peer *peer);
+/* Begins to count only the bytes that arrive, from that peer or from all of the node's. */
+void trl_traffic_start_reads(struct trl_traffic *traffic, trl_node *node, trl_peer *peer, bool all);
 void trl_traffic_update(struct trl_traffic *traffic);
 /* What a peer needs to know of a region to explain staging: "device" and "staging". */
 json_t *trl_traffic_describe(trl_region *region);

@@ -11,8 +11,6 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include <jansson.h>
-
 int trl_model_read(const struct trl_model_file *file, uint64_t offset, void *to, uint64_t size)
 {
     for (uint64_t done = 0; done < size;) {
@@ -81,9 +79,8 @@ static int open_file(struct trl_model_file *file)
     return 0;
 }
 
-/* `prefix` is "" or ends in a slash. The result is valid until the next call. */
-static struct trl_model_file *add_file(struct trl_model *model, struct trl_text prefix,
-                                       struct trl_text name)
+struct trl_model_file *trl_model_add(struct trl_model *model, struct trl_text prefix,
+                                     struct trl_text name)
 {
     struct trl_model_file *files = trl_cli_grow(model->files, model->count, sizeof(*files));
     if (!files)
@@ -94,10 +91,15 @@ static struct trl_model_file *add_file(struct trl_model *model, struct trl_text 
         return NULL;
     memcpy(path, prefix.at, prefix.size);
     memcpy(path + prefix.size, name.at, name.size);
-    struct trl_model_file *file = &files[model->count++];
+    struct trl_model_file *file = &files[model->count];
     *file = (struct trl_model_file){.path = path, .name = path + prefix.size};
-    if (open_file(file))
+    if (open_file(file)) {
+        if (file->fd >= 0)
+            close(file->fd);
+        free(path);
         return NULL;
+    }
+    model->count++;
     model->file_bytes += file->size;
     return file;
 }
@@ -114,26 +116,23 @@ static void note_new_dtype(const struct trl_model_file *file, const struct trl_h
 }
 
 /* `claims` are the index's entries for this file. */
-static int check_shard(struct trl_model *model, const struct trl_model_file *file,
+static int check_shard(struct trl_model *model, struct trl_model_file *file,
                        const struct trl_pair *claims, size_t claim_count)
 {
-    struct trl_header header;
-    char *json;
-    int status = trl_model_read_header(file, &json, &header);
-    for (size_t i = 0; !status && i < claim_count; i++)
-        if (!trl_names_find(header.tensors, header.count, sizeof(*header.tensors),
+    const struct trl_header *header = &file->header;
+    if (trl_model_read_header(file, &file->json, &file->header))
+        return -1;
+    for (size_t i = 0; i < claim_count; i++)
+        if (!trl_names_find(header->tensors, header->count, sizeof(*header->tensors),
                             claims[i].key.text))
-            status = trl_cli_fail("%s lacks tensor %.*s, which the index puts there; download the "
-                                  "shards and the index of one revision",
-                                  file->path, TEXT_ARGS(claims[i].key.raw));
-    if (!status)
-        note_new_dtype(file, &header);
-    model->tensors += header.count;
-    for (size_t i = 0; i < header.count; i++)
-        model->tensor_bytes += header.tensors[i].end - header.tensors[i].begin;
-    trl_header_free(&header);
-    free(json);
-    return status;
+            return trl_cli_fail("%s lacks tensor %.*s, which the index puts there; download the "
+                                "shards and the index of one revision",
+                                file->path, TEXT_ARGS(claims[i].key.raw));
+    note_new_dtype(file, header);
+    model->tensors += header->count;
+    for (size_t i = 0; i < header->count; i++)
+        model->tensor_bytes += header->tensors[i].end - header->tensors[i].begin;
+    return 0;
 }
 
 static int by_file(const void *left, const void *right)
@@ -158,56 +157,62 @@ static int add_shards(struct trl_model *model, struct trl_text prefix, struct tr
         struct trl_text name = weights[first].value.text;
         while (next < index->count && !trl_text_compare(name, weights[next].value.text))
             next++;
-        if (model->count > TRL_MODEL_FILES_MAX)
+        if (model->count > TRL_MODEL_SHARDS_MAX)
             return trl_cli_fail("%s names more than %d shards, which is the limit; save the model "
                                 "in larger ones",
-                                path, TRL_MODEL_FILES_MAX);
-        const struct trl_model_file *file = add_file(model, prefix, name);
+                                path, TRL_MODEL_SHARDS_MAX);
+        struct trl_model_file *file = trl_model_add(model, prefix, name);
         if (!file)
             return trl_cli_fail("%s (the index names this shard)", trl_cli_error());
         if (check_shard(model, file, &weights[first], next - first))
             return -1;
     }
+    trl_names_dedup(weights, index->count, sizeof(*weights)); /* sorts by tensor again */
     return 0;
 }
 
 static int open_index(struct trl_model *model, struct trl_text prefix, struct trl_model_file *file)
 {
     model->folder = file->is_index = true;
-    struct trl_index index;
-    char *json;
-    int status = trl_model_read_index(file, &json, &index);
-    if (!status)
-        status = add_shards(model, prefix, &index);
-    trl_index_free(&index);
-    free(json);
-    return status;
+    if (trl_model_read_index(file, &file->json, &file->index))
+        return -1;
+    struct trl_index index = file->index; /* `file` moves as the shards are added */
+    return add_shards(model, prefix, &index);
 }
 
-static int open_entry(struct trl_model *model, const char *path)
+/* The files' names begin at `name`, which points into `path`. An index names its neighbours. */
+static int open_entry(struct trl_model *model, const char *path, const char *name)
 {
-    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+    bool is_index = trl_name_is_index(name);
+    if (is_index)
+        name = trl_name_leaf(name);
     struct trl_text prefix = {path, (size_t)(name - path)};
-    struct trl_model_file *file = add_file(model, prefix, (struct trl_text){name, strlen(name)});
-    if (!file)
+    struct trl_model_file *file =
+        trl_model_add(model, prefix, (struct trl_text){name, strlen(name)});
+    if (!file || (is_index ? open_index(model, prefix, file) : check_shard(model, file, NULL, 0)))
         return -1;
-    /* A variant's index is named like model.safetensors.index.fp16.json. */
-    return fnmatch("*.index*.json", name, 0) ? check_shard(model, file, NULL, 0)
-                                             : open_index(model, prefix, file);
+    model->weight_count = model->count;
+    return 0;
+}
+
+json_t *trl_model_json(const char *folder, const char *name)
+{
+    char path[PATH_MAX + NAME_MAX + 2];
+    snprintf(path, sizeof(path), "%s/%s", folder, name);
+    struct trl_model_file file = {.path = path};
+    json_t *json = open_file(&file) ? NULL : json_loadfd(file.fd, JSON_DECODE_INT_AS_REAL, NULL);
+    close(file.fd);
+    return json;
 }
 
 bool trl_model_configured(const char *folder, char name[TRL_FILE_NAME_MAX + 1])
 {
-    char path[PATH_MAX + 16];
-    snprintf(path, sizeof(path), "%s/config.json", folder);
-    struct trl_model_file file = {.path = path};
-    json_t *config = open_file(&file) ? NULL : json_loadfd(file.fd, JSON_DECODE_INT_AS_REAL, NULL);
+    json_t *config = trl_model_json(folder, "config.json");
     const json_t *value = json_object_get(config, "transformers_weights");
     bool found = json_is_string(value);
     const char *text = found ? json_string_value(value) : "";
     snprintf(name, TRL_FILE_NAME_MAX + 1, "%s", strncmp(text, "./", 2) ? text : text + 2);
     json_decref(config);
-    close(file.fd);
     return found;
 }
 
@@ -233,6 +238,7 @@ static const char *const patterns[] = {
     TRL_MODEL_SINGLE,
     TRL_MODEL_INDEX,
     "*.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors",
     "*.safetensors.index.*.json",
     "*.safetensors",
     "*.@(bin|pt|pth|ckpt|gguf|h5|onnx|npz)",
@@ -263,7 +269,7 @@ static int open_inside(struct trl_model *model, const char *path, const char *na
     if (asprintf(&entry, "%s%s%s", path, trl_cli_ends_with(path, "/") ? "" : "/", name) < 0)
         return trl_cli_fail("out of memory for a path");
     model->folder = true;
-    int status = open_entry(model, entry);
+    int status = open_entry(model, entry, entry + strlen(entry) - strlen(name));
     free(entry);
     return status;
 }
@@ -287,23 +293,28 @@ static int open_folder(struct trl_model *model, const char *path)
     int found = survey_folder(path, names, &best);
     if (found < 0)
         return -1;
-    if (!found)
-        return trl_cli_fail(
-            "%s holds no .safetensors file; give the folder that does (in a Hugging "
-            "Face cache, snapshots/REVISION)",
-            path);
-    if (best == COUNT(patterns) - 1)
-        return trl_cli_fail("%s holds no .safetensors file, only other formats such as %s; "
-                            "download the model's safetensors release, or convert it",
-                            path, names[0]);
+    if (!found) {
+        trl_cli_set_error("%s holds no .safetensors file; give the folder that does (in a Hugging "
+                          "Face cache, snapshots/REVISION)",
+                          path);
+        return TRL_MODEL_NONE;
+    }
+    if (best == COUNT(patterns) - 1) {
+        trl_cli_set_error("%s holds no .safetensors file, only other formats such as %s; download "
+                          "the model's safetensors release, or add such files with --include GLOB",
+                          path, names[0]);
+        return TRL_MODEL_UNCLEAR;
+    }
     if (!fnmatch("*[0-9]-of-!(*(0)1.*)", names[0], FNM_EXTMATCH)) /* of more than one */
         return trl_cli_fail("%s holds shards such as %s, but no " TRL_MODEL_INDEX
                             "; download the index too",
                             path, names[0]);
-    if (found > 1)
-        return trl_cli_fail("%s holds several models, such as %s and %s, and no index of them; "
-                            "give the path of one",
-                            path, names[0], names[1]);
+    if (found > 1) {
+        trl_cli_set_error("%s holds several models, such as %s and %s, and no index of them; give "
+                          "the path of one, or choose with --include GLOB",
+                          path, names[0], names[1]);
+        return TRL_MODEL_UNCLEAR;
+    }
     if (trl_model_is_shard(path, TRL_MODEL_INDEX, names[0]))
         return open_inside(model, path, TRL_MODEL_INDEX);
     char index[PATH_MAX + 32];
@@ -320,14 +331,25 @@ int trl_model_open(const char *path, struct trl_model *model)
     *model = (struct trl_model){0};
     if (!stat(path, &about) && S_ISDIR(about.st_mode))
         return open_folder(model, path);
-    return open_entry(model, path);
+    return open_entry(model, path, trl_name_leaf(path));
+}
+
+void trl_model_drop_headers(struct trl_model *model)
+{
+    for (size_t i = 0; i < model->count; i++) {
+        struct trl_model_file *file = &model->files[i];
+        trl_header_free(&file->header);
+        trl_index_free(&file->index);
+        free(file->json);
+        file->json = NULL;
+    }
 }
 
 void trl_model_close(struct trl_model *model)
 {
+    trl_model_drop_headers(model);
     for (size_t i = 0; i < model->count; i++) {
-        if (model->files[i].fd >= 0)
-            close(model->files[i].fd);
+        close(model->files[i].fd);
         free(model->files[i].path);
     }
     free(model->files);

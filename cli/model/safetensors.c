@@ -61,7 +61,7 @@ static int parse_dtype(struct trl_cursor *cursor, struct trl_entry *tensor)
 }
 
 /* Reads a list of numbers. `product` is taken from the left, and is UINT64_MAX on overflow. */
-static int parse_numbers(struct trl_cursor *cursor, uint64_t first[2], size_t *count,
+static int parse_numbers(struct trl_cursor *cursor, uint64_t *first, size_t capacity, size_t *count,
                          uint64_t *product)
 {
     bool overflow = false;
@@ -71,7 +71,7 @@ static int parse_numbers(struct trl_cursor *cursor, uint64_t first[2], size_t *c
         if (trl_cursor_unsigned(cursor, &number))
             return -1;
         overflow = overflow || __builtin_mul_overflow(*product, number, product);
-        if (*count < 2)
+        if (*count < capacity)
             first[*count] = number;
     }
     if (overflow)
@@ -89,7 +89,7 @@ static int parse_field(struct trl_cursor *cursor, enum field field, struct trl_e
     const char *start = cursor->at;
     uint64_t first[2], product;
     size_t count;
-    if (parse_numbers(cursor, first, &count, &product))
+    if (parse_numbers(cursor, first, COUNT(first), &count, &product))
         return trl_cli_fail("in its %s, %s", field_names[field], trl_cli_error());
     if (field == SHAPE) {
         tensor->shape = (struct trl_text){start, (size_t)(cursor->at - start)};
@@ -183,9 +183,9 @@ static int check_size(const struct trl_entry *tensor)
 {
     const char *shape = tensor->shape.at;
     struct trl_cursor cursor = {.start = shape, .at = shape, .end = shape + tensor->shape.size};
-    uint64_t first[2], elements = 0, bits, bytes = tensor->end - tensor->begin;
+    uint64_t elements = 0, bits, bytes = tensor->end - tensor->begin;
     size_t rank;
-    parse_numbers(&cursor, first, &rank, &elements);
+    parse_numbers(&cursor, NULL, 0, &rank, &elements);
     if (elements == UINT64_MAX || __builtin_mul_overflow(elements, tensor->bits, &bits))
         return trl_cli_fail("has too many elements to count");
     if (bits % 8)
@@ -196,6 +196,16 @@ static int check_size(const struct trl_entry *tensor)
     if (!tensor->bits && (elements ? !bytes || bytes * 8 % elements : bytes))
         return trl_cli_fail("has an unknown dtype, and no width makes it %" PRIu64 " bytes", bytes);
     return 0;
+}
+
+size_t trl_entry_shape(const struct trl_entry *tensor, uint64_t *shape, size_t capacity)
+{
+    const char *text = tensor->shape.at;
+    struct trl_cursor cursor = {.start = text, .at = text, .end = text + tensor->shape.size};
+    uint64_t elements;
+    size_t rank;
+    parse_numbers(&cursor, shape, capacity, &rank, &elements);
+    return rank;
 }
 
 int trl_entry_by_offset(const void *left, const void *right)

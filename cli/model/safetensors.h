@@ -38,6 +38,8 @@ int trl_header_length(const void *first, size_t size, uint64_t file_size, uint64
  * header whether or not this succeeds. */
 int trl_header_parse(struct trl_text json, uint64_t data_size, struct trl_header *header);
 void trl_header_free(struct trl_header *header);
+/* Returns the rank of a parsed tensor, and writes as many of its dimensions as fit. */
+size_t trl_entry_shape(const struct trl_entry *tensor, uint64_t *shape, size_t capacity);
 /* For qsort, on an array of pointers to tensors. */
 int trl_entry_by_offset(const void *left, const void *right);
 

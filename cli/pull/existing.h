@@ -9,6 +9,7 @@
 struct trl_existing {
     char **leftovers;
     size_t count;
+    struct trl_name_list strays; /* the user's files that a loader will read with the new model */
 };
 
 /* Fails if a subset would replace more tensors than it has, if another model would lose a shard,

@@ -52,7 +52,7 @@ static int list_tensors(const struct trl_source *shards, size_t count,
             const struct trl_entry *tensor = &shard->header.tensors[i];
             const struct trl_pair *claim =
                 trl_names_find(index->weights, index->count, sizeof(*claim), tensor->name.text);
-            if (claim && !trl_text_is(claim->value.text, shard->file->name))
+            if (claim && !trl_text_is(claim->value.text, shard->name))
                 continue;
             listed += claim != NULL;
             picks->items[picks->count++] = (struct pick){tensor, shard};
@@ -164,7 +164,7 @@ static bool put_metadata(FILE *to, const struct trl_source *sources, size_t coun
                 lead = ",";
             } else if (trl_text_compare(first->value.text, pair->value.text)) {
                 trl_cli_note("%s has another value for the metadata %.*s; keeping the first",
-                             source->file->name, TEXT_ARGS(pair->key.raw));
+                             source->name, TEXT_ARGS(pair->key.raw));
             }
         }
     }
@@ -218,12 +218,12 @@ static int copy_part(struct trl_part *part, const struct trl_source *source)
 {
     part->head = source->head;
     part->head_size = source->head_size;
-    return add_extent(part, source, 0, source->file->size - source->head_size);
+    return add_extent(part, source, 0, source->size - source->head_size);
 }
 
 static struct trl_part *next_part(struct trl_layout *layout, const struct trl_source *source)
 {
-    layout->parts[layout->count].name = source->file->name;
+    layout->parts[layout->count].name = source->name;
     return &layout->parts[layout->count++];
 }
 
@@ -236,8 +236,7 @@ static int merge_shards(struct trl_layout *layout, struct picks picks,
         if (!trl_text_compare(a->tensor->name.text, b->tensor->name.text))
             return trl_cli_fail("tensor %.*s is in both %s and %s, so they cannot become one file; "
                                 "give -o a folder",
-                                TEXT_ARGS(a->tensor->name.raw), a->source->file->name,
-                                b->source->file->name);
+                                TEXT_ARGS(a->tensor->name.raw), a->source->name, b->source->name);
     }
     return build_part(next_part(layout, shards), picks, shards, count);
 }
@@ -272,7 +271,7 @@ static void put_index(FILE *to, const struct trl_index *old, struct picks picks,
     }
     fputs("\n  },\n  \"weight_map\": {", to);
     for (size_t i = 0; i < picks.count; i++) {
-        json_t *name = json_string(picks.items[i].source->file->name);
+        json_t *name = json_string(picks.items[i].source->name);
         put(to, i ? ",\n    " : "\n    ", picks.items[i].tensor->name.raw);
         fputs(": ", to);
         json_dumpf(name, to, JSON_ENCODE_ANY);
@@ -309,13 +308,15 @@ static int keep_names(struct trl_layout *layout, struct picks picks)
 
 bool trl_layout_has(const struct trl_layout *layout, struct trl_text name)
 {
-    return bsearch(&name, layout->names, layout->tensors, sizeof(name), by_text) != NULL;
+    return layout->tensors &&
+           bsearch(&name, layout->names, layout->tensors, sizeof(name), by_text) != NULL;
 }
 
-static int lay_out(struct trl_layout *layout, const struct trl_source *sources, size_t count,
-                   const struct trl_options *options, bool merge, struct picks *picks)
+static int lay_out_weights(struct trl_layout *layout, const struct trl_source *sources,
+                           size_t count, const struct trl_options *options, bool merge,
+                           struct picks *picks)
 {
-    bool indexed = sources[0].file->is_index;
+    bool indexed = sources[0].is_index;
     const struct trl_source *shards = sources + indexed;
     size_t shard_count = count - indexed;
     if (list_tensors(shards, shard_count, &sources[0].index, picks))
@@ -336,14 +337,57 @@ static int lay_out(struct trl_layout *layout, const struct trl_source *sources, 
                           : copy_part(part, sources);
 }
 
-int trl_layout_make(struct trl_layout *layout, const struct trl_source *sources, size_t count,
+/* A server may name only a model's files: never .git/hooks/x or sitecustomize.py. */
+static bool is_taken(const struct trl_options *options, const char *name)
+{
+    return !trl_name_is_hidden(name) &&
+           (trl_name_is_config(name) || (trl_name_is_weights(name) && !options->glob_count));
+}
+
+static int lay_out_others(struct trl_layout *layout, const struct trl_catalog *catalog,
+                          const struct trl_options *options, bool merge)
+{
+    bool used[TRL_CLI_GLOBS_MAX] = {false};
+    for (size_t i = catalog->weight_count; i < catalog->count; i++) {
+        const struct trl_source *source = &catalog->sources[i];
+        bool included = trl_name_is_included(options, source->name, used);
+        if (merge || (!included && !is_taken(options, source->name))) {
+            trl_name_list_add(&layout->left_out, source->name, "");
+            continue;
+        }
+        if (copy_part(next_part(layout, source), source))
+            return -1;
+        layout->bytes += source->size;
+    }
+    for (size_t i = 0; i < options->include_count; i++)
+        if (!used[i])
+            return trl_cli_fail("--include '%s' matches none of the server's other files; give it "
+                                "to `tensorrail serve` too",
+                                options->includes[i]);
+    if (!layout->count)
+        return trl_cli_fail("the server has only %s; give -o a folder, and name what is no model's "
+                            "file with --include GLOB",
+                            trl_name_list_text(&layout->left_out));
+    return 0;
+}
+
+int trl_layout_make(struct trl_layout *layout, const struct trl_catalog *catalog,
                     const struct trl_options *options, bool merge)
 {
+    *layout = (struct trl_layout){.parts = trl_cli_alloc(catalog->count, sizeof(*layout->parts))};
+    if (!layout->parts)
+        return -1;
+    if (!catalog->weight_count && options->glob_count)
+        return trl_cli_fail("--only chooses among the tensors at the top of the served folder, "
+                            "which has none; serve the subfolder that has them");
     struct picks picks = {0};
-    *layout = (struct trl_layout){.parts = trl_cli_alloc(count, sizeof(*layout->parts))};
-    int status = layout->parts ? lay_out(layout, sources, count, options, merge, &picks) : -1;
+    int status = catalog->weight_count
+                     ? lay_out_weights(layout, catalog->sources, catalog->weight_count, options,
+                                       merge, &picks)
+                     : 0;
     free(picks.items);
-    return status;
+    layout->weight_count = layout->count;
+    return status ? -1 : lay_out_others(layout, catalog, options, merge);
 }
 
 void trl_layout_free(struct trl_layout *layout)

@@ -2,17 +2,7 @@
 /* Decides what each output file holds, and where in the served files its bytes are. No I/O. */
 #pragma once
 
-#include "model/manifest.h"
-#include "model/safetensors.h"
-
-/* A served file, and the part of it that has been read ahead of the tensors. */
-struct trl_source {
-    const struct trl_manifest_file *file;
-    char *head; /* a safetensors file up to its data, or a whole index */
-    uint64_t head_size;
-    struct trl_header header; /* of a safetensors file */
-    struct trl_index index;   /* of an index */
-};
+#include "pull/catalog.h"
 
 struct trl_extent {
     const struct trl_source *source;
@@ -28,18 +18,22 @@ struct trl_part {
     struct trl_extent *extents;
     size_t extent_count;
     uint64_t data_size;
+    uint64_t kept; /* the first of those bytes, which the destination has already */
 };
 
 struct trl_layout {
-    struct trl_part *parts; /* an index comes last */
+    struct trl_part *parts;
     size_t count;
+    size_t weight_count;    /* the first parts are the model's own weights, with an index last */
     struct trl_text *names; /* of the selected tensors, sorted */
     uint64_t tensors, bytes;
-    bool subset; /* --only has left some tensor out */
+    bool subset;                   /* --only has left some tensor out */
+    struct trl_name_list left_out; /* served files that will not arrive */
 };
 
-/* With `merge`, every tensor goes into one part. Free the layout even if this fails. */
-int trl_layout_make(struct trl_layout *layout, const struct trl_source *sources, size_t count,
+/* With `merge`, every tensor goes into one part, and there is no other. Free the layout even if
+ * this fails. */
+int trl_layout_make(struct trl_layout *layout, const struct trl_catalog *catalog,
                     const struct trl_options *options, bool merge);
-bool trl_layout_has(const struct trl_layout *layout, struct trl_text name);
 void trl_layout_free(struct trl_layout *layout);
+bool trl_layout_has(const struct trl_layout *layout, struct trl_text name);

@@ -3,6 +3,7 @@
 #include "pull/reader.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 #define SLOT_MAX (8 * MIB)
 #define SLOT_UNIT (64 * KIB)
@@ -26,109 +27,154 @@ int trl_reader_open(struct trl_reader *reader, trl_node *node, const char *devic
     return reader->bounce ? 0 : -1;
 }
 
+/* Ends the ops in flight, whose results no longer matter. */
+static void drain(struct trl_reader *reader)
+{
+    for (uint64_t i = reader->taken; i < reader->posted; i++)
+        trl_op_cancel(reader->slots[i % TRL_READER_SLOTS].op);
+    while (reader->taken < reader->posted)
+        trl_op_finish(reader->slots[reader->taken++ % TRL_READER_SLOTS].op, NULL);
+}
+
 void trl_reader_close(struct trl_reader *reader)
 {
+    drain(reader);
     trl_region_release(reader->ring);
-    for (size_t i = 0; i < TRL_READER_SLOTS; i++)
-        trl_op_release(reader->slots[i].op);
     free(reader->bounce);
 }
 
 void trl_reader_start(struct trl_reader *reader, const struct trl_part *parts, size_t count)
 {
-    reader->parts = parts;
-    reader->part_count = count;
-    reader->part = reader->extent = 0;
-    reader->offset = 0;
+    reader->next = trl_position_at(parts, parts->kept);
+    reader->end = parts + count;
 }
 
 static bool more_to_post(struct trl_reader *reader)
 {
-    while (reader->part < reader->part_count &&
-           reader->extent == reader->parts[reader->part].extent_count) {
-        reader->part++;
-        reader->extent = 0;
-    }
-    return reader->part < reader->part_count;
+    struct trl_position *next = &reader->next;
+    while (next->passed == next->part->data_size && next->part + 1 < reader->end)
+        *next = trl_position_at(next->part + 1, next->part[1].kept);
+    return next->passed < next->part->data_size;
 }
 
-/* Fills the next slot from one piece of one source, for one part. */
-static int post(struct trl_reader *reader)
+static uint64_t offset_of(const struct trl_reader *reader, const struct trl_slot *slot)
 {
-    const struct trl_part *part = &reader->parts[reader->part];
-    uint64_t index = reader->posted % TRL_READER_SLOTS;
-    struct trl_slot *slot = &reader->slots[index];
-    *slot = (struct trl_slot){.source = part->extents[reader->extent].source, .part = reader->part};
-    const struct trl_manifest_file *file = slot->source->file;
-    const struct trl_file_piece *piece =
-        trl_manifest_piece(file, part->extents[reader->extent].offset + reader->offset);
-    size_t count = 0;
-    while (count < TRL_READER_BLOCKS && slot->size < reader->slot_size &&
-           reader->extent < part->extent_count) {
-        const struct trl_extent *extent = &part->extents[reader->extent];
-        uint64_t at = extent->offset + reader->offset;
-        if (extent->source != slot->source || at < piece->begin || at >= piece->end)
-            break;
-        uint64_t size = trl_cli_min(trl_cli_min(extent->size - reader->offset, piece->end - at),
-                                    reader->slot_size - slot->size);
-        reader->blocks[count++] = (struct trl_block){index * reader->slot_size + slot->size,
-                                                     piece->offset + (at - piece->begin), size};
-        slot->size += size;
-        reader->offset = (reader->offset + size) % extent->size;
-        reader->extent += !reader->offset;
-    }
-    struct trl_transfer transfer =
-        TRL_INIT(trl_transfer, .region = reader->ring, .ticket = piece->ticket.bytes,
-                 .ticket_size = piece->ticket.size, .blocks = reader->blocks, .block_count = count);
-    /* A slow link is not a fault, and the node's timeout counts only while no byte arrives. */
-    struct trl_op_opts opts = TRL_INIT(trl_op_opts, .flags = reader->op_flags);
-    reader->posted++;
-    if (trl_read(reader->peer, &transfer, &opts, &slot->op))
-        return trl_cli_fail("cannot read %s: %s", file->name, trl_last_error());
-    return 0;
+    return (uint64_t)(slot - reader->slots) * reader->slot_size;
 }
 
-static int await(struct trl_reader *reader, struct trl_slot *slot)
+/* Where the CPU has the slot's bytes. */
+static char *bytes_of(const struct trl_reader *reader, const struct trl_slot *slot)
 {
-    int status = trl_op_wait(slot->op, TRL_FOREVER, NULL);
-    reader->stalled = status == TRL_EDEADLINE;
-    if (status)
-        return trl_cli_fail(
-            "cannot read %s: %s%s", slot->source->file->name, trl_last_error(),
-            reader->stalled ? "; check that the server is running, or raise --timeout" : "");
-    trl_op_release(slot->op);
-    slot->op = NULL;
-    return 0;
+    return reader->bounce ? reader->bounce
+                          : (char *)trl_region_addr(reader->ring) + offset_of(reader, slot);
+}
+
+/* Gives the next slot the data that comes next, up to `end` in its part. */
+static struct trl_slot *plan(struct trl_reader *reader, uint64_t end, size_t *count)
+{
+    struct trl_position *next = &reader->next;
+    struct trl_slot *slot = &reader->slots[reader->posted % TRL_READER_SLOTS];
+    *slot = (struct trl_slot){.chunk = {.part = next->part, .offset = next->passed},
+                              .name = next->part->extents[next->extent].source->name};
+    end = trl_cli_min(end, next->passed + reader->slot_size);
+    for (*count = 0; *count < TRL_READER_SLICES && next->passed < end; ++*count) {
+        struct trl_slice *slice = &reader->slices[*count];
+        *slice = trl_position_take(next, end - next->passed);
+        slice->region = reader->ring;
+        slice->offset = offset_of(reader, slot) + slot->chunk.size;
+        slot->chunk.size += slice->size;
+    }
+    return slot;
+}
+
+static int failed(struct trl_reader *reader, const struct trl_slot *slot, int status)
+{
+    trl_server_read_failed(reader->server, status, slot->name);
+    drain(reader);
+    trl_server_seek_cause(reader->server);
+    return -1;
 }
 
 int trl_reader_next(struct trl_reader *reader, bool want_bytes, struct trl_chunk *chunk)
 {
-    while (reader->posted - reader->taken < TRL_READER_SLOTS && more_to_post(reader))
-        if (post(reader))
-            return -1;
+    /* A slow link is not a fault, and the node's timeout counts only while no byte arrives. */
+    struct trl_op_opts opts = TRL_INIT(trl_op_opts, .flags = reader->op_flags);
+    for (; reader->posted - reader->taken < TRL_READER_SLOTS && more_to_post(reader);
+         reader->posted++) {
+        size_t count;
+        struct trl_slot *slot = plan(reader, reader->next.part->data_size, &count);
+        int status =
+            trl_pull_read(reader->server->pull, reader->slices, count, 0, &opts, &slot->op);
+        if (status)
+            return failed(reader, slot, status);
+    }
     if (reader->taken == reader->posted)
         return 0;
-    uint64_t index = reader->taken++ % TRL_READER_SLOTS, offset = index * reader->slot_size;
-    struct trl_slot *slot = &reader->slots[index];
-    if (await(reader, slot))
-        return -1;
-    *chunk = (struct trl_chunk){.part = slot->part, .size = slot->size};
+    struct trl_slot *slot = &reader->slots[reader->taken++ % TRL_READER_SLOTS];
+    int status = trl_op_finish(slot->op, NULL);
+    if (status)
+        return failed(reader, slot, status);
+    *chunk = slot->chunk;
     if (!want_bytes)
         return 1;
-    chunk->bytes = reader->bounce ? reader->bounce : (char *)trl_region_addr(reader->ring) + offset;
-    if (reader->bounce && trl_region_load(reader->ring, offset, reader->bounce, slot->size))
+    chunk->bytes = bytes_of(reader, slot);
+    if (reader->bounce &&
+        trl_region_load(reader->ring, offset_of(reader, slot), reader->bounce, chunk->size))
         return trl_cli_fail("cannot copy from the device: %s", trl_last_error());
     return 1;
 }
 
 int trl_reader_fetch(struct trl_reader *reader, struct trl_extent extent, void *to)
 {
-    struct trl_part part = {.extents = &extent, .extent_count = extent.size != 0};
+    struct trl_part part = {.extents = &extent, .extent_count = 1, .data_size = extent.size};
     struct trl_chunk chunk;
     int more;
     trl_reader_start(reader, &part, 1);
     while ((more = trl_reader_next(reader, true, &chunk)) > 0)
         to = mempcpy(to, chunk.bytes, chunk.size);
-    trl_reader_start(reader, NULL, 0);
+    reader->next.part = reader->end = NULL;
     return more;
+}
+
+static bool fill_from(const struct trl_reader *reader, const struct trl_slot *slot, int fd)
+{
+    const struct trl_chunk *chunk = &slot->chunk;
+    off_t at = (off_t)(chunk->part->head_size + chunk->offset);
+    return pread(fd, bytes_of(reader, slot), chunk->size, at) == (ssize_t)chunk->size &&
+           (!reader->bounce ||
+            !trl_region_store(reader->ring, offset_of(reader, slot), reader->bounce, chunk->size));
+}
+
+int trl_reader_compare(struct trl_reader *reader, const struct trl_part *part, int fd,
+                       uint64_t most, uint64_t *right)
+{
+    reader->next = trl_position_at(part, 0);
+    *right = 0;
+    /* Most files that differ do so at once, so the window opens only as bytes prove right. */
+    for (uint64_t window = 1;; window += window < TRL_READER_SLOTS) {
+        for (; reader->posted - reader->taken < window && reader->next.passed < most;
+             reader->posted++) {
+            size_t count;
+            struct trl_slot *slot = plan(reader, most, &count);
+            if (!fill_from(reader, slot, fd)) {
+                most = 0; /* what cannot be read is not right */
+                break;
+            }
+            int status =
+                trl_pull_compare(reader->server->pull, reader->slices, count, NULL, &slot->op);
+            if (status)
+                return failed(reader, slot, status);
+        }
+        if (reader->taken == reader->posted)
+            return 0;
+        struct trl_slot *slot = &reader->slots[reader->taken++ % TRL_READER_SLOTS];
+        int status = trl_op_finish(slot->op, NULL);
+        if (status == TRL_ECHECKSUM) {
+            drain(reader);
+            return 0;
+        }
+        if (status)
+            return failed(reader, slot, status);
+        *right += slot->chunk.size;
+    }
 }

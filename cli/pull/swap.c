@@ -19,22 +19,18 @@
 #include <fcntl.h>
 #include <fts.h>
 #include <limits.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "session.h"
-
-#define LOCK ".tensorrail-lock"
 #define SWAP ".tensorrail-swap"
 #define OLD SWAP "/old"
 #define NEW SWAP "/new"
 #define CURRENT SWAP "/current"
 #define SPARE SWAP "/link" /* a link on its way to another name */
-#define LOCK_RETRY_US 10000
 
 struct path {
     char text[PATH_MAX + 1]; /* one that was cut short is too long for the kernel */
@@ -48,21 +44,33 @@ static struct path join(const char *folder, const char *name)
     return path;
 }
 
-int trl_make_parents(const char *folder, const char *name)
+static int walk_parents(const char *folder, const char *name, bool make)
 {
     struct path path = join(folder, name);
     char *slash = path.text + strnlen(path.text, strlen(folder) + 1);
     for (; (slash = strchr(slash, '/')); *slash++ = '/') {
         struct stat about;
         *slash = '\0';
-        if ((mkdir(path.text, 0777) && errno != EEXIST) || lstat(path.text, &about))
+        if (make && mkdir(path.text, 0777) && errno != EEXIST)
             return -1;
+        if (lstat(path.text, &about))
+            return !make && errno == ENOENT ? 0 : -1;
         if (!S_ISDIR(about.st_mode)) {
             errno = ENOTDIR;
             return -1;
         }
     }
     return 0;
+}
+
+int trl_make_parents(const char *folder, const char *name)
+{
+    return walk_parents(folder, name, true);
+}
+
+int trl_check_parents(const char *folder, const char *name)
+{
+    return walk_parents(folder, name, false);
 }
 
 static struct path target_of(const char *link)
@@ -124,7 +132,7 @@ static int install(const char *path, const char *place)
 }
 
 /* Step 4. It can be cut short and run again, since CURRENT outlasts the side that it rejects. */
-static int finish_swap(const char *folder)
+int trl_swap_finish(const char *folder)
 {
     struct path swap = join(folder, SWAP), current = join(folder, CURRENT);
     if (!is_folder(swap.text))
@@ -181,37 +189,9 @@ static int turn(const char *folder, const char *staging, const char *const *name
 int trl_swap(const char *folder, const char *staging, const char *const *names, size_t count)
 {
     if (!turn(folder, staging, names, count))
-        return finish_swap(folder);
+        return trl_swap_finish(folder);
     int error = errno;
-    finish_swap(folder);
+    trl_swap_finish(folder);
     errno = error;
     return -1;
-}
-
-int trl_swap_lock(const char *folder, int *lock)
-{
-    /* NFS passes on the lock of a file, but not that of a folder. */
-    struct path path = join(folder, LOCK);
-    while ((*lock = open(path.text, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666)) >= 0) {
-        struct stat held, named;
-        bool busy = flock(*lock, LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK;
-        /* The last holder may have removed the file since it was opened. */
-        if (!busy && !fstat(*lock, &held) && !stat(path.text, &named) &&
-            held.st_ino == named.st_ino)
-            return finish_swap(folder);
-        close(*lock);
-        *lock = -1;
-        if (trl_signals_caught()) {
-            errno = EINTR;
-            break;
-        }
-        usleep(LOCK_RETRY_US);
-    }
-    return -1;
-}
-
-void trl_swap_unlock(const char *folder, int lock)
-{
-    unlink(join(folder, LOCK).text);
-    close(lock);
 }

@@ -4,13 +4,13 @@
 
 #include <stddef.h>
 
-/* Waits for other processes that swap in this folder, and tidies up after one that was killed.
- * If `*lock` is not -1 afterwards, it must be unlocked. */
-int trl_swap_lock(const char *folder, int *lock);
-void trl_swap_unlock(const char *folder, int lock);
+/* Tidies up after a process that was killed in a swap. */
+int trl_swap_finish(const char *folder);
 /* Each of `names` becomes the file of that name in the subfolder `staging`, or is
- * removed if there is none. The caller holds the lock. */
+ * removed if there is none. No other process may swap in this folder meanwhile. */
 int trl_swap(const char *folder, const char *staging, const char *const *names, size_t count);
 /* Makes the folders that lead from `folder` to `name`. It follows no link, since the name is a
  * server's. */
 int trl_make_parents(const char *folder, const char *name);
+/* Fails if that would, because of a link or a file on the way. It makes nothing. */
+int trl_check_parents(const char *folder, const char *name);

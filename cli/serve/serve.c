@@ -1,43 +1,19 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* `tensorrail serve`. The library serves the bytes, and one RPC worker answers the requests. */
+/* `tensorrail serve`. The library's model exchange answers the clients and serves the bytes. */
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
 
-#include "model/manifest.h"
-#include "serve/store.h"
+#include "serve/contents.h"
+#include "serve/offer.h"
 
 #define HOUSEKEEPING_NS (200 * TRL_MSEC)
-#define REQUEST_BYTES_MAX (64 * MIB) /* of all requests in progress */
 
 struct server {
     trl_node *node;
-    trl_rpc *rpc;
+    trl_models *models;
     struct trl_store store;
-    char *manifest;
+    struct trl_name_list left_out;
 };
-
-/* While RPC is open, only this uses the command's error message. */
-static void answer(void *user, trl_call *call)
-{
-    struct server *server = user;
-    size_t size;
-    const char *request = trl_parcel_body(trl_call_request(call), &size);
-    enum trl_model_question question = trl_manifest_question(request, size);
-    const char *text = question == TRL_ASK_MANIFEST ? server->manifest : TRL_MANIFEST_CONFIRMED;
-    char *refusal = NULL;
-    if (question == TRL_ASK_REFUSED || trl_store_check(&server->store)) {
-        json_t *json = trl_talk_error_answer();
-        text = refusal = json_dumps(json, JSON_COMPACT);
-        json_decref(json);
-    }
-    if (text)
-        trl_call_reply(call, &TRL_INIT(trl_payload, .body = text, .body_size = strlen(text)), NULL,
-                       NULL);
-    else
-        trl_call_fail(call, TRL_ENOMEM, "out of memory for the answer");
-    free(refusal);
-}
 
 /* `bench` and `check` ask on a channel, where they would wait in vain. No other client uses it. */
 static void listen_for_stray(trl_queue *strays, trl_peer *peer)
@@ -68,8 +44,6 @@ static int serve(struct server *server)
 {
     trl_queue *strays = NULL;
     int status = trl_queue_create(server->node, &strays);
-    if (!status)
-        status = trl_rpc_start(server->rpc);
     while (!status || status == TRL_EAGAIN) {
         trl_peer *peer;
         status = trl_accept(server->node, HOUSEKEEPING_NS, &peer);
@@ -84,20 +58,34 @@ static int serve(struct server *server)
     trl_node_join(server->node, TRL_FOREVER);
     turn_strays_away(strays); /* every receive has ended by now */
     trl_queue_release(strays);
-    trl_rpc_close(server->rpc);
-    server->rpc = NULL;
+    trl_models_close(server->models);
+    server->models = NULL;
     return trl_signals_caught() ? 0 : trl_cli_fail("cannot serve: %s", trl_status_name(status));
 }
 
-static void describe(const struct trl_store *store, const struct trl_options *options)
+static void describe(const struct server *server, const struct trl_options *options)
 {
+    const struct trl_store *store = &server->store;
     const struct trl_model *model = &store->model;
-    size_t shards = model->count - model->files[0].is_index;
-    trl_cli_note("serving %" PRIu64 " tensor%s, %s in %zu file%s, %s%s; Ctrl-C stops",
-                 model->tensors, model->tensors == 1 ? "" : "s",
-                 trl_cli_size(model->tensor_bytes).text, shards, shards == 1 ? "" : "s",
-                 store->loaded ? "loaded onto " : "mapped from disk",
-                 store->loaded ? options->device : "");
+    const char *place = store->loaded ? "loaded onto " : "mapped from disk";
+    const char *device = store->loaded ? options->device : "";
+    size_t shards = model->weight_count - model->files[0].is_index;
+    struct trl_name_list others = {0};
+    for (size_t i = model->weight_count; i < model->count; i++)
+        trl_name_list_add(&others, model->files[i].name, "");
+    if (shards)
+        trl_cli_note("serving %" PRIu64 " tensor%s, %s in %zu file%s, %s%s; Ctrl-C stops",
+                     model->tensors, model->tensors == 1 ? "" : "s",
+                     trl_cli_size(model->tensor_bytes).text, shards, shards == 1 ? "" : "s", place,
+                     device);
+    else
+        trl_cli_note("serving %s, %s%s; Ctrl-C stops", trl_cli_size(model->file_bytes).text, place,
+                     device);
+    if (others.count)
+        trl_cli_note("%s %s", shards ? "also serving" : "serving", trl_name_list_text(&others));
+    if (server->left_out.count)
+        trl_cli_note("left out %s; --include GLOB adds files",
+                     trl_name_list_text(&server->left_out));
     if (*store->staging)
         trl_cli_note("some rails will stage it: %s", store->staging);
 }
@@ -105,19 +93,15 @@ static void describe(const struct trl_store *store, const struct trl_options *op
 static int start(struct server *server, const struct trl_options *options)
 {
     struct trl_store *store = &server->store;
-    struct trl_rpc_opts opts = TRL_INIT(trl_rpc_opts, .workers = 1, .max_bytes = REQUEST_BYTES_MAX);
-    struct trl_method method =
-        TRL_INIT(trl_method, .name = TRL_MODEL_METHOD, .handler = answer, .user = server);
-    if (trl_model_open(options->operand, &store->model) ||
-        trl_session_open(options, &server->node) || trl_store_open(store, server->node, options) ||
-        trl_cli_try(trl_rpc_open(server->node, &opts, &server->rpc), "cannot start RPC") ||
-        trl_cli_try(trl_rpc_serve(server->rpc, &method), "cannot start RPC"))
+    int status = trl_contents_open(options, &store->model, &server->left_out);
+    if (status)
+        return status;
+    if (trl_session_open(options, &server->node) || trl_store_open(store, server->node, options) ||
+        trl_cli_try(trl_models_open(server->node, &server->models), "cannot start") ||
+        trl_offer_store(server->models, store, options->device) ||
+        trl_session_announce(server->node))
         return -1;
-    server->manifest =
-        trl_manifest_encode(&store->model, store->grants, options->device, store->staging);
-    if (!server->manifest || trl_session_announce(server->node))
-        return -1;
-    describe(store, options);
+    describe(server, options);
     const char *address = trl_node_address(server->node);
     if (!strncmp(address, "127.", 4) || !strncmp(address, "[::1]", 5))
         trl_cli_note("only this host can connect; --listen HOST:PORT lets others in, with an "
@@ -128,11 +112,12 @@ static int start(struct server *server, const struct trl_options *options)
 static int run(const struct trl_options *options)
 {
     struct server server = {0};
-    int status = start(&server, options) ? -1 : serve(&server);
-    trl_rpc_close(server.rpc);
+    int status = start(&server, options);
+    if (!status)
+        status = serve(&server);
+    trl_models_close(server.models);
     trl_session_close(server.node);
     trl_store_close(&server.store);
-    free(server.manifest);
     return status;
 }
 
@@ -141,10 +126,13 @@ const struct trl_command trl_serve_command = {
     .summary = "offer a safetensors file or a model folder to other processes",
     .operand = "PATH",
     .listens = true,
-    .options = OPTION(LISTEN) | OPTION(ADVERTISE) | OPTION(DEVICE) | OPTION(MEMORY) | OPTION(RAILS),
+    .options = OPTION(LISTEN) | OPTION(ADVERTISE) | OPTION(DEVICE) | OPTION(MEMORY) |
+               OPTION(RAILS) | OPTION(INCLUDE),
     .help = "Usage: tensorrail serve PATH [OPTION]...\n"
-            "Offers a safetensors file, or a folder of shards and their index, until interrupted.\n"
+            "Offers a safetensors file, or a model's folder, until interrupted. Of a folder it\n"
+            "offers the weights, configs and tokenizer, and says what it left out.\n"
             "It prints the address for `tensorrail pull`. Whoever has that can read the model.\n\n"
+            "  --include GLOB      also these files of the folder, as '*.gguf'; may be repeated\n"
             "  --listen HOST:PORT  default 127.0.0.1:0, which only this host can reach\n"
             "  --advertise HOST    what the address names, if others know this host by that\n"
             "  --device D          cpu (the default), or load it onto cuda:N or emulated\n"

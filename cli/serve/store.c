@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Maps or loads a model's files, and grants them to peers. */
+/* Maps or loads a model's files. */
 #include "serve/store.h"
 
 #include <errno.h>
@@ -89,11 +89,15 @@ static int map_file(struct trl_store *store, trl_node *node, size_t index)
 {
     const struct trl_model_file *file = &store->model.files[index];
     uint64_t size = size_of(store, index);
-    void *addr = mmap(NULL, size, PROT_READ, MAP_SHARED, file->fd, 0);
+    void *addr = file->copied
+                     ? mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+                     : mmap(NULL, size, PROT_READ, MAP_SHARED, file->fd, 0);
     if (addr == MAP_FAILED)
         return trl_cli_fail("cannot map %s: %s; --memory pool reads it into memory instead",
                             file->path, strerror(errno));
     store->mappings[index] = addr;
+    if (file->copied && trl_model_read(file, 0, addr, size))
+        return -1;
     if (store->oversized)
         madvise(addr, size, MADV_SEQUENTIAL);
 
@@ -153,16 +157,14 @@ int trl_store_open(struct trl_store *store, trl_node *node, const struct trl_opt
 {
     size_t count = store->model.count;
     store->regions = trl_cli_alloc(count, sizeof(void *));
-    store->grants = trl_cli_alloc(count, sizeof(void *));
     store->mappings = trl_cli_alloc(count, sizeof(void *));
-    if (!store->regions || !store->grants || !store->mappings || choose_placement(store, options) ||
+    if (!store->regions || !store->mappings || choose_placement(store, options) ||
         trl_watch_open(&store->watch, &store->model))
         return -1;
     for (size_t i = 0; i < count; i++) {
+        if (!size_of(store, i))
+            continue;
         if (store->loaded ? load_file(store, node, options->device, i) : map_file(store, node, i))
-            return -1;
-        if (trl_cli_try(trl_grant_create(store->regions[i], NULL, &store->grants[i]),
-                        store->model.files[i].path))
             return -1;
         const char *obstacle = trl_traffic_obstacle(store->regions[i]);
         if (*obstacle && !*store->staging)
@@ -176,16 +178,13 @@ int trl_store_open(struct trl_store *store, trl_node *node, const struct trl_opt
 
 void trl_store_close(struct trl_store *store)
 {
-    for (size_t i = 0; store->regions && store->grants && i < store->model.count; i++) {
-        trl_grant_revoke(store->grants[i]);
+    for (size_t i = 0; store->regions && i < store->model.count; i++)
         trl_region_release(store->regions[i]);
-    }
     guarded = NULL;
     for (size_t i = 0; store->mappings && i < store->model.count; i++)
         if (store->mappings[i])
             munmap(store->mappings[i], size_of(store, i));
     free(store->regions);
-    free(store->grants);
     free(store->mappings);
     trl_watch_close(&store->watch);
     trl_model_close(&store->model);
@@ -210,5 +209,6 @@ int trl_store_check(struct trl_store *store)
 void trl_store_trim(struct trl_store *store)
 {
     for (size_t i = 0; store->oversized && i < store->model.count; i++)
-        madvise(store->mappings[i], size_of(store, i), MADV_DONTNEED);
+        if (store->mappings[i] && !store->model.files[i].copied)
+            madvise(store->mappings[i], size_of(store, i), MADV_DONTNEED);
 }

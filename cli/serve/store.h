@@ -8,9 +8,8 @@
 struct trl_store {
     struct trl_model model;
     struct trl_watch watch;
-    /* One of each for each file. */
+    /* One of each for each file; NULL for an empty one. */
     trl_region **regions;
-    trl_grant **grants;
     void **mappings;
     bool loaded;       /* it is a copy, so the files no longer matter */
     bool oversized;    /* too large to keep in memory */

@@ -46,6 +46,8 @@ int trl_watch_open(struct trl_watch *watch, const struct trl_model *model)
     for (size_t i = 0; i < model->count; i++) {
         const struct trl_model_file *file = &model->files[i];
         char self[32];
+        if (file->copied)
+            continue;
         snprintf(self, sizeof(self), "/proc/self/fd/%d", file->fd);
         int id = inotify_add_watch(watch->fd, self, IN_MODIFY | IN_CLOSE_WRITE);
         if (id < 0 && !error)
@@ -98,6 +100,8 @@ int trl_watch_check(struct trl_watch *watch, const struct trl_model *model)
         struct trl_watched_file *file = &watch->files[i];
         const char *name = model->files[i].name;
         struct stat now;
+        if (model->files[i].copied)
+            continue;
         if (fstat(model->files[i].fd, &now))
             return trl_cli_fail("cannot check %s: %s", name, strerror(errno));
         if (was_written(file, &now))

@@ -1,15 +1,17 @@
 # SPDX-License-Identifier: Apache-2.0
 """Fixtures that the program's tests share."""
 
+import os
 import signal
 import subprocess
+from contextlib import ExitStack, suppress
 
 import pytest
 from safetensors.numpy import save_file
 
 pytest.register_assert_rewrite("harness")
 
-from harness import BIN, PATIENCE, layers  # noqa: E402
+from harness import BIN, PATIENCE, compiled, layers, preloading, until, write_large  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -58,6 +60,41 @@ def listen(spawn):
 @pytest.fixture
 def serve(listen):
     return lambda path, *args: listen("serve", path, *args)
+
+
+@pytest.fixture(scope="session")
+def gate(tmp_path_factory):
+    env = preloading(compiled("gate.c", tmp_path_factory.mktemp("gate")))
+    return {name: env[name] for name in ("LD_PRELOAD", "ASAN_OPTIONS")}
+
+
+@pytest.fixture
+def held(spawn, gate, tmp_path_factory):
+    """Starts a pull, and returns once gate.c holds it. Its `release` lets it go on."""
+
+    def start(*args, written=None):
+        fifo = tmp_path_factory.mktemp("held") / "gate"
+        os.mkfifo(fifo)
+        env = os.environ | gate | {"GATE": fifo} | ({"GATE_BYTES": str(written)} if written else {})
+        puller = spawn("pull", *args, env=env)
+
+        def arrived():
+            assert puller.poll() is None, puller.stderr.read()
+            with suppress(OSError):
+                end = os.fdopen(os.open(fifo, os.O_WRONLY | os.O_NONBLOCK), "wb")
+                puller.release = ends.enter_context(end).close
+            return hasattr(puller, "release")
+
+        until(arrived)
+        return puller
+
+    with ExitStack() as ends:
+        yield start
+
+
+@pytest.fixture(scope="session")
+def large(tmp_path_factory):
+    return write_large(tmp_path_factory.mktemp("large"))
 
 
 @pytest.fixture

@@ -1,32 +1,50 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Serves one file, as docs/cli.md describes, under a manifest that the test has altered.
+"""Offers files under any names through the C API, as a server that `pull` must not trust.
 
-Usage: fake_server.py LIBRARY FILE CHANGES, where CHANGES is JSON for the manifest, its one file or
-that file's last piece.
+Usage: fake_server.py LIBRARY PLAN, where PLAN is JSON with `files` (names to paths), `about`, and
+perhaps a `refusal` that it gives once a pull has begun.
 """
 
 import ctypes
 import json
 import signal
 import sys
-from ctypes import byref, c_char_p, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 
+FILE, EREMOTE = 2, -25
 lib = ctypes.CDLL(sys.argv[1])
-lib.trl_node_address.restype = lib.trl_last_error.restype = lib.trl_parcel_body.restype = c_char_p
-lib.trl_call_request.restype = c_void_p
-Handler = ctypes.CFUNCTYPE(None, c_void_p, c_void_p)
+lib.trl_node_address.restype = lib.trl_last_error.restype = c_char_p
+Check = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
 
 
-def struct(*members):
-    """A struct of the C API, from the types and values of its members after the size and flags."""
+class Shard(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_uint32),
+        ("kind", c_uint32),
+        ("name", c_char_p),
+        ("name_size", c_size_t),
+        ("of_tensors", c_uint64 * 5),
+        ("size", c_uint64),
+        ("region", c_uint64),
+        ("offset", c_uint64),
+    )
 
-    class Struct(ctypes.Structure):
-        _fields_ = [("size", c_uint32), ("flags", c_uint32)] + [
-            (f"member{i}", type(member)) for i, member in enumerate(members)
-        ]
 
-    return byref(Struct(ctypes.sizeof(Struct), 0, *members))
+class Offer(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_uint32),
+        ("flags", c_uint32),
+        ("name", c_char_p),
+        ("version", c_uint64),
+        ("manifest", c_void_p),
+        ("regions", c_void_p),
+        ("region_count", c_size_t),
+        ("about", c_char_p),
+        ("about_size", c_size_t),
+        ("check", Check),
+        ("user", c_void_p),
+    )
 
 
 def make(function, *args):
@@ -35,40 +53,32 @@ def make(function, *args):
     return handle
 
 
-def piece(node, data):
-    """It lies 3 bytes into its grant."""
-    region = make(lib.trl_region_register, node, data, c_uint64(len(data)), None)
-    ticket = ctypes.create_string_buffer(128)
-    size = lib.trl_grant_ticket(make(lib.trl_grant_create, region, None), ticket, c_uint64(128))
-    return {"ticket": ticket.raw[:size].hex(), "offset": 3, "size": len(data) - 3}
-
-
 def main():
-    data, changes = Path(sys.argv[2]).read_bytes(), json.loads(sys.argv[3])
+    plan, checks = json.loads(sys.argv[2]), []
+    files = {name.encode(): Path(path).read_bytes() for name, path in plan["files"].items()}
     node = make(lib.trl_node_open, None)
-    stretches = [b"pad" + part for part in (data[:5], data[5:100_001], data[100_001:])]
-    pieces = [piece(node, stretch) for stretch in stretches]
-    pieces[-1] |= changes
-    file = {"name": "a.safetensors", "kind": "safetensors", "pieces": pieces} | changes
-    answers = {
-        "manifest": {"version": 1, "folder": True, "files": [file]} | changes,
-        "confirm": {"unchanged": True} | changes,
-    }
+    shards, regions = (Shard * len(files))(), (c_void_p * len(files))()
+    for i, (name, data) in enumerate(files.items()):
+        shards[i] = Shard(ctypes.sizeof(Shard), FILE, name, len(name), size=len(data), region=i)
+        regions[i] = make(lib.trl_region_register, node, data, c_uint64(len(data)), None)
 
-    @Handler
-    def answer(_, call):
-        request = c_void_p(lib.trl_call_request(c_void_p(call)))
-        ask = json.loads(lib.trl_parcel_body(request, byref(c_size_t())))["ask"]
-        body = json.dumps(answers[ask]).encode()
-        payload = struct(c_char_p(body), c_size_t(len(body)), c_void_p(), c_size_t())
-        lib.trl_call_reply(c_void_p(call), payload, None, None)
+    @Check
+    def check(_, why, capacity):
+        checks.append(capacity)
+        if len(checks) == 1 or not plan["refusal"]:
+            return 0
+        ctypes.memmove(why, plan["refusal"].encode() + b"\0", len(plan["refusal"]) + 1)
+        return EREMOTE
 
-    rpc = make(lib.trl_rpc_open, node, None)
-    method = struct(c_char_p(b"tensorrail.model"), answer, c_void_p(), c_void_p(), c_void_p())
-    assert lib.trl_rpc_serve(rpc, method) == lib.trl_rpc_start(rpc) == 0, lib.trl_last_error()
+    about = json.dumps(plan["about"]).encode()
+    offer = Offer(ctypes.sizeof(Offer), about=about, about_size=len(about), check=check)
+    offer.manifest = make(lib.trl_manifest_create, shards, c_size_t(len(files)))
+    offer.regions, offer.region_count = ctypes.addressof(regions), len(files)
+    models = make(lib.trl_models_open, node)
+    assert lib.trl_model_publish(models, byref(offer)) == 0, lib.trl_last_error()
     print(lib.trl_node_address(node).decode(), flush=True)
     signal.sigwait([signal.SIGTERM])
-    lib.trl_rpc_close(rpc)
+    lib.trl_models_close(models)
     lib.trl_node_close(node)
 
 

@@ -4,6 +4,7 @@
 import json
 import os
 import re
+import socket
 import struct
 import subprocess
 import time
@@ -69,6 +70,18 @@ def proc_number(pid, file, key):
     return next(int(line.split()[1]) for line in lines if line.startswith(key + ":"))
 
 
+def signal_taken(process, number):
+    """Sends a signal, and waits until it is no longer pending."""
+    process.send_signal(number)
+    status = Path(f"/proc/{process.pid}/status")
+    until(lambda: process.poll() is not None or re.search(r"ShdPnd:\s0+\n", status.read_text()))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def in_namespace(script):
     """A command prefix that runs a shell script, with the command as "$@", in private mounts."""
     prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
@@ -127,6 +140,22 @@ def write_shards(folder, names=None):
         weight_map |= dict.fromkeys(tensors, name)
     write_index(folder, weight_map)
     return folder
+
+
+def write_large(folder, seed=1, shards=4):
+    """Shards of 3 MiB, each with one tensor, and a config."""
+    folder.mkdir(exist_ok=True)
+    rng = np.random.default_rng(seed)
+    for i in range(shards):
+        save_file({f"w{i}": rng.integers(0, 256, 3 * MIB, np.uint8)}, folder / f"{i}.safetensors")
+    write_index(folder, {f"w{i}": f"{i}.safetensors" for i in range(shards)})
+    (folder / "config.json").write_text("{}" if shards == 4 else "[]")
+    return folder
+
+
+def flip(path, offset):
+    with open(path, "r+b") as file:
+        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1]), offset)
 
 
 def write_sparse(path, size):

@@ -20,54 +20,65 @@ def fake(listen, model):
     library = re.search(r"libtensorrail\S* => (.*) \(", linked)[1]
     script = Path(__file__).with_name("fake_server.py")
 
-    def start(**changes):
-        args = script, library, model, json.dumps(changes)
+    def start(*names, weights=1, refusal=None, path=model):
+        files = dict.fromkeys(names, str(path))
+        plan = {"files": files, "about": {"folder": True, "weights": weights}, "refusal": refusal}
+        args = script, library, json.dumps(plan)
         return listen(*args, program=sys.executable, env=preloading()).address
 
     return start
 
 
-def test_the_documented_exchange_is_enough(fake, model, out):
-    pull(fake(later_addition=1), "-o", out)
-    assert tree(out) == {"a.safetensors": model.read_bytes()}
+def test_the_c_api_is_enough(fake, model, out):
+    pull(fake("a.safetensors", "b/config.json"), "-o", out)
+    assert tree(out) == dict.fromkeys(["a.safetensors", "b/config.json"], model.read_bytes())
 
 
 @pytest.mark.parametrize(
-    ("changes", "words"),
+    ("names", "changes", "words"),
     [
-        ({"name": "../escaped.safetensors"}, "not safe"),
-        ({"name": "a\x1b.safetensors"}, "not safe"),
-        ({"name": "sitecustomize.py"}, "not a model's name"),
-        ({"name": ".config/a.safetensors"}, "not a model's name"),
-        ({"name": "link/escaped.safetensors"}, "Not a directory"),
-        ({"version": 2}, "version 1"),
-        ({"files": []}, "0 files"),
-        ({"pieces": []}, "malformed"),
-        ({"size": -1}, "malformed"),
-        ({"size": 1 << 62}, "malformed"),
-        ({"offset": -1}, "malformed"),
-        ({"offset": 4}, "outside"),
-        ({"size": 4096}, "truncated"),
-        ({"ticket": "xyz"}, "ticket"),
-        ({"unchanged": False}, "did not confirm"),
-        ({"error": "\x1b[2J"}, "\\x1b[2J"),
+        (["../escaped.safetensors"], {}, "not safe"),
+        (["a\x1b.safetensors"], {}, "not safe"),
+        (["sitecustomize.py"], {}, "not a model's name"),
+        ([".config/a.safetensors"], {}, "not a model's name"),
+        (["link/escaped.safetensors"], {}, "Not a directory"),
+        (["a.safetensors", "../config.json"], {}, "not safe"),
+        (["a.safetensors", "a.py\0/config.json"], {}, "not safe"),
+        (["a.safetensors", "link/config.json"], {}, "Not a directory"),
+        (["a.safetensors", ".tensorrail-swap/new/config.json"], {}, "not safe"),
+        (["a.safetensors", "a.safetensors/config.json"], {}, "Not a directory"),
+        (["sitecustomize.py"], {"weights": 0}, "has only sitecustomize.py"),
+        (["a.safetensors"], {"weights": 2}, "too few"),
+        (["a.safetensors"], {"weights": -1}, "too few"),
+        (["a.index.json", "b.safetensors"], {"weights": 2}, "not a valid index"),
+        (["a.safetensors"], {"path": __file__}, "not a safetensors file"),
+        (["a.safetensors"], {"refusal": "\x1b[2J"}, "did not confirm"),
     ],
 )
-def test_a_bad_manifest_writes_nothing(fake, tmp_path, out, changes, words):
+def test_a_bad_server_writes_nothing(fake, tmp_path, out, names, changes, words):
     (out / "link").symlink_to("..")
-    assert words in refused("pull", fake(**changes), "-o", out)
+    message = refused("pull", fake(*names, **changes), "-o", out)
+    assert words in message
+    assert "\x1b" not in message
     assert os.listdir(out) == ["link"]
     assert sorted(os.listdir(tmp_path)) == ["model.safetensors", "out"]
 
 
 @pytest.mark.parametrize("name", ["a\x9b2J.safetensors", ".git/hooks/x", "sitecustomize.py"])
 def test_a_new_folder_gets_no_odd_name(fake, out, name):
-    message = refused("pull", fake(name=name), "-o", out / "new")
+    message = refused("pull", fake(name), "-o", out / "new")
     assert "not safe" in message or "not a model's name" in message
     assert message.rstrip().isprintable()
     assert not os.listdir(out)
 
 
+def test_files_that_could_be_run_are_left_out(fake, out):
+    names = ["sitecustomize.py", "a.pth", "pytorch_model.bin", ".docker/config.json", "Makefile"]
+    pull(fake("a.safetensors", *names), "-o", out)
+    assert os.listdir(out) == ["a.safetensors"]
+
+
 def test_an_absolute_name_writes_nothing(fake, tmp_path, out):
-    assert "not safe" in refused("pull", fake(name=str(tmp_path / "a.safetensors")), "-o", out)
-    assert not (tmp_path / "a.safetensors").exists()
+    address = fake("a.safetensors", str(tmp_path / "config.json"))
+    assert "not safe" in refused("pull", address, "-o", out, "--include", tmp_path / "config.json")
+    assert not (tmp_path / "config.json").exists()

@@ -1,0 +1,43 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The files that a server offers. A publisher's tensors count as one safetensors file. */
+#pragma once
+
+#include "model/folder.h"
+#include "pull/server.h"
+
+/* A stretch of a file that is one of the exchange's weights. */
+struct trl_span {
+    uint64_t begin, end;
+    uint64_t weight;
+};
+
+struct trl_source {
+    const char *name; /* safe to create */
+    bool is_index;
+    uint64_t size;
+    struct trl_span *spans; /* in order; none is empty */
+    size_t span_count;
+    /* Only the model's own weights have these. */
+    char *head; /* a safetensors file up to its data, or a whole index */
+    uint64_t head_size;
+    struct trl_header header; /* of a safetensors file */
+    struct trl_index index;   /* of an index */
+};
+
+struct trl_catalog {
+    struct trl_source *sources;
+    size_t count;
+    size_t
+        weight_count; /* the first are the model's own weights: one, or an index and its shards */
+    bool folder;
+    uint64_t version, bytes;
+    json_t *about; /* the server's word on its memory, or NULL */
+};
+
+struct trl_reader;
+
+/* It points into the pull. Free it whether or not this succeeds. */
+int trl_catalog_make(struct trl_catalog *catalog, trl_pull *pull);
+/* Reads and checks the headers and the index of the model's own weights. */
+int trl_catalog_read_heads(struct trl_catalog *catalog, struct trl_reader *reader);
+void trl_catalog_free(struct trl_catalog *catalog);
