@@ -59,6 +59,7 @@ class _Agreement(NamedTuple):
 
 
 class Plan:
+    @_survey.collector_paused()
     def __init__(self, destination: Destination, hold: Hold, rename: Rename | None) -> None:
         self.manifest_id = hold.manifest_id
         self.tensors: Mapping[str, Entry] = _survey.renamed(hold.entries[Kind.TENSOR], rename)

@@ -90,6 +90,7 @@ class Puller:
     without that. It runs one pull at a time.
     """
 
+    @_survey.collector_paused()
     def __init__(self, node: trl.Node, model: Model, *, rename: Rename | None = None) -> None:
         parts = Parts(_survey.state_of(model))
         weights = parts.survey()
@@ -169,6 +170,7 @@ class Puller:
             return await self._attempts(waiter, asked, last, strict, share, wait, timeout)
         except trl.Error as error:
             if not self._written:
+                waiter.raise_cancel()
                 raise
             kind = trl.DeadlineError if isinstance(error, NotReadyError) else type(error)
             raise kind(f"{error}; {_OVERWRITTEN}") from error
@@ -208,7 +210,7 @@ class Puller:
                     raise
                 runs = hold.runs()
                 try:
-                    pulled = await self._transfer(hold, strict, share)
+                    pulled = await self._transfer(waiter, hold, strict, share)
                 except (trl.RevokedError, trl.DeadlineError) as error:
                     waiter.raise_cancel()
                     if self._written:
@@ -233,7 +235,7 @@ class Puller:
                     "not reach it; keep the tensors in a dict or a Module, and make a new Puller"
                 )
 
-    async def _transfer(self, hold: Hold, strict: Strict, share: bool) -> Pulled:
+    async def _transfer(self, waiter: Blocking, hold: Hold, strict: Strict, share: bool) -> Pulled:
         state = _survey.state_of(self._model)
         self._check_unchanged(parts := Parts(state))
         if not self._plan or self._plan.manifest_id != hold.manifest_id:
@@ -253,6 +255,7 @@ class Puller:
             raise MismatchError(f"version {hold.version} does not fit the model: {listed}")
         buffers.warn()
         await buffers.fetch(hold)
+        waiter.raise_cancel()
 
         # Kernels may still use the old values. One wait costs less than an event for each read.
         _tensors.synchronize(plan.devices)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import tensorrail as trl
 from tensorrail import _model
 
-from . import _packing, _tensors
+from . import _packing, _survey, _tensors
 from ._packing import Addresses, Pack
 from ._service import Kind
 from ._survey import Parts, Signature
@@ -104,6 +104,7 @@ class Snapshot:
         self._devices |= pack.buffers.keys()
         return addresses
 
+    @_survey.collector_paused()
     def _lay_out(self, tensors: Parts, buffers: Parts, options: Options) -> None:
         self.release()
         copy, device, dtype, files = options

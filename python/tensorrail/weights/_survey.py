@@ -7,6 +7,7 @@ Each sync lists them, as `Parts`. Only when those differ from the last sync's do
 from __future__ import annotations
 
 import contextlib
+import gc
 import operator
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -25,6 +26,21 @@ class Module(Protocol):
 
 Model = Module | Mapping[str, Any]
 Rename = Callable[[str], str | None]
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For work that makes objects for each tensor, and no cycles.
+
+    With 60,000 tensors, collections of the whole heap would take as long as the work itself.
+    """
+    enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _as_module(model: Model) -> Any:
