@@ -6,10 +6,9 @@ import pytest
 import tensorrail as trl
 from tensorrail import weights
 
-pytestmark = pytest.mark.skipif(not trl.devices(), reason="there is no CUDA GPU")
+if not trl.devices():
+    pytest.skip("there is no CUDA GPU", allow_module_level=True)
 torch = pytest.importorskip("torch")
-
-DEVICE = "cuda"
 
 
 def whole_model(version):
@@ -26,7 +25,7 @@ def train(there, version, options):
         with torch.cuda.stream(torch.cuda.Stream()):
             for name, tensor in whole_model(version).items():
                 first = rank * -(-len(tensor) // 2)
-                rows = tensor[first:][: -(-len(tensor) // 2)].to(DEVICE)
+                rows = tensor[first:][: -(-len(tensor) // 2)].cuda()
                 offset = first, *[0] * (tensor.ndim - 1)
                 empty = weights.Slice(torch.zeros_like(rows), offset, tensor.shape)
                 there.states[rank].setdefault(name, empty)
@@ -59,9 +58,7 @@ def test_rows_become_columns(node, ranks, other, rails, options, dtype):
     model = {}
     for name, tensor in whole_model(0).items():
         offset = *[0] * (tensor.ndim - 1), 3
-        model[name] = weights.Slice(
-            torch.zeros_like(tensor[..., 3:], dtype=dtype).to(DEVICE), offset
-        )
+        model[name] = weights.Slice(torch.zeros_like(tensor[..., 3:], dtype=dtype).cuda(), offset)
     with weights.Puller(node, model) as puller:
         for version in 1, 2, 3, 4:
             other(lambda there: train(there, version, options | {"dtype": dtype}))  # noqa: B023
@@ -75,7 +72,7 @@ def test_a_stream_lands_on_the_gpu(ranks, other):
     other(lambda there: train(there, 1, {}))
     with weights.open(ranks) as source:
         copies = {}
-        for name, tensor in source.stream(device=DEVICE, batch_size=0):
+        for name, tensor in source.stream(device="cuda", batch_size=0):
             torch.cuda._sleep(10_000_000)  # so the copy runs after its batch has been dropped
             copies[name] = tensor.clone()
-    assert all(copies[name].equal(tensor.to(DEVICE)) for name, tensor in whole_model(1).items())
+    assert all(copies[name].equal(tensor.cuda()) for name, tensor in whole_model(1).items())
