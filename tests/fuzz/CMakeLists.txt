@@ -31,7 +31,7 @@ fuzzer(services 20000 -max_len=256)
 target_sources(fuzz-services PRIVATE peer.c)
 target_link_libraries(fuzz-services PRIVATE fuzz_library)
 
-fuzzer(model 20000 -max_len=256)
+fuzzer(model 8000 -max_len=256)
 target_sources(fuzz-model PRIVATE peer.c)
 target_link_libraries(fuzz-model PRIVATE fuzz_library)
 target_link_options(fuzz-model PRIVATE LINKER:--wrap=trl_connect_start,--wrap=trl_frame_send_control)

@@ -23,4 +23,8 @@ elseif(TRL_SANITIZE)
 else()
   model(shm cpu ${quick})
   model(tcp cuda ${quick})
+  add_dependencies(trl-model softnic)
+  add_test(NAME model.verbs COMMAND softnic --nics 2 -- $<TARGET_FILE:trl-model> --require
+           --rails verbs --filter ${quick})
+  set_tests_properties(model.verbs PROPERTIES LABELS softnic SKIP_RETURN_CODE 77)
 endif()

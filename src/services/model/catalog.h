@@ -62,7 +62,7 @@ uint64_t trl_manifest_id(struct trl_bytes bytes);
 /* The bytes that its shape and bits come to. An opaque one has its own word, unless it is empty. */
 int trl_shard_measure(const struct trl_wire_shard *shard, uint64_t *size);
 /* Checks the shard at `*at` and steps over it. `bytes` is the size of its box. */
-int trl_shard_read(struct trl_bytes manifest, size_t *at, const struct trl_wire_shard **shard,
+int trl_shard_read(struct trl_bytes manifest, size_t *at, const struct trl_wire_shard **out,
                    uint64_t *bytes);
 /* A weight whose rows are not whole bytes is flat: its grid has one dimension. */
 bool trl_shard_is_flat(const struct trl_wire_shard *shard);

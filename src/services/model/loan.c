@@ -35,7 +35,11 @@ int trl_loan_make(struct trl_loan *loan, struct trl_regions regions)
 {
     loan->grants = calloc(regions.count + 1, sizeof(trl_grant *));
     loan->tickets = calloc(regions.count + 1, sizeof(*loan->tickets));
-    int status = loan->grants && loan->tickets ? TRL_OK : trl_fail_memory();
+    if (!loan->grants || !loan->tickets) {
+        forget(loan);
+        return trl_fail_memory();
+    }
+    int status = TRL_OK;
     for (; !status && loan->count < regions.count; loan->count++) {
         size_t i = loan->count;
         if (regions.at[i] && !(status = trl_grant_create(regions.at[i], NULL, &loan->grants[i])))

@@ -112,15 +112,14 @@ static unsigned fold(struct trl_run *run, const uint64_t *extent, unsigned ndim,
 static int emit(struct planner *planner, const struct trl_holding *holding,
                 const struct trl_box *held, const struct trl_box *part)
 {
-    uint64_t strides[TRL_DIMS_MAX], index[TRL_DIMS_MAX];
-    struct trl_run run = {.from = {holding->shard->region, holding->shard->offset},
-                          .to = {planner->region, planner->origin},
+    uint64_t strides[TRL_DIMS_MAX], index[TRL_DIMS_MAX] = {0};
+    struct trl_run run = {.from = {holding->shard->region, holding->shard->offset, 0},
+                          .to = {planner->region, planner->origin, 0},
                           .rank = holding->rank};
     row_major(held->extent, planner->ndim, strides);
     for (unsigned i = 0; i < planner->ndim; i++) {
         run.from.offset += (part->start[i] - held->start[i]) * strides[i];
         run.to.offset += part->start[i] * planner->strides[i];
-        index[i] = 0;
     }
     unsigned outer = fold(&run, part->extent, planner->ndim, strides, planner->strides);
     for (;;) {

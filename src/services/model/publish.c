@@ -24,7 +24,7 @@ struct trl_name *trl_name_get(struct trl_models *models, const char *text, bool 
     trl_list_init(&name->versions);
     trl_list_init(&name->retirements);
     trl_list_init(&name->vigils);
-    memcpy(name->text, text, strlen(text));
+    memcpy(name->text, text, strlen(text) + 1);
     trl_list_append(&models->names, &name->entry);
     return name;
 }

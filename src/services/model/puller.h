@@ -145,7 +145,7 @@ void trl_rank_renew(struct trl_rank *rank, int64_t now);
 
 /* cache.c */
 struct trl_catalog *trl_catalog_recall(struct trl_pull *pull);
-void trl_catalog_keep(struct trl_models *models, struct trl_catalog *catalog);
+void trl_catalog_keep(struct trl_models *models, struct trl_catalog *latest);
 /* On the service's thread, with no lock held. The service keeps the connection for a while. */
 int trl_sharer_dial(struct trl_models *models, const char *address, trl_peer **peer);
 /* On the same thread, under the lock. */
