@@ -9,7 +9,6 @@
 
 #include "services/model/puller.h"
 
-#define MANIFESTS_MAX (4 * TRL_GIB)
 /* A pull's first renewal may wait for the next tick if its offers are this fresh. */
 #define FRESH (20 * TRL_MSEC)
 
@@ -158,20 +157,6 @@ static bool take_offer(struct trl_rank *rank, struct trl_reader *frame)
     return true;
 }
 
-static bool take_manifest(struct trl_rank *rank, const struct trl_reader *frame)
-{
-    size_t size = trl_reader_left(frame);
-    if (!rank->fetching ||
-        size != trl_min(rank->offer.manifest_size - rank->manifest.size, TRL_MANIFEST_CHUNK))
-        return false;
-    memcpy((char *)rank->manifest.data + rank->manifest.size, frame->at, size);
-    rank->manifest.size += size;
-    rank->fetching = rank->manifest.size < rank->offer.manifest_size;
-    if (rank->fetching)
-        trl_talk_send(&rank->talk, TRL_MODEL_FETCH, NULL, 0);
-    return true;
-}
-
 static bool hear(struct trl_talk *talk, uint32_t kind, struct trl_reader *frame)
 {
     struct trl_rank *rank = trl_container(talk, struct trl_rank, talk);
@@ -188,7 +173,7 @@ static bool hear(struct trl_talk *talk, uint32_t kind, struct trl_reader *frame)
     } else if (kind == TRL_MODEL_OFFER) {
         valid = asked && take_offer(rank, frame);
     } else if (kind == TRL_MODEL_MANIFEST) {
-        valid = take_manifest(rank, frame);
+        valid = trl_manifest_take(rank, frame);
     }
     trl_pull_settle(pull);
     return valid;
@@ -216,19 +201,6 @@ void trl_rank_renew(struct trl_rank *rank, int64_t now)
     trl_talk_send(&rank->talk, TRL_MODEL_RENEW, NULL, 0);
 }
 
-static int run_merge(struct trl_job *job)
-{
-    struct trl_catalog *catalog = trl_container(job, struct trl_pull, merge)->merging;
-    for (size_t i = 0; i < catalog->rank_count; i++)
-        if (trl_manifest_id(catalog->ranks[i].manifest) != catalog->ranks[i].id)
-            return trl_fail(TRL_EPROTO, "rank %zu sent another manifest than it offered", i);
-    int status = trl_catalog_merge(catalog);
-    /* The table is made once every shard has proved to be well formed. */
-    if (status && status != TRL_ENOMEM && !catalog->table)
-        return trl_fail(TRL_EPROTO, "a rank's manifest is malformed: %s", trl_last_error());
-    return status;
-}
-
 static void on_merged(struct trl_job *job, struct trl_error error)
 {
     struct trl_pull *pull = trl_container(job, struct trl_pull, merge);
@@ -239,40 +211,6 @@ static void on_merged(struct trl_job *job, struct trl_error error)
         trl_catalog_keep(pull->models, pull->merging);
     }
     trl_pull_settle(pull);
-}
-
-/* Fetches the manifests that are missing, or else merges them. */
-static int learn_manifests(struct trl_pull *pull)
-{
-    uint64_t total = 0;
-    bool complete = true;
-    for (size_t i = 0; i < pull->rank_count; i++) {
-        struct trl_rank *rank = &pull->ranks[i];
-        if ((total += rank->offer.manifest_size) > MANIFESTS_MAX)
-            return trl_fail(TRL_ELIMIT, "the ranks' manifests take over 4 GiB; pull from fewer");
-        if (!rank->manifest.data) {
-            if (!(rank->manifest.data = malloc(rank->offer.manifest_size + 1)))
-                return trl_fail_memory();
-            rank->talk.heard = trl_now();
-            if ((rank->fetching = rank->offer.manifest_size))
-                trl_talk_send(&rank->talk, TRL_MODEL_FETCH, NULL, 0);
-        }
-        complete &= !rank->fetching;
-    }
-    if (!complete)
-        return TRL_OK;
-    if (!(pull->merging = trl_catalog_new(pull->rank_count)))
-        return trl_fail_memory();
-    for (size_t i = 0; i < pull->rank_count; i++) {
-        struct trl_rank *rank = &pull->ranks[i];
-        pull->merging->ranks[i] =
-            (struct trl_catalog_rank){.id = rank->offer.manifest_id, .manifest = rank->manifest};
-        rank->manifest = (struct trl_bytes){0};
-    }
-    int status = trl_job_start(pull->models, &pull->merge);
-    if (status)
-        trl_catalog_free(pull->merging);
-    return status;
 }
 
 static int finish(struct trl_pull *pull, struct trl_catalog *catalog)
@@ -320,7 +258,7 @@ static int advance(struct trl_pull *pull, int64_t now)
         return finish(pull, catalog);
     snprintf(pull->reason, TRL_ERROR_MAX, "the manifest of version %" PRIu64 " was still arriving",
              low);
-    return learn_manifests(pull);
+    return trl_manifests_learn(pull);
 }
 
 void trl_opening_advance(struct trl_pull *pull)
@@ -378,7 +316,7 @@ static int init_pull(struct trl_pull *pull, const struct trl_pull_opts *opts)
 {
     bool exact = opts->flags & TRL_PULL_EXACT;
     pull->op.signal = on_signal;
-    pull->merge = (struct trl_job){.run = run_merge, .done = on_merged};
+    pull->merge.done = on_merged;
     pull->request = (struct trl_wire_open){.protocol = TRL_MODEL_PROTOCOL,
                                            .flags = exact ? TRL_OPEN_EXACT : 0,
                                            .least = opts->min_version};

@@ -143,6 +143,11 @@ void trl_opening_tick(struct trl_pull *pull, int64_t now);
 void trl_rank_leave(struct trl_rank *rank);
 void trl_rank_renew(struct trl_rank *rank, int64_t now);
 
+/* fetch.c. Asks for the manifests that are missing, or else starts the pull's merge. */
+int trl_manifests_learn(struct trl_pull *pull);
+/* False if the frame is malformed. */
+bool trl_manifest_take(struct trl_rank *rank, const struct trl_reader *frame);
+
 /* cache.c */
 struct trl_catalog *trl_catalog_recall(struct trl_pull *pull);
 void trl_catalog_keep(struct trl_models *models, struct trl_catalog *latest);
