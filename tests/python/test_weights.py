@@ -8,9 +8,11 @@ import multiprocessing
 import os
 import random
 import signal
+import struct
 import subprocess
 import sys
 import time
+import weakref
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
@@ -18,7 +20,7 @@ import pytest
 from support import RAILS, run_script
 
 import tensorrail as trl
-from tensorrail import weights
+from tensorrail import _model, weights
 
 PATIENCE = 120  # seconds; only a hang reaches it
 COMMAND = [sys.executable, "-m", "tensorrail"]
@@ -286,6 +288,31 @@ def test_what_cannot_be_synced_is_refused(torch, publisher, peer):
     for options in ({"version": -1}, {"name": ""}, {"timeout": math.nan}):
         with pytest.raises(trl.InvalidError, match=next(iter(options))):
             weights.publish(publisher, filled(1), **{"version": 1} | options)
+
+
+@pytest.mark.parametrize("bits", [8, 32])
+def test_a_manifest_that_belies_its_dtype_writes_nothing(publisher, peer, bits):
+    """Only a program in C could publish this."""
+    shard = 0, "w", "I16", bits, struct.pack("3Q", 4, 0, 4), 0, 0, 0
+    models, region = _model.models_open(publisher), publisher.register(b"\1" * 16)
+    _model.publish(models, "model", 1, _model.manifest((shard,)), (region,), None)
+    target = {"w": np.zeros(4, np.int16)}
+    with pytest.raises(weights.MismatchError, match=f"I16 in {bits // 2} bytes"):
+        weights.pull(peer, target)
+    assert values(target) == {0}
+    models._close()
+
+
+@BOTH_WAYS
+def test_neither_side_keeps_a_model_alive(publisher, peer, copy):
+    source, target = filled(1, size=10_000), filled(0, size=10_000)
+    arrays = [weakref.ref(array) for array in (*source.values(), *target.values())]
+    weights.publish(publisher, source, version=1, copy=copy)
+    weights.pull(peer, target)
+    if not copy:
+        weights.withdraw(publisher)
+    del source, target
+    assert not any(array() is not None for array in arrays)
 
 
 # ---- Names and versions ----

@@ -306,6 +306,18 @@ def test_the_index_chooses_between_two_copies(served, tmp_path):
     assert [array[0] for array in target.values()] == [1, 2]
 
 
+def test_a_served_folder_has_files_and_perhaps_no_model(served, tmp_path):
+    (tmp_path / "unet").mkdir()
+    save_file = pytest.importorskip("safetensors.numpy").save_file
+    save_file(full(1), tmp_path / "unet" / "model.safetensors")
+    (tmp_path / "model_index.json").write_text("{}")
+    with weights.open(peer := served(tmp_path)) as source:
+        assert (source.tensors, source.read_file("model_index.json")) == ({}, b"{}")
+        assert "unet/model.safetensors" in source.files
+    with pytest.raises(weights.MismatchError, match="serve the sub-folder"):
+        weights.pull(peer, full(0))
+
+
 def test_fp4_keeps_its_shape_through_a_file(torch, node, served, tmp_path):
     from safetensors.torch import load_file
 

@@ -6,6 +6,7 @@ from __future__ import annotations
 import array
 import functools
 import itertools
+import math
 import os
 import socket
 import time
@@ -18,6 +19,7 @@ from tensorrail import _model
 from . import _service
 from ._placement import Shape
 from ._service import Kind
+from ._tensors import BITS
 from ._waiting import Blocking
 
 Peers = trl.Peer | Iterable[trl.Peer]
@@ -171,6 +173,8 @@ class Hold:
         found: list[dict[str, Entry]] = [{} for _ in Kind]
         rows = _model.weights(self._pull, self._count)
         for number, (kind, name, dtype, shape, size, same_as) in enumerate(rows):
+            if dtype in BITS and 8 * size != BITS[dtype] * math.prod(shape):
+                dtype = f"{dtype} in {size} bytes"  # which nothing here matches
             found[kind][name] = Entry(number, dtype, shape, size, same_as)
         return found
 

@@ -14,7 +14,7 @@ from . import _packing, _survey, _tensors
 from ._packing import Addresses, Pack
 from ._service import Kind
 from ._survey import Parts, Signature
-from ._tensors import DTYPES, FLOATS, Weight
+from ._tensors import BITS, DTYPES, Weight
 
 if TYPE_CHECKING:
     from tensorrail._core import Handle
@@ -35,9 +35,7 @@ def _shards(
     """A tied weight is in the manifest under each name, and in memory once."""
     number = int(kind)
     for weight in weights:
-        code, bits = weight.dtype, 4 if weight.dtype == "F4" else 8 * weight.itemsize
-        if cast := _packing.cast_of(weight, dtype):
-            code, bits = DTYPES[cast], 8 * FLOATS[DTYPES[cast]]
+        code = DTYPES[cast] if (cast := _packing.cast_of(weight, dtype)) else weight.dtype
         for label in weight.labels:
             whole, start, extent = weight.box(label)
             if whole is None:
@@ -46,7 +44,7 @@ def _shards(
                     "could not tell if a rank were missing; give it shape="
                 )
             box = struct.pack(f"{3 * len(whole)}Q", *whole, *start, *extent)
-            yield number, label.name, code, bits, box, 0, *addresses.get(weight, (0, 0))
+            yield number, label.name, code, BITS[code], box, 0, *addresses.get(weight, (0, 0))
 
 
 def _watch(parts: Parts, granted: list[Weight]) -> Callable[[], str | None]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import copy
 import math
+import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -30,6 +31,8 @@ DTYPES = {
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
 }
 
+# Of one value, which is the first number in each name but BOOL.
+BITS = {code: int(n[0]) if (n := re.search(r"\d+", code)) else 8 for code in DTYPES.values()}
 # What dtype= converts. Narrower floats are quantised, and go with their scales.
 FLOATS = {"F16": 2, "BF16": 2, "F32": 4, "F64": 8}
 _BATCHED_MAX = 1 << 28  # bytes; some releases of PyTorch miscopy a far larger tensor in a batch
