@@ -57,8 +57,9 @@ static int make_folder(struct trl_partial *partial)
         return -1;
     if (lstat(partial->path, &about))
         return errno == ENOENT ? 0 : -1;
-    partial->foreign =
-        !S_ISDIR(about.st_mode) || (parent.st_mode & S_ISVTX && about.st_uid != geteuid());
+    partial->foreign = !S_ISDIR(about.st_mode) ||
+                       (parent.st_mode & S_ISVTX && about.st_uid != geteuid()) ||
+                       (access(partial->path, W_OK) && errno == EACCES);
     return partial->foreign
                ? trl_cli_fail("%s is not a folder of yours; move it away, or give -o another path",
                               partial->path)

@@ -75,7 +75,9 @@ def held(spawn, gate, tmp_path_factory):
     def start(*args, written=None):
         fifo = tmp_path_factory.mktemp("held") / "gate"
         os.mkfifo(fifo)
-        env = os.environ | gate | {"GATE": fifo} | ({"GATE_BYTES": str(written)} if written else {})
+        env = os.environ | gate | {"GATE": fifo}
+        if written is not None:
+            env["GATE_BYTES"] = str(written)
         puller = spawn("pull", *args, env=env)
 
         def arrived():

@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #define REAL(function) ((__typeof__(function) *)dlsym(RTLD_NEXT, #function))
@@ -63,8 +64,7 @@ int unlink(const char *name)
     return fails("unlink") ? -1 : REAL(unlink)(name);
 }
 
-/* Without /proc, the command gives its files names from the start, as it does without O_TMPFILE. */
-int access(const char *name, int type)
+int flock(int fd, int operation)
 {
-    return !strcmp(name, "/proc/self/fd") && lacks("tmpfile") ? -1 : REAL(access)(name, type);
+    return lacks("flock") ? -1 : REAL(flock)(fd, operation);
 }

@@ -2,6 +2,7 @@
 """Pullers that share serve each other, and none depends on another's health or honesty."""
 
 import json
+import os
 import signal
 from contextlib import ExitStack
 
@@ -133,6 +134,16 @@ def test_a_killed_puller_resumes_with_others(serve, seed, large, out):
     summary = pull(address, "--share", "-o", out / "seed")
     assert summary["kept_bytes"] == summary["bytes"]
     assert tree(out / "seed") == tree(large)
+
+
+def test_a_file_that_is_truncated_before_the_source_digests_it(serve, held, model, out):
+    address = serve(model).address
+    puller = held(address, "--share", "-o", out / "copy", written=0)
+    os.truncate(model, MIB)
+    puller.release()
+    assert puller.wait(PATIENCE) == 1
+    assert "was truncated" in puller.stderr.read()
+    assert not os.listdir(out)
 
 
 def test_a_change_at_the_source_fails_those_who_share_too(serve, seed, model, out):

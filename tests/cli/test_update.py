@@ -125,7 +125,7 @@ def test_a_subset_replaces_itself(serve, tmp_path, out):
         (signal.SIGKILL, ""),
         (0, ""),
         (signal.SIGKILL, "hard"),
-        (signal.SIGKILL, "hard soft tmpfile"),
+        (signal.SIGKILL, "hard soft"),
     ],
     ids=["killed", "failed", "no hard links", "no links"],
 )
@@ -170,11 +170,18 @@ def test_two_pulls_take_turns(serve, spawn, mishap, tmp_path, out):
     assert tree(out) == tree(two)
 
 
-@pytest.mark.parametrize("lacks", ["rename", "rename tmpfile"])
+def test_a_mount_without_locks(serve, mishap, tmp_path, out):
+    source = write(tmp_path / "source", SHARDS, 2)
+    done = run("pull", serve(source).address, "-o", out, env=mishap(lacks="flock"))
+    assert "cannot be resumed" in done.stderr
+    assert sorted(os.listdir(out)) == sorted(os.listdir(source))
+    assert tree(out) == tree(source)
+
+
 @pytest.mark.parametrize("target", [".", "new", "one.safetensors"])
-def test_a_mount_that_cannot_rename(serve, mishap, tmp_path, out, lacks, target):
+def test_a_mount_that_cannot_rename(serve, mishap, tmp_path, out, target):
     address = serve(write(tmp_path / "source", SHARDS, 2)).address
-    message = refused("pull", address, "-o", target, cwd=out, env=mishap(lacks=lacks))
+    message = refused("pull", address, "-o", target, cwd=out, env=mishap(lacks="rename"))
     assert "renaming fails there" in message
     assert not os.listdir(out)
 

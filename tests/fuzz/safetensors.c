@@ -54,6 +54,18 @@ static void check_pairs(const struct trl_pair *pairs, size_t count, bool file_na
     }
 }
 
+/* `serve` describes each tensor to the model exchange by these dimensions. */
+static void check_shape(const struct trl_entry *tensor)
+{
+    uint64_t shape[4], bits = tensor->bits;
+    size_t rank = trl_entry_shape(tensor, shape, COUNT(shape));
+    if (!bits || rank > COUNT(shape))
+        return;
+    for (size_t i = 0; i < rank; i++)
+        bits *= shape[i];
+    require(bits / 8 == tensor->end - tensor->begin, "a shape gives its tensor's size");
+}
+
 static void check_header(const struct trl_header *header, uint64_t data_size)
 {
     uint64_t left = data_size;
@@ -61,6 +73,7 @@ static void check_header(const struct trl_header *header, uint64_t data_size)
         const struct trl_entry *tensor = &header->tensors[i];
         check_string(tensor->name, false);
         check_string(tensor->dtype, false);
+        check_shape(tensor);
         require(trl_names_find(header->tensors, header->count, sizeof(*tensor),
                                tensor->name.text) == tensor,
                 "a tensor is found, and is unique");
