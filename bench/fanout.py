@@ -232,8 +232,8 @@ def project(ours: dict[int, float], alone: float, options: argparse.Namespace) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pullers", type=int, nargs="+", default=[1, 6, 16])
-    parser.add_argument("--mib", type=int, default=128, help="the model's size")
-    parser.add_argument("--mbits", type=float, default=100, help="each link's rate, each way")
+    parser.add_argument("--mib", type=int, default=64, help="the model's size")
+    parser.add_argument("--mbits", type=float, default=50, help="each link's rate, each way")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scratch", default="/dev/shm", help="holds a copy for each puller")
     parser.add_argument("--unshared", action="store_true", help="also pull without --share")
