@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The program's own blocking copies into registered memory. */
+/* How pages are staged, and the program's own blocking copies into registered memory. */
 #include "cases.h"
 
 #define BLOCKING_SYNC 4U
@@ -24,4 +24,33 @@ CASE(copies_that_cannot_be_synchronous_draw_one_warning, .start = ALONE)
     vmm_buffer(s, 0);
     vmm_buffer(s, 0);
     expect_eq(warnings_with("cudaMemcpy"), 1);
+}
+
+static void expect_staged(struct side *s, int generation, uint64_t page, bool by_kernel)
+{
+    size_t count = 16 * MIB / page;
+    stand_in.attributes[CU_DEVICE_MAJOR] = generation;
+    s->rails = "tcp";
+    s->device = "cuda:0";
+    s->settings = "stage_size=8M tcp_streams=1";
+    side_connect(s);
+    struct buffer_pair *pair = pair_new(s, 2 * count * page, POOL);
+    EACH_DIRECTION (way)
+        move_checked(s, pair, way, shuffled_blocks(count, page, 2 * page), count, NULL);
+    expect_eq(stand_in.gathers != 0, by_kernel);
+}
+
+CASE(copies_of_large_pages_take_no_multiprocessor, .start = APART)
+{
+    expect_staged(s, 9, 16 * KIB, false);
+}
+
+CASE(copies_of_small_pages_take_a_kernel, .start = APART)
+{
+    expect_staged(s, 9, 8 * KIB, true);
+}
+
+CASE(copies_on_other_generations_take_a_kernel, .start = APART)
+{
+    expect_staged(s, 12, 16 * KIB, true);
 }

@@ -280,6 +280,18 @@ int cuMemcpyAsync(void *to, const void *from, size_t size, void *stream)
     return CU_OK;
 }
 
+int cuMemcpyBatchAsync(char **to, char **from, size_t *sizes, size_t count,
+                       struct cu_copy_attributes *attributes, size_t *firsts,
+                       size_t attribute_count, size_t *failed, void *stream)
+{
+    int result = attribute_count == 1 && !*firsts && attributes->source_order
+                     ? CU_OK
+                     : CU_INVALID_VALUE;
+    for (size_t i = 0; !result && i < count; i++)
+        result = cuMemcpyAsync(to[i], from[i], sizes[i], stream);
+    return result;
+}
+
 /* ---- Other processes, and NICs. A handle is a descriptor. ----------------------------------- */
 
 int cuMemRetainAllocationHandle(uint64_t *handle, void *addr)

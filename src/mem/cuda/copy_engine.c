@@ -6,13 +6,9 @@
 #endif
 
 #include "base/error.h"
-#include "mem/cuda/gather.h"
-#include "mem/cuda/gpu.h"
+#include "mem/cuda/copy.h"
 #include "mem/digest.h"
 
-/* A list this short, of blocks this large on average, is not worth a kernel. */
-#define ENGINE_BLOCKS 4
-#define ENGINE_BLOCK_MIN TRL_MIB
 /* Large blocks are cut so that no warp has much more than an even share of the bytes. */
 #define SHARES 16384
 #define RANGE_MIN (4 * TRL_KIB)
@@ -182,40 +178,6 @@ void trl_cuda_copy_engine_close(struct trl_copy_engine *engine)
     free(engine);
 }
 
-static char *target_of(const struct trl_copy *copy)
-{
-    return copy->to_local ? copy->local : copy->other;
-}
-
-static char *source_of(const struct trl_copy *copy)
-{
-    return copy->to_local ? copy->other : copy->local;
-}
-
-/* `before` is the sum of the sizes of the earlier blocks. */
-static struct trl_gather_desc desc_of(const struct trl_copy *copy, uint32_t i, uint64_t before)
-{
-    const struct trl_block *block = &copy->blocks[i];
-    uint64_t other = copy->packed ? before : block->remote;
-    return copy->to_local ? (struct trl_gather_desc){{block->local}, other, block->size}
-                          : (struct trl_gather_desc){{other}, block->local, block->size};
-}
-
-static int use_engine(const struct trl_copy *copy, void *stream)
-{
-    int result = CU_OK;
-    uint64_t before = 0;
-    for (uint32_t i = 0; !result && i < copy->count; i++) {
-        struct trl_gather_desc desc = desc_of(copy, i, before);
-        if (trl_has_lapsed(copy->until))
-            return trl_fail_lease();
-        result = trl_cu.cuMemcpyAsync(target_of(copy) + desc.to, source_of(copy) + desc.from,
-                                      desc.size, stream);
-        before += desc.size;
-    }
-    return trl_cuda_check(result, "cannot start a GPU copy");
-}
-
 /* Bypasses the CPU's cache, which would first fetch each line that only the GPU will read. */
 static void write_row(struct trl_gather_desc *row, uint64_t to_or_number, uint64_t from,
                       uint64_t size)
@@ -233,12 +195,12 @@ static void write_row(struct trl_gather_desc *row, uint64_t to_or_number, uint64
 static uint64_t write_copy_rows(struct trl_copy copy, bool absolute, uint64_t limit,
                                 struct trl_gather_desc *rows)
 {
-    uint64_t to = absolute ? (uintptr_t)target_of(&copy) : 0;
-    uint64_t from = absolute ? (uintptr_t)source_of(&copy) : 0;
+    uint64_t to = absolute ? (uintptr_t)trl_copy_target(&copy) : 0;
+    uint64_t from = absolute ? (uintptr_t)trl_copy_source(&copy) : 0;
     struct trl_gather_desc *row = rows;
     uint64_t before = 0;
     for (uint32_t i = 0; i < copy.count; i++) {
-        struct trl_gather_desc desc = desc_of(&copy, i, before);
+        struct trl_gather_desc desc = trl_copy_desc(&copy, i, before);
         before += desc.size;
         desc.to += to;
         desc.from += from;
@@ -297,7 +259,8 @@ static int run_kernel(const struct trl_gpu *gpu, const struct job *job, void *ro
                       void *stream)
 {
     const struct trl_copy *copy = job->copies;
-    char *to = copy->next ? NULL : target_of(copy), *from = copy->next ? NULL : source_of(copy);
+    char *to = copy->next ? NULL : trl_copy_target(copy),
+         *from = copy->next ? NULL : trl_copy_source(copy);
     if (trl_has_lapsed(job->until))
         return trl_fail_lease();
     void *arguments[] = {(void *)&rows, &count, (void *)&to, (void *)&from};
@@ -363,9 +326,8 @@ static int launch(struct trl_copy_engine *engine, struct job *job, const struct 
 
     if (!job->bytes)
         job->bytes = bytes_of(copy);
-    bool few_large = copy->count <= ENGINE_BLOCKS && job->bytes >= copy->count * ENGINE_BLOCK_MIN;
-    if (!copy->digest && !copy->next && (copy->count == 1 || few_large || !gpu->gather))
-        return use_engine(copy, stream);
+    if (trl_cuda_memcpy_suits(gpu, copy, job->blocks, job->bytes))
+        return trl_cuda_memcpy(gpu, copy, job->until, stream);
     if (copy->digest && !gpu->digest)
         return trl_fail(
             TRL_ENOTSUP,

@@ -43,6 +43,7 @@ static int bind_calls(void *library)
         bind_call(library, "cuMemGetHandleForAddressRange",
                   (void *)&trl_cu.cuMemGetHandleForAddressRange);
         bind_call(library, "cuCtxSetFlags", (void *)&trl_cu.cuCtxSetFlags);
+        bind_call(library, "cuMemcpyBatchAsync", (void *)&trl_cu.cuMemcpyBatchAsync);
         atomic_store(&bound, !status);
     }
     pthread_mutex_unlock(&lock);

@@ -47,6 +47,7 @@ enum cu_pointer_attribute {
 #define CU_ACCESS_READ_WRITE 3U
 #define CU_CAPTURE_RELAXED 2
 #define CU_CONTEXT_SYNC_MEMOPS 0x80U
+#define CU_COPY_IN_STREAM_ORDER 1
 #define CU_DMA_BUF_OVER_PCIE 1U
 #define CU_EVENT_NO_TIMING 2U
 #define CU_HANDLE_DMA_BUF 1
@@ -66,6 +67,12 @@ struct cu_ipc_handle {
 
 struct cu_access {
     int location_type, device;
+    unsigned flags;
+};
+
+struct cu_copy_attributes {
+    int source_order;
+    int source_hint[2], target_hint[2];
     unsigned flags;
 };
 
@@ -135,6 +142,10 @@ struct trl_cuda_driver {
                                          uint64_t flags);
     /* NULL before CUDA 12.1. */
     int (*cuCtxSetFlags)(unsigned flags);
+    /* NULL before CUDA 12.8. CUDA 13 keeps this form under the plain name. */
+    int (*cuMemcpyBatchAsync)(char **to, char **from, size_t *sizes, size_t count,
+                              struct cu_copy_attributes *attributes, size_t *firsts,
+                              size_t attribute_count, size_t *failed, void *stream);
 };
 
 /* Usable once either of the next two functions has succeeded. */

@@ -137,6 +137,9 @@ static int open_gpu(struct trl_gpu *gpu, unsigned index, int device)
 {
     gpu->device = device;
     gpu->far_peers = find_far_peers(device);
+    /* It has been run only on Hopper, and vLLM's users report hangs with it on Blackwell. */
+    gpu->batches_copies =
+        trl_cu.cuMemcpyBatchAsync && trl_gpu_attribute(device, CU_DEVICE_MAJOR) == 9;
     int result = gpu->context ? CU_OK : trl_cu.cuDevicePrimaryCtxRetain(&gpu->context, device);
     if (result)
         return trl_cuda_check(result, "cannot open the GPU");

@@ -24,6 +24,7 @@ struct trl_gpu {
      * same one as the caller's waits for the caller's kernels. */
     void *streams[TRL_GPU_STREAMS];
     void *gather, *digest; /* the kernels; NULL if the driver could not compile them */
+    bool batches_copies;   /* with cuMemcpyBatchAsync */
     uint64_t far_peers;    /* bit n: it reaches device n only across PCI host bridges */
 };
 
