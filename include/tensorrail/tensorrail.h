@@ -378,7 +378,8 @@ enum trl_op_flags {
      * bytes until each rail in the result has read from that GPU, as a write from it does. */
     TRL_OP_NO_FLUSH = 1U << 5,
     /* For a write: if it fails or is cancelled, no byte of it lands after its end, even at a peer
-     * that was paused and resumes. With a silent peer, that end comes one `link_timeout` later. */
+     * that was paused and resumes. With a silent peer, that end comes one `link_timeout` later.
+     * docs/promises.md has the limits. */
     TRL_OP_FENCED = 1U << 6,
 };
 

@@ -162,15 +162,11 @@ static void on_ctrl(struct device *device, const struct ctrl *ctrl, uint64_t pee
 
 static void read_ctrl(struct device *device)
 {
-    /* The buffer holds any notification, or a large one would block the rest. */
-    union {
-        struct ctrl ctrl;
-        char room[TRL_NOTIFY_MAX];
-    } in;
-    uint64_t peer_id;
-    for (int size; (size = trl_next_notification(device->node, &in, sizeof(in), &peer_id, 0)) >= 0;)
-        if (size == sizeof(in.ctrl))
-            on_ctrl(device, &in.ctrl, peer_id);
+    struct ctrl ctrl;
+    for (struct trl_notification *in; !trl_topic_next(device->node, 0, 0, &in);
+         trl_notification_release(in))
+        if (in->size == sizeof(ctrl))
+            on_ctrl(device, memcpy(&ctrl, in->payload, sizeof(ctrl)), in->peer_id);
 }
 
 /* This is on the path of every test that finds nothing, so it looks only once a clock tick. */

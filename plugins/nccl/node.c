@@ -27,7 +27,6 @@ void device_unlock(struct device *device)
 
 static void close_node(struct device *device)
 {
-    char unread[TRL_NOTIFY_MAX];
     flusher_close(device);
     connections_close(device);
     requests_free_spares(device);
@@ -35,8 +34,8 @@ static void close_node(struct device *device)
     trl_node_stop(device->node);
     if (device->queue)
         device_poll(device, 0);
-    while (trl_next_notification(device->node, unread, sizeof(unread), NULL, 0) >= 0)
-        continue;
+    for (struct trl_notification *unread; !trl_topic_next(device->node, 0, 0, &unread);)
+        trl_notification_release(unread);
     trl_node_close(device->node);
     trl_queue_release(device->queue);
     free(device->comms);

@@ -167,9 +167,7 @@ static int copy_mapped(struct trl_copy *copy)
         const struct trl_block *block = &copy->blocks[i];
         char *near = copy->local + block->local;
         char *far = copy->other + (copy->packed ? packed : block->remote);
-        if (trl_has_lapsed(copy->until))
-            return trl_fail_lease();
-        status = copy->to_local ? trl_mapped_store(near, far, block->size)
+        status = copy->to_local ? trl_mapped_store_until(near, far, block->size, copy->until)
                                 : trl_mapped_load(far, near, block->size);
     }
     return status;
@@ -178,7 +176,6 @@ static int copy_mapped(struct trl_copy *copy)
 static int host_copy_start(struct trl_copy_engine *engine, struct trl_copy *copy)
 {
     (void)engine;
-    /* A signal stops a process only between its system calls, so they outlast no lease. */
     if (copy->truncatable || copy->until)
         return copy_mapped(copy);
     if (copy->digest)

@@ -13,6 +13,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "mem/mem.h"
 
 #define MAPS_PATH "/proc/self/maps"
 /* Reading the list of mappings takes about as long as the kernel's copy of this much loses. */
@@ -107,11 +108,13 @@ bool trl_maps_have_file(int maps, const void *addr, uint64_t size, bool brief)
 }
 
 /* These return 0 or an errno. The mapping is the call's local side, whose pages are not pinned. */
-static int copy_by_process(char *to, const char *from, uint64_t size, bool store)
+static int copy_by_process(char *to, const char *from, uint64_t size, bool store, int64_t until)
 {
     pid_t self = getpid();
     for (uint64_t done = 0; done < size;) {
         struct iovec target = {to + done, size - done}, source = {(char *)from + done, size - done};
+        if (trl_has_lapsed(until))
+            return ETIMEDOUT;
         ssize_t moved = store ? process_vm_readv(self, &target, 1, &source, 1, 0)
                               : process_vm_writev(self, &source, 1, &target, 1, 0);
         if (moved <= 0)
@@ -121,7 +124,7 @@ static int copy_by_process(char *to, const char *from, uint64_t size, bool store
     return 0;
 }
 
-static int copy_by_pipe(char *to, const char *from, uint64_t size)
+static int copy_by_pipe(char *to, const char *from, uint64_t size, int64_t until)
 {
     int ends[2], error = 0;
     if (pipe2(ends, O_CLOEXEC | O_NONBLOCK))
@@ -130,6 +133,8 @@ static int copy_by_pipe(char *to, const char *from, uint64_t size)
         ssize_t moved = write(ends[1], from + done, size - done);
         if (moved < 0)
             error = errno;
+        else if (trl_has_lapsed(until))
+            error = ETIMEDOUT;
         else if (read(ends[0], to + done, (size_t)moved) != moved)
             error = EFAULT;
         else
@@ -140,12 +145,14 @@ static int copy_by_pipe(char *to, const char *from, uint64_t size)
     return error;
 }
 
-static int copy_apart(char *to, const char *from, uint64_t size, bool store)
+static int copy_apart(char *to, const char *from, uint64_t size, bool store, int64_t until)
 {
-    int error = copy_by_process(to, from, size, store);
+    int error = copy_by_process(to, from, size, store, until);
     /* Sandboxes forbid those calls, even within a process. */
-    if (error && error != EFAULT)
-        error = copy_by_pipe(to, from, size);
+    if (error && error != EFAULT && error != ETIMEDOUT)
+        error = copy_by_pipe(to, from, size, until);
+    if (error == ETIMEDOUT)
+        return trl_fail_lease();
     if (error == EFAULT)
         return trl_fail(TRL_EFAULT, "the memory is no longer mapped: its file was truncated, or "
                                     "its disk is full; replace a mapped file by renaming");
@@ -157,15 +164,15 @@ static int copy(char *to, const char *from, uint64_t size, bool store)
 {
     uintptr_t ahead = (uintptr_t)to - (uintptr_t)from;
     if (ahead >= size && -ahead >= size)
-        return copy_apart(to, from, size, store);
+        return copy_apart(to, from, size, store, 0);
     char buffer[BOUNCE_SIZE];
     int status = TRL_OK;
     for (uint64_t done = 0, part; !status && done < size; done += part) {
         part = trl_min(size - done, sizeof(buffer));
         uint64_t at = ahead < size ? size - done - part : done;
-        status = copy_apart(buffer, from + at, part, false);
+        status = copy_apart(buffer, from + at, part, false, 0);
         if (!status)
-            status = copy_apart(to + at, buffer, part, true);
+            status = copy_apart(to + at, buffer, part, true, 0);
     }
     return status;
 }
@@ -178,4 +185,9 @@ int trl_mapped_load(void *to, const char *mapped, uint64_t size)
 int trl_mapped_store(char *mapped, const void *from, uint64_t size)
 {
     return copy(mapped, from, size, true);
+}
+
+int trl_mapped_store_until(char *to, const void *from, uint64_t size, int64_t until)
+{
+    return copy_apart(to, from, size, true, until);
 }

@@ -18,3 +18,7 @@ bool trl_maps_have_file(int maps, const void *addr, uint64_t size, bool brief);
 /* Either side may be such memory, and they may overlap. TRL_EFAULT if a page has gone. */
 int trl_mapped_load(void *to, const char *mapped, uint64_t size);
 int trl_mapped_store(char *mapped, const void *from, uint64_t size);
+/* A store into any host memory, which `from` does not overlap, under a lease that ends at `until`,
+ * or under none if that is 0. A signal stops a process only between its system calls, and none is
+ * made after the lease: that gives TRL_EDEADLINE. */
+int trl_mapped_store_until(char *to, const void *from, uint64_t size, int64_t until);

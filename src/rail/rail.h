@@ -95,7 +95,7 @@ struct TRL_BY_NAME trl_work {
      * work is done only after such a read, which a write's key then allows. */
     bool flush;
     /* For a read on a TRL_RAIL_LEASES rail, if not 0: no copy to `local` starts from this time on,
-     * by trl_now. The source is not reused before then, even if its key has ended. */
+     * by trl_now. */
     int64_t until;
     bool batched;          /* as in struct trl_copy */
     uint64_t list;         /* as in struct trl_copy */

@@ -6,6 +6,7 @@
 /* In link timeouts. Orphans hold bounce buffers and hold up writes, so they may not wait for ever.
  */
 #define ORPHAN_PATIENCE 4
+#define LEASE_GROWTH_MAX 64
 
 /* ---- Making and ending ---------------------------------------------------------------------- */
 
@@ -328,16 +329,29 @@ static bool is_wanted(const struct trl_frag *frag)
                       : frag->grant && frag->grant->state == TRL_GRANT_OPEN;
 }
 
+/* A lease of that length has run out at the target, so the link may be too slow for it. False if it
+ * was the longest that there is. */
+static bool extend_lease(struct trl_group *group, int64_t lapsed)
+{
+    if (lapsed / LEASE_GROWTH_MAX >= group->xfer.op.core->ctx.settings.link_timeout)
+        return false;
+    if (lapsed == group->lease)
+        group->lease *= 2;
+    return true;
+}
+
 static TRL_COLD void fail(struct trl_frag *frag, int status, const char *message)
 {
-    if (status == TRL_ENOTSUP && frag->xfer && trl_route_fall_back(frag)) {
+    const struct trl_xfer *xfer = frag->xfer;
+    bool lapsed = status == TRL_EDEADLINE && xfer && frag->lease;
+    if (lapsed ? extend_lease(xfer->group, frag->lease)
+               : status == TRL_ENOTSUP && xfer && trl_route_fall_back(frag))
         redo(frag);
-    } else if (status == TRL_EDEADLINE && frag->xfer && frag->lease) {
-        trl_group_extend_lease(frag->xfer->group, frag->lease);
-        redo(frag);
-    } else {
-        finish(frag, status, message);
-    }
+    else
+        finish(frag, status,
+               lapsed ? "a fenced write's fragment outlasted its longest lease, so the link is too "
+                        "slow; raise link_timeout"
+                      : message);
 }
 
 void trl_frag_run(struct trl_frag *frag)

@@ -6,6 +6,8 @@
 #include "rma/rma.h"
 
 #define TRL_PATH_FRAGS_MAX 256
+/* A batch that shares a launch may have more, if they have at most this many blocks each. */
+#define TRL_BATCH_BLOCKS_MAX 1024
 /* Two clocks run at two rates, which differ by less than this share. */
 #define TRL_DRIFT_SHARE 16
 /* Below this, a fragment's time says more about latency than about the rate. */
@@ -45,6 +47,23 @@ static inline uint64_t trl_path_bytes_in(const struct trl_path *path, int64_t ti
            (uint64_t)(time / TRL_MSEC);
 }
 
+/* A NIC lands a write at once or never. A CPU may pause first, so it pulls a fenced one. */
+static inline bool trl_xfer_is_leased(const struct trl_xfer *xfer, const struct trl_path *path)
+{
+    return trl_unlikely(xfer->op.flags & TRL_OP_FENCED) &&
+           !(path->slot->rail->nic.flags & TRL_RAIL_NATIVE_RDMA);
+}
+
+/* What a fenced write may have in flight on the path, so that none of it outlasts its lease in a
+ * queue. UINT64_MAX for any other transfer, and where the peer copies from this side's memory. */
+static inline uint64_t trl_xfer_lease_window(const struct trl_xfer *xfer,
+                                             const struct trl_path *path)
+{
+    if (trl_likely(!trl_xfer_is_leased(xfer, path)) || trl_path_has(path, TRL_RAIL_PULL_ONLY))
+        return UINT64_MAX;
+    return trl_max(trl_path_bytes_in(path, xfer->op.core->ctx.settings.link_timeout / 4), TRL_MIB);
+}
+
 /* The keys of one of a peer's grants. */
 struct trl_rkey {
     uint64_t grant;
@@ -54,7 +73,8 @@ struct trl_rkey {
     bool once;      /* it is a receive's */
     bool owes_drained;
     bool asked_for_ranges;
-    struct trl_range_map *map; /* of a scattered grant */
+    struct trl_list ranges_entry; /* while that question waits its turn */
+    struct trl_range_map *map;    /* of a scattered grant */
     char *message;
     struct trl_list entry, waiting;
     struct trl_path_key {
@@ -214,14 +234,15 @@ const char *trl_xfer_obstacle(const struct trl_op *op);
 
 /* group.c */
 void trl_groups_fail(struct trl_peer *peer);
-/* A lease of that length has run out at the target, so the link may be too slow for it. */
-void trl_group_extend_lease(struct trl_group *group, int64_t lapsed);
 
-/* scatter.c. Asks for the grant's ranges, unless that has been done. */
+/* range_map.c. Asks for the grant's ranges, unless that has been done. */
 bool trl_scatter_is_known(struct trl_peer *peer, struct trl_rkey *rkey);
+/* An answer has come, for whichever grant, and makes room for the next question. */
+void trl_scatter_answered(struct trl_peer *peer);
 /* True if that has made them known. */
 bool trl_scatter_learn(struct trl_peer *peer, struct trl_rkey *rkey,
                        const struct trl_wire_ranges *answer);
+uint32_t trl_scatter_count(const struct trl_range_map *map);
 /* Whether the transfer's blocks lie in those ranges. */
 int trl_scatter_check(const struct trl_xfer *xfer);
 /* How many of the next `limit` bytes make at most `pieces` blocks in the span; and how many those
@@ -230,6 +251,8 @@ uint64_t trl_scatter_fit(const struct trl_range_map *map, struct trl_cursor from
                          uint32_t *pieces);
 /* Turns the fragment's `rest` into blocks of the span, in `owned`. */
 void trl_scatter_translate(const struct trl_range_map *map, struct trl_frag *frag);
+
+/* scatter.c */
 void trl_on_ranges_request(struct trl_peer *peer, const struct trl_wire_ranges_request *request);
 
 /* ticket.c. Whether the transfer's ticket is from its peer, as far as is known yet. */

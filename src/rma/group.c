@@ -5,12 +5,10 @@
  * result, and ends after its last member.
  *
  * A fenced write is a group too. Where a CPU lands its bytes, the target pulls each fragment under
- * a lease, which starts when it asks for the bytes and which it checks before each copy. A group
+ * a lease, which starts when the request reaches it and which it checks before each copy. A group
  * that fails without the target's word ends its keys, and then waits out the last lease.
  */
 #include "rma/frag.h"
-
-#define LEASE_GROWTH_MAX 64
 
 struct member {
     struct trl_xfer xfer;
@@ -70,13 +68,6 @@ void trl_rma_stop(struct trl_core *core)
 {
     trl_list_each (op, &core->rma->fenced, struct trl_op, entry)
         trl_op_end(op);
-}
-
-void trl_group_extend_lease(struct trl_group *group, int64_t lapsed)
-{
-    if (lapsed == group->lease &&
-        lapsed / LEASE_GROWTH_MAX < group->xfer.op.core->ctx.settings.link_timeout)
-        group->lease *= 2;
 }
 
 /* ---- Members -------------------------------------------------------------------------------- */

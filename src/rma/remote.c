@@ -288,7 +288,9 @@ static int serve(struct trl_path *path, const struct trl_wire_remote *request,
     }
     if (request->lease) {
         trl_core_read_clock(peer->core);
-        frag->lease = trl_until(peer->core->ctx.now, request->lease);
+        /* A GPU copy may queue after its launch, so it is given half of the lease for that. */
+        int64_t lease = trl_view_is_host(&frag->view) ? request->lease : request->lease / 2;
+        frag->lease = trl_until(peer->core->ctx.now, lease);
     }
     frag->batched = request->head.flags & TRL_WIRE_BATCH;
     frag->steps = frag->route;
@@ -320,8 +322,9 @@ void trl_on_remote(struct trl_peer *peer, const struct trl_wire_remote *request)
 {
     struct trl_path *path = trl_path_find(&peer->conn, request->link);
     size_t size = trl_wire_tail_size(request);
-    uint32_t most = 2 * (path && trl_path_has(path, TRL_RAIL_PULL_ONLY) ? TRL_TRANSFERS_MAX
-                                                                        : TRL_PATH_FRAGS_MAX);
+    bool few = size <= TRL_BATCH_BLOCKS_MAX * sizeof(struct trl_block);
+    uint32_t most =
+        2 * (few && request->head.flags & TRL_WIRE_BATCH ? TRL_TRANSFERS_MAX : TRL_PATH_FRAGS_MAX);
     if (!request->request || request->lease < 0 || (!size && !request->list) ||
         size % sizeof(struct trl_block) ||
         size > TRL_REMOTE_BLOCKS_MAX * sizeof(struct trl_block) ||

@@ -28,6 +28,7 @@ static void review(struct trl_peer *peer, struct trl_rkey *rkey)
     trl_list_remove(&rkey->entry);
     free(rkey->message);
     free(rkey->map);
+    trl_list_remove(&rkey->ranges_entry);
     trl_freelist_put(&peer->core->freelist, rkey);
 }
 
@@ -45,6 +46,7 @@ struct trl_rkey *trl_rkey_hold(struct trl_peer *peer, uint64_t grant, bool once)
         rkey->grant = grant;
         rkey->once = once;
         trl_list_init(&rkey->waiting);
+        trl_list_init(&rkey->ranges_entry);
         trl_list_append(&peer->rma->rkey_list, &rkey->entry);
     }
     rkey->refs++;
@@ -147,6 +149,7 @@ static void refuse(struct trl_peer *peer, struct trl_rkey *rkey, int64_t status,
 void trl_on_ranges(struct trl_peer *peer, const struct trl_wire_ranges *answer)
 {
     struct trl_rkey *rkey = trl_map_get(&peer->rma->rkeys, answer->grant);
+    trl_scatter_answered(peer);
     if (!rkey || rkey->status)
         return;
     if (answer->status)

@@ -47,7 +47,8 @@ int trl_rma_peer_open(struct trl_peer *peer)
         return trl_fail_memory();
     struct trl_list *lists[] = {
         &rma->ready[0],           &rma->ready[1],           &rma->rkey_list,    &rma->grants,
-        &rma->inlined.waiting[0], &rma->inlined.waiting[1], &rma->inlined.sent, &rma->failing};
+        &rma->inlined.waiting[0], &rma->inlined.waiting[1], &rma->inlined.sent, &rma->failing,
+        &rma->ranges_wanted};
     for (size_t i = 0; i < TRL_COUNT(lists); i++)
         trl_list_init(lists[i]);
     rma->peer = peer;

@@ -67,7 +67,9 @@ struct trl_rma_peer {
     struct trl_map requests, staged; /* fragments: ours that wait for a result, and the peer's */
     struct trl_map rkeys;
     struct trl_list rkey_list;
-    struct trl_list grants; /* that are bound to it */
+    struct trl_list ranges_wanted; /* rkeys */
+    unsigned ranges_asked;         /* questions without an answer */
+    struct trl_list grants;        /* that are bound to it */
     struct trl_list_cache *lists;
     bool has_mapped; /* some of the peer's device memory */
     struct {

@@ -30,21 +30,14 @@ bool trl_route_writes_by_key(const struct trl_path *path)
     return !only_pulls(path);
 }
 
-/* A NIC lands a write at once or never. A CPU may pause first, so it pulls a fenced one. */
-static bool is_leased(const struct trl_xfer *xfer, const struct trl_path *path)
-{
-    return trl_unlikely(xfer->op.flags & TRL_OP_FENCED) &&
-           !(path->slot->rail->nic.flags & TRL_RAIL_NATIVE_RDMA);
-}
-
 static unsigned write_route(const struct trl_xfer *xfer, const struct trl_path *path)
 {
     const struct trl_view *from = &xfer->op.view;
     bool stage = xfer->stage_source || !trl_view_is_direct(from, path) ||
                  source_stages(path, trl_view_kind(from), xfer->remote_kind);
     /* An owner tells a peer that may not read only the sum of bytes that it has just pulled. */
-    bool pull = only_pulls(path) || xfer->rkey->keys[path->index].staged || is_leased(xfer, path) ||
-                (trl_xfer_is_checked(xfer) && !xfer->may_read);
+    bool pull = only_pulls(path) || xfer->rkey->keys[path->index].staged ||
+                trl_xfer_is_leased(xfer, path) || (trl_xfer_is_checked(xfer) && !xfer->may_read);
     return (stage ? TRL_STEP_BOUNCE | TRL_STEP_GATHER : 0) | (pull ? TRL_STEP_PULL : TRL_STEP_POST);
 }
 
@@ -97,6 +90,7 @@ void trl_route_limits(const struct trl_xfer *xfer, const struct trl_path *path, 
     }
     if (trl_path_is_paced(path))
         limit = trl_min(limit, trl_max(pace->frag_min, bytes_in_time(xfer, path)));
+    limit = trl_min(limit, trl_xfer_lease_window(xfer, path) / 4 / CUT_ALIGN * CUT_ALIGN);
     limit = trl_min(limit, staged ? trl_min(pace->frag_max, conn->stage_size) : pace->frag_max);
     if (peer_may_stage && !only_pulls(path) && xfer->remote_kind != TRL_MEM_HOST) {
         limit = trl_min(limit, trl_path_pace(path, true)->frag_max);

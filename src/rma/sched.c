@@ -75,6 +75,12 @@ static __attribute__((noinline)) struct trl_path *soonest_path(const struct trl_
     return best;
 }
 
+static bool has_few_blocks(const struct trl_xfer *xfer)
+{
+    size_t ranges = xfer->scattered ? trl_scatter_count(xfer->rkey->map) : 0;
+    return (xfer->plan ? xfer->plan->count : 1) + ranges <= TRL_BATCH_BLOCKS_MAX;
+}
+
 /* NULL if the path that suits it has no room. */
 static inline struct trl_path *choose_path(const struct trl_xfer *xfer, bool small)
 {
@@ -84,7 +90,10 @@ static inline struct trl_path *choose_path(const struct trl_xfer *xfer, bool sma
         conn->active & (conn->active - 1) ? soonest_path(xfer, device) : conn->stream_path;
     const struct trl_rma_path *load = trl_rma_path(path);
     if (load->own_count >= TRL_PATH_FRAGS_MAX - (small ? 0 : TRL_PATH_FRAGS_MAX / 8) &&
-        (load->own_count >= TRL_TRANSFERS_MAX || !trl_xfer_is_launched_whole(xfer, path)))
+        (load->own_count >= TRL_TRANSFERS_MAX || !has_few_blocks(xfer) ||
+         !trl_xfer_is_launched_whole(xfer, path)))
+        return NULL;
+    if (load->in_flight >= trl_xfer_lease_window(xfer, path))
         return NULL;
     return small || has_room_for_bulk(path, device) ? path : NULL;
 }

@@ -228,6 +228,35 @@ CASE(fenced_write_is_over_at_a_paused_peer, .settings = "link_timeout=200ms")
     fence_while_paused(s, PLAIN, bulk_size(s), true);
 }
 
+CASE(fenced_write_leaves_nothing_of_a_released_region, .settings = "link_timeout=2s")
+{
+    struct buffer_pair *pair = pair_new(s, bulk_size(s), PLAIN);
+    size_t count = bulk_size(s) / KIB;
+    struct trl_transfer what = transfer_of(pair, shuffled_blocks(count, KIB, KIB), count);
+    trl_op *ops[4];
+    for (size_t i = 0; s->client && i < COUNT(ops); i++)
+        expect_ok(
+            trl_write(s->peer, &what, &TRL_INIT(trl_op_opts, .flags = TRL_OP_FENCED), &ops[i]));
+    if (s->client) {
+        expect_ok(trl_op_wait(ops[0], PATIENCE, NULL));
+        pause_other();
+        buffer_release(pair->buffer);
+        fill(pair->buffer, MARKER_SEED);
+        resume_other();
+    }
+    expect_healthy(s);
+    for (size_t i = 0; s->client && i < COUNT(ops); i++)
+        trl_op_release(ops[i]);
+    char *all = scratch(bulk_size(s)), later[16];
+    if (s->client)
+        return;
+    expect_ok(trl_region_load(pair->buffer->region, 0, all, bulk_size(s)));
+    for (const struct trl_block *block = what.blocks; block != what.blocks + count; block++) {
+        pattern(later, MARKER_SEED, block->local, sizeof(later));
+        expect(memcmp(all + block->remote, later, sizeof(later)) != 0);
+    }
+}
+
 CASE(fenced_write_outlasts_a_pause, .settings = "link_timeout=200ms")
 {
     struct buffer_pair *pair = pair_new(s, bulk_size(s), PLAIN);

@@ -45,6 +45,24 @@ CASE(health_of_a_slow_link, CABLED, .settings = "timeout=1s link_timeout=125ms")
     meet();
 }
 
+/* With a whole window in the queue, most fragments would outlast their leases and be sent again. */
+CASE(health_of_fenced_writes_on_a_slow_link, CABLED, .settings = "link_timeout=250ms tcp_streams=8")
+{
+    const uint64_t size = 16 * MIB;
+    need_tcp(s);
+    connect_by_cables(s, 50, 50);
+    struct buffer_pair *pair = pair_new(s, size, POOL);
+    struct trl_transfer what = transfer_of(pair, NULL, 0);
+    trl_op *op = NULL;
+    if (s->client) {
+        expect_ok(post(s->peer, WRITE, &what, &TRL_INIT(trl_op_opts, .flags = TRL_OP_FENCED), &op));
+        expect_ok(trl_op_finish(op, NULL));
+    }
+    meet();
+    expect_pattern(pair->buffer, CLIENT_SEED);
+    expect(s->client || cable_bytes_received(0) + cable_bytes_received(1) < size * 3 / 2);
+}
+
 CASE(health_of_a_rail_that_drops_large_frames, CABLED, .settings = "link_timeout=125ms")
 {
     connect_by_cables(s, 1000, 1000);

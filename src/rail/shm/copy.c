@@ -57,7 +57,7 @@ static int status_of(int error)
     }
 }
 
-static int copy_from_process(const struct trl_work *work, const struct trl_shm_process *process,
+static int copy_from_process(struct trl_work *work, const struct trl_shm_process *process,
                              uint64_t *landed)
 {
     struct iovec local[1 + BLOCKS_PER_CALL], remote[1 + BLOCKS_PER_CALL];
@@ -74,6 +74,8 @@ static int copy_from_process(const struct trl_work *work, const struct trl_shm_p
         }
         if (trl_has_lapsed(work->until))
             return TRL_EDEADLINE;
+        if (work->until && trl_shm_recheck_key(work))
+            break;
         error = read_process(process, local, remote, count, bytes, landed);
     }
     return status_of(error);
@@ -94,27 +96,34 @@ static void copy_from_mapping(const struct trl_work *work, const char *base, boo
 }
 
 /* The kernel survives a truncated file, and a pause cannot cut its copy in two. */
-static int copy_by_kernel(const struct trl_work *work, const char *base)
+static int copy_by_kernel(struct trl_work *work, const char *base)
 {
     int status = TRL_OK;
-    for (uint32_t i = 0; !status && i < work->count; i++) {
+    for (uint32_t i = 0; !status && i < work->count && !trl_shm_recheck_key(work); i++) {
         const struct trl_block *block = &work->blocks[i];
-        if (trl_has_lapsed(work->until))
-            return TRL_EDEADLINE;
-        status =
-            trl_mapped_store(work->local.addr + block->local, base + block->remote, block->size);
+        status = trl_mapped_store_until(work->local.addr + block->local, base + block->remote,
+                                        block->size, work->until);
     }
     return status;
 }
 
-static void erase(const struct trl_work *work, uint64_t bytes)
+/* Once a lease has ended, not even zeros may land. */
+static int store_zeros(const struct trl_work *work, char *to, uint64_t size)
 {
     static char zeros[TRL_MIB]; /* not const, to stay out of the file */
     const struct trl_mem *mem = work->local.mem;
+    if (work->until && trl_mem_is_host(mem))
+        return trl_mapped_store_until(to, zeros, size, work->until);
+    return trl_has_lapsed(work->until) ? TRL_EDEADLINE
+                                       : trl_kind_of(mem)->store(mem, to, zeros, size);
+}
+
+static void erase(const struct trl_work *work, uint64_t bytes)
+{
     for (const struct trl_block *block = work->blocks; bytes; block++) {
         for (uint64_t at = 0, size; at < block->size && bytes; at += size, bytes -= size) {
-            size = trl_min(trl_min(block->size - at, bytes), sizeof(zeros));
-            if (trl_kind_of(mem)->store(mem, work->local.addr + block->local + at, zeros, size))
+            size = trl_min(trl_min(block->size - at, bytes), TRL_MIB);
+            if (store_zeros(work, work->local.addr + block->local + at, size))
                 return;
         }
     }
@@ -125,9 +134,7 @@ int trl_shm_copied(struct trl_work *work, int status, uint64_t landed)
     int key_status = trl_shm_recheck_key(work);
     if (trl_likely(!key_status))
         return status;
-    /* What a lease let land is the write's own, and after the lease not even zeros may land. */
-    if (!work->until)
-        TRL_SLOW_UNDER_LOCK(erase(work, landed));
+    TRL_SLOW_UNDER_LOCK(erase(work, landed));
     return key_status;
 }
 

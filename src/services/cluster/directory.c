@@ -73,11 +73,16 @@ static int post(struct trl_directory *directory, uint64_t peer_id, enum kind kin
 static int take(struct trl_directory *directory, int64_t timeout, struct message *message,
                 uint64_t *peer_id)
 {
-    char bytes[TRL_NOTIFY_MAX] = {0};
-    int size = trl_next_notification(directory->node, bytes, sizeof(bytes), peer_id, timeout);
-    if (size < 0)
-        return size;
-    memcpy(message, bytes, sizeof(*message));
+    struct trl_notification *taken;
+    int status = trl_topic_next(directory->node, 0, timeout, &taken);
+    if (status)
+        return status;
+    size_t size = taken->size;
+    if (peer_id)
+        *peer_id = taken->peer_id;
+    *message = (struct message){0};
+    memcpy(message, taken->payload, trl_min(size, sizeof(*message)));
+    trl_notification_release(taken);
     message->listing.address[sizeof(message->listing.address) - 1] = '\0';
     if (size != sizeof(*message) || message->version != VERSION)
         return trl_fail(TRL_EINVAL,
@@ -117,7 +122,7 @@ static void *serve(void *context)
     struct trl_directory *directory = context;
     for (;;) {
         struct message message;
-        uint64_t peer_id;
+        uint64_t peer_id = 0;
         int status = take(directory, TRL_FOREVER, &message, &peer_id);
         if (status == TRL_EINVAL) {
             trl_log(TRL_LOG_WARN, "the directory refused a rank: %s", trl_last_error());
@@ -172,7 +177,7 @@ static int join_and_listen(struct trl_directory *directory, trl_peer *peer)
         set_connection(directory, trl_peer_id(peer), TRL_OK);
     while (!status) {
         struct message message;
-        uint64_t peer_id;
+        uint64_t peer_id = 0;
         status = take(directory, CHECK_EVERY, &message, &peer_id);
         if (!status)
             learn(directory, &message, peer_id);
