@@ -79,7 +79,7 @@ def _require_support(nixl: _Nixl) -> None:
     if not _numbers(OLDEST) <= _numbers(nixl.release) <= _numbers(NEWEST):
         raise _Failure(
             f"the backend knows the layouts of NIXL {OLDEST} to {NEWEST}; "
-            f"run `pip install {nixl.package}=={NEWEST}`, or install a newer Tensorrail"
+            f"run `pip install nixl=={NEWEST}`, or install a newer Tensorrail"
         )
 
 

@@ -26,16 +26,23 @@ def end(agent, handle, ending):
 
 
 def resume_and_settle(one, other, probes):
-    """Once a later write has landed, and a moment has passed, an earlier one would have too."""
+    """Once a later write has landed, and a moment has passed, an earlier one would have too.
+
+    Returns whether an earlier request has notified.
+    """
     other.resume()
     one.meet(other)
     assert one.move("WRITE", *probes, b"probe") == "DONE"
     time.sleep(0.1)
-    assert other.notifications(1) == {"one": [b"probe"]}
+    return other.notifications(1) != {"one": [b"probe"]}
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_write_to_a_stopped_agent_is_over(start, rails, device, ending):
+    # A NIC goes on writing while its process is stopped, until the request ends.
+    nic = rails.startswith("verbs")
+    if nic and device != "cpu":
+        pytest.skip("a stopped process's device memory cannot be read")
     one, other = start_writer(start, rails, ending), start("other", rails)
     # A small write travels in a packet, and a large one in fragments.
     pairs = [
@@ -56,8 +63,10 @@ def test_a_write_to_a_stopped_agent_is_over(start, rails, device, ending):
         one.release(small)
     else:
         assert one.wait(small) in ("BACKEND", "NOT_FOUND", "REMOTE_DISCONNECT")
-    resume_and_settle(one, other, probes)
-    assert all(target.holds(None) for _, target in pairs)
+    at_the_end = [target.peek() if nic else bytes(target.size) for _, target in pairs]
+    assert not resume_and_settle(one, other, probes) or nic
+    unchanged = [target.load() for _, target in pairs] == at_the_end
+    assert unchanged
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
@@ -78,8 +87,8 @@ def test_a_write_that_is_stopped_midway_is_over(start, rails, ending):
         assert (one.wait(handle), other.notifications(1)) == ("DONE", {"one": [b"late"]})
     end(one, handle, ending)
     at_the_end = target.peek()
-    assert b"\0" in at_the_end
-    resume_and_settle(one, other, probes)
+    assert b"\0" in at_the_end or rails.startswith("verbs")
+    assert not resume_and_settle(one, other, probes) or b"\0" not in at_the_end
     unchanged = target.peek() == at_the_end
     assert unchanged
 
@@ -95,7 +104,7 @@ def test_a_read_from_a_stopped_agent_is_over(start, rails, device, ending):
     other.stop()
     one.post(handle)
     end(one, handle, ending)
-    resume_and_settle(one, other, probes)
+    assert not resume_and_settle(one, other, probes)
     assert target.holds(None)
 
 
