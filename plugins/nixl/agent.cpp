@@ -41,7 +41,7 @@ void Agent::notify(std::string_view payload)
 
 Op Agent::post(nixl_abi::Direction direction, const std::vector<trl_transfer> &transfers,
                const std::string *notification)
-{
+try {
     const bool writes = direction == nixl_abi::Direction::write;
     const auto opts = TRL_INIT(trl_op_opts, .flags = writes ? uint32_t{TRL_OP_FENCED} : 0);
     const auto post_many = writes ? trl_write_many : trl_read_many;
@@ -51,10 +51,13 @@ Op Agent::post(nixl_abi::Direction direction, const std::vector<trl_transfer> &t
                     notification ? notification->data() : nullptr,
                     notification ? notification->size() : 0, &opts, &op));
     return *running_.emplace(op, trl_op_release).first;
+} catch (const Error &error) {
+    prepare_to_report(error);
+    throw;
 }
 
 bool Agent::poll(const Op &op)
-{
+try {
     auto result = TRL_INIT(trl_result);
     const int code = trl_op_wait(op.get(), 0, &result);
     if (code == TRL_EAGAIN)
@@ -62,12 +65,26 @@ bool Agent::poll(const Op &op)
     const std::string cause = code ? trl_last_error() : "";
     const std::lock_guard lock(mutex_);
     running_.erase(op);
-    /* Before 1.4, NIXL would take a late disconnect for that of metadata loaded since. */
-    if (code)
-        throw Error(closed_ ? Status::canceled : status_of(code), cause);
-    if (peer_)
-        report_slow_rails(result);
-    return true;
+    if (!code) {
+        if (peer_)
+            report_slow_rails(result);
+        return true;
+    }
+    /* NIXL would take a late disconnect for that of the metadata or connection now in use. */
+    if (closed_)
+        throw Error(Status::canceled, cause);
+    const bool mended = code == TRL_EPEERLOST && trl_peer_wait(peer_.get(), 0) == TRL_OK;
+    throw Error(mended ? Status::backend : status_of(code), cause);
+} catch (const Error &error) {
+    prepare_to_report(error);
+    throw;
+}
+
+/* On a disconnect NIXL may drop the agent, and other threads learn of that before close() runs. */
+void Agent::prepare_to_report(const Error &error)
+{
+    if (error.status() == Status::remote_disconnect)
+        cancel_all();
 }
 
 void Agent::cancel(const Op &op)
@@ -78,18 +95,25 @@ void Agent::cancel(const Op &op)
     running_.erase(op);
 }
 
-/* From now on NIXL fails the agent's requests without asking the backend, so they must be over. */
-void Agent::close()
+void Agent::cancel_all()
 {
     std::unique_lock lock(mutex_);
-    closed_ = true;
-    const auto ops = std::exchange(running_, {});
-    const auto last_peer = std::move(peer_);
+    const auto ops = running_;
     lock.unlock();
     for (const Op &op : ops)
         trl_op_cancel(op.get());
     for (const Op &op : ops)
         trl_op_wait(op.get(), TRL_FOREVER, nullptr);
+}
+
+/* From now on NIXL fails the agent's requests without asking the backend, so they must be over. */
+void Agent::close()
+{
+    std::unique_lock lock(mutex_);
+    closed_ = true;
+    const auto last_peer = std::move(peer_);
+    lock.unlock();
+    cancel_all();
 }
 
 /* The library logs a rail that fails, but not one that never was usable. */

@@ -35,6 +35,8 @@ class Agent
 
   private:
     trl_peer *peer();
+    void cancel_all();
+    void prepare_to_report(const Error &error);
     void report_slow_rails(const trl_result &result);
 
     trl_node *const node_;

@@ -26,6 +26,7 @@ _PLUGIN = "libplugin_TENSORRAIL.so"
 # The loader looks for the plugin's library beside the link, and not beside its target.
 _FILES = ("libtensorrail.so.0", _PLUGIN)
 
+_PROBE_SECONDS = 120
 _PROBE = """
 import importlib, sys
 api = importlib.import_module(sys.argv[1] + "._api")
@@ -112,9 +113,13 @@ def _check(nixl: _Nixl) -> str:
     if not all(_is_linked(nixl, name) for name in _FILES):
         raise _Failure("the backend is not installed; run `python -m tensorrail.nixl install`")
     # Apart, since two packages of NIXL cannot share a process.
-    probe = subprocess.run(
-        [sys.executable, "-c", _PROBE, nixl.package], capture_output=True, text=True
-    )
+    command = [sys.executable, "-c", _PROBE, nixl.package]
+    try:
+        probe = subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise _Failure(
+            f"the backend did not start in {_PROBE_SECONDS} s; see if `tensorrail info` hangs too"
+        ) from None
     if probe.returncode:
         raise _Failure(f"starting the backend gave status {probe.returncode}:\n{probe.stderr}")
     return "the backend TENSORRAIL starts"
@@ -147,8 +152,10 @@ def _main() -> int:
             )
         print(f"{nixl}: {cause}", file=sys.stderr)
         status = 1
-    if os.environ.get("NIXL_PLUGIN_DIR") and action != "uninstall":
-        print("NIXL_PLUGIN_DIR is set, so NIXL looks only there; unset it", file=sys.stderr)
+    other = os.environ.get("NIXL_PLUGIN_DIR")
+    if other is not None and action != "uninstall" and not Path(other, _PLUGIN).exists():
+        print(f"NIXL_PLUGIN_DIR has NIXL look only in {other!r}; unset it", file=sys.stderr)
+        status = 1
     return status
 
 

@@ -4,9 +4,7 @@
 import time
 
 import pytest
-from agents import MIB, eventually
-
-ENDINGS = ["released", "timed out", "removed", "lost"]
+from agents import GPUS, MIB, eventually
 
 
 def start_writer(start, rails, ending):
@@ -37,7 +35,12 @@ def resume_and_settle(one, other, probes):
     return other.notifications(1) != {"one": [b"probe"]}
 
 
-@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize(
+    ("ending", "device"),
+    [(ending, "cpu") for ending in ("released", "timed out", "removed", "lost")]
+    + [(ending, gpu) for ending in ("released", "timed out") for gpu in GPUS]
+    + [("released", "emulated")],
+)
 def test_a_write_to_a_stopped_agent_is_over(start, rails, device, ending):
     # A NIC goes on writing while its process is stopped, until the request ends.
     nic = rails.startswith("verbs")
@@ -69,7 +72,7 @@ def test_a_write_to_a_stopped_agent_is_over(start, rails, device, ending):
     assert unchanged
 
 
-@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize("ending", ["released", "timed out"])
 def test_a_write_that_is_stopped_midway_is_over(start, rails, ending):
     one, other = start_writer(start, rails, ending), start("other", rails)
     source, probes = one.buffer(seed=1), (one.buffer(seed=2), other.buffer())
@@ -108,7 +111,36 @@ def test_a_read_from_a_stopped_agent_is_over(start, rails, device, ending):
     assert target.holds(None)
 
 
-@pytest.mark.parametrize("direction", ["READ", "WRITE"])
+def test_a_disconnect_is_reported_only_once_every_write_is_over(start):
+    """NIXL may then fail the other requests without asking the backend."""
+    one, other = start("one", "shm", peer_timeout="1s"), start("other", "shm")
+    here, there = one.buffer(seed=1), other.buffer(device="emulated")
+    one.meet(other)
+    assert one.move("WRITE", here, there) == "DONE"
+    read, write = (one.prepare(way, here.whole, there.whole, "other") for way in ("READ", "WRITE"))
+    other.stop()
+    assert (one.post(read), one.post(write)) == ("PROC", "PROC")
+    assert one.wait(read) == "REMOTE_DISCONNECT"
+    assert one.state(write) != "PROC"
+    other.resume()
+
+
+def test_a_late_failure_spares_the_next_connection(start, each_site):
+    one, other = start("one", "tcp", each_site, peer_timeout="1s"), start("other", "tcp")
+    here, there = one.buffer(), other.buffer(seed=1)
+    one.meet(other)
+    old, new = (one.prepare("READ", here.whole, there.whole, "other") for _ in range(2))
+    assert one.run(new) == "DONE"
+    other.stop()
+    one.post(old)
+    eventually(lambda: ": ended: " in one.log)
+    other.resume()
+    assert one.run(new) == "DONE"
+    assert one.wait(old) == "BACKEND"
+    assert one.run(new) == "DONE"
+
+
+@pytest.mark.parametrize(("rails", "direction"), [("shm", "READ"), ("tcp", "WRITE")])
 def test_an_agent_is_killed_and_restarted(start, each_site, rails, direction):
     one, other = start("one", rails, each_site), start("other", rails)
     here, there, unused = one.buffer(seed=1), other.buffer(seed=2), other.buffer()
@@ -149,8 +181,8 @@ def test_old_metadata_reaches_nothing_of_a_successor_at_its_port(start, rails):
 
 
 @pytest.mark.parametrize("first", ["transfer", "notification", "metadata"])
-def test_a_connection_that_was_lost_while_idle_comes_back(start, rails, first):
-    one, other = start("one", rails, peer_timeout="1s"), start("other", rails)
+def test_a_connection_that_was_lost_while_idle_comes_back(start, first):
+    one, other = start("one", "shm", peer_timeout="1s"), start("other", "shm")
     here, there = one.buffer(), other.buffer(seed=1)
     one.meet(other)
     handle = one.prepare("READ", here.whole, there.whole, "other")

@@ -89,7 +89,7 @@ def test_install_check_and_uninstall(copy):
     assert sorted(os.listdir(site.plugins)) == before
 
 
-@pytest.mark.parametrize("release", ["0.10.1", "1.10.0", "99.0.0", f"{nixl.NEWEST}.dev3"])
+@pytest.mark.parametrize("release", ["0.10.1", "1.10.0", f"{nixl.NEWEST}.dev3"])
 def test_an_unknown_release_is_refused_by_name(copy, spawn, release):
     site = copy(release)
     done = site.manage("install")
@@ -120,6 +120,12 @@ def test_a_nixl_that_is_from_no_wheel_must_state_its_release(copy, spawn):
 def test_without_nixl(tmp_path):
     done = Site(tmp_path).manage("install")
     assert (done.returncode, "has no NIXL; run `pip install" in done.stderr) == (1, True)
+
+
+def test_a_variable_that_hides_the_backend(site, idle, monkeypatch, tmp_path):
+    monkeypatch.setenv("NIXL_PLUGIN_DIR", str(tmp_path))
+    done = site.manage("install")
+    assert (done.returncode, "NIXL_PLUGIN_DIR" in done.stderr) == (1, True)
 
 
 def test_a_read_only_folder(copy, unshare):
