@@ -2,7 +2,7 @@
 # A thin front to CMake's presets. docs/testing.md describes the targets.
 PREFIX ?= /usr/local
 
-.PHONY: all demo test bench lint format install clean
+.PHONY: all demo test test-engines bench lint format install clean
 .NOTPARALLEL:
 
 all: build/build.ninja
@@ -19,6 +19,10 @@ demo:
 test:
 	@scripts/install-deps build lint test
 	@tests/run
+
+test-engines:
+	@scripts/install-deps build lint test
+	@tests/engines/run $(ARGS)
 
 bench:
 	@scripts/install-deps build bench
@@ -39,4 +43,4 @@ install: all
 	@DESTDIR="$(DESTDIR)" cmake --install build --prefix "$(PREFIX)"
 
 clean:
-	rm -rf build build-lint build-asan build-tsan build-sim build-fuzz build-bench
+	rm -rf build build-lint build-asan build-tsan build-sim build-fuzz build-bench build-nixl
