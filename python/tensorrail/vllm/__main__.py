@@ -1,0 +1,46 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Saves a source's config and tokenizer, which vLLM reads before it asks for any weights."""
+
+import argparse
+import contextlib
+import sys
+from pathlib import Path
+
+from .. import Error
+from ._origin import Connections, Origin
+
+_WEIGHTS = ".safetensors", ".index.json", ".gguf", ".bin", ".pt", ".pth"
+
+
+def save_files(origin: Origin, folder: Path) -> None:
+    with contextlib.closing(Connections(origin)) as connections, connections.open() as source:
+        if not source.files.keys() & {"config.json", "params.json"}:
+            raise FileNotFoundError(
+                "the source has no config.json: serve the model's folder, or publish with files="
+            )
+        names = [name for name in source.files if not name.endswith(_WEIGHTS)]
+        files = {folder / name: source.read_file(name) for name in names}
+    for path, content in files.items():
+        if path.exists() and path.read_bytes() != content:
+            raise FileExistsError(f"{path} differs from the source's: name a new folder")
+    for path, content in files.items():
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m tensorrail.vllm", description=__doc__)
+    parser.add_argument("folder", type=Path, help="to give to `vllm serve` as the model")
+    parser.add_argument("address", nargs="*", help="by default TENSORRAIL_ADDRESS")
+    parser.add_argument("--name", help="the published name, if there are several")
+    parser.add_argument("--timeout", type=float, default=Origin.timeout, metavar="SECONDS")
+    arguments = parser.parse_args()
+    try:
+        save_files(Origin(arguments.address, arguments.name, arguments.timeout), arguments.folder)
+    except (Error, OSError) as error:
+        sys.exit(f"{parser.prog}: {error}")
+
+
+if __name__ == "__main__":
+    main()

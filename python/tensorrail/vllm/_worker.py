@@ -1,0 +1,123 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What runs in each of vLLM's workers. The model itself fuses, shards and casts what it is fed."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import torch
+from vllm.config import LoadConfig, ModelConfig
+from vllm.distributed.weight_transfer.base import WeightTransferEngine
+from vllm.logger import init_logger
+from vllm.model_executor.model_loader import BaseModelLoader, DefaultModelLoader
+from vllm.model_executor.model_loader.reload import (
+    finalize_layerwise_reload,
+    initialize_layerwise_reload,
+)
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+from vllm.platforms import current_platform
+
+from .. import InvalidError, weights
+from ._agreement import open_one_version, together
+from ._origin import Connections, Origin
+
+# vLLM shows only the loggers below its own.
+log = init_logger("vllm.tensorrail")
+
+
+def _gpu() -> torch.device | None:
+    return torch.device("cuda", torch.cuda.current_device()) if current_platform.is_cuda() else None
+
+
+def _feed(model: torch.nn.Module, source: weights.Source) -> set[str] | None:
+    """Returns the parameters that were loaded, if the model keeps track."""
+    loaded: set[str] | None = model.load_weights(source.stream(device=_gpu() or "cpu"))
+    log.info("Took version %d through Tensorrail: %d tensors", source.version, len(source.tensors))
+    return loaded
+
+
+def _require_all(model: torch.nn.Module, config: ModelConfig, loaded: set[str] | None) -> None:
+    # Like vLLM, this spares quantized models, whose parameters need not all be in a checkpoint.
+    # With quantized=False, vLLM's check would overlook the loss of any linear layer.
+    if config.quantization is None:
+        DefaultModelLoader(LoadConfig()).track_weights_loading(model, loaded, quantized=True)
+
+
+class ModelLoader(BaseModelLoader):
+    def __init__(self, load_config: LoadConfig) -> None:
+        super().__init__(load_config)
+        self._origin = Origin.parse(load_config.model_loader_extra_config)
+
+    def download_model(self, model_config: ModelConfig) -> None:
+        """Nothing is stored on the disk."""
+
+    def load_weights(self, model: torch.nn.Module, model_config: ModelConfig) -> None:
+        with (
+            contextlib.closing(Connections(self._origin, near=_gpu())) as connections,
+            open_one_version(connections, None, model_config) as source,
+        ):
+            _require_all(model, model_config, _feed(model, source))
+
+
+@dataclasses.dataclass
+class Update:
+    """version: by default the latest. strict: whether it must have all of the model's weights."""
+
+    version: int | None = None
+    strict: bool = True
+
+
+class TransferEngine(WeightTransferEngine):
+    init_info_cls = Origin
+    update_info_cls = Update
+    _connections: Connections | None = None
+
+    def parse_init_info(self, init_dict: dict[str, Any]) -> Origin:
+        return Origin.parse(init_dict)
+
+    def init_transfer_engine(self, init_info: Origin) -> None:
+        self.shutdown()
+        self._connections = Connections(init_info, near=_gpu())
+        self._connections.connect()
+
+    def start_weight_update(self) -> None:
+        """Leaves the model whole: vLLM does not finish an update that has failed."""
+
+    def receive_weights(self, update_info: Update) -> None:
+        if self._connections is None:
+            raise InvalidError("no trainer is known: call init_weight_transfer_engine first")
+        with open_one_version(self._connections, update_info.version, self.model_config) as source:
+            try:
+                with together(self.model_config):
+                    self._reload(source, update_info.strict)
+            except Exception as error:
+                raise RuntimeError(
+                    f"version {source.version} may have overwritten a part of the model, so do not "
+                    f"resume until an update has succeeded: {error}"
+                ) from error
+
+    def _reload(self, source: weights.Source, strict: bool) -> None:
+        initialize_layerwise_reload(self.model)
+        try:
+            loaded = _feed(self.model, source)
+            finalize_layerwise_reload(self.model, self.model_config)
+        except Exception:
+            # vLLM would keep a bad tensor for the next update, and fill an incomplete layer with
+            # whatever is in fresh memory. A layer that has received nothing keeps its old weights.
+            for layer in map(get_layerwise_info, self.model.modules()):
+                layer.loaded_weights.clear()
+                layer.load_numel = 0
+            finalize_layerwise_reload(self.model, self.model_config)
+            raise
+        if strict:
+            _require_all(self.model, self.model_config, loaded)
+
+    def finish_weight_update(self) -> None:
+        """Each update is a whole model, and has been finished already."""
+
+    def shutdown(self) -> None:
+        if self._connections is not None:
+            self._connections.close()
+            self._connections = None
