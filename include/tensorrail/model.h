@@ -81,6 +81,9 @@ struct trl_offer {
      */
     int (*check)(void *user, char *why, size_t capacity);
     void *user;
+    /* Optional: a number that all the trainer's ranks give, and that changes when it restarts. A
+     * pull never takes a version from two jobs. */
+    uint64_t job;
 };
 
 /* Offers a version, beside the earlier ones that have not been retired. It does not wait. */
@@ -131,7 +134,8 @@ struct trl_pull_opts {
 
 /*
  * The op ends once every rank holds one and the same version for this pull: the newest that all
- * have. Close the pull however it ends.
+ * have. While some are of another job, or have yet to go back with the others, it waits. Close the
+ * pull however it ends.
  *   TRL_EDEADLINE  no version that fits came in time; the message says what the ranks offer
  *   TRL_EREVOKED   with TRL_PULL_EXACT, a rank has passed that version
  *   TRL_EREMOTE    a rank refuses: it has several models, its check failed, or the model answers
@@ -212,12 +216,13 @@ enum trl_pull_read_flags {
     TRL_PULL_RESUME = 1U << 1,
 };
 
-/* TRL_OK if the ranks hold all of these, else TRL_ERANGE with a box that none does. Ignores the
- * destinations. */
+/* TRL_OK if the ranks hold all of these, TRL_ERANGE with a box that none does, or TRL_EINVAL with a
+ * weight that two hold whole, with different bytes. Ignores the destinations. */
 TRL_API int trl_pull_covers(trl_pull *pull, const struct trl_slice *slices, size_t count);
-/* Reads each byte once, from a rank that has it. If the call fails, as it does for a box that none
- * has, nothing is written. Several may run at once. The op takes TRL_OP_CHECKSUM, fails once a rank
- * has sent nothing for the node's timeout, and ends with TRL_EREVOKED if the version was retired.
+/* Reads each byte once, from a rank that has it. If the call fails, as it does where
+ * trl_pull_covers would, nothing is written. Several may run at once. The op takes TRL_OP_CHECKSUM,
+ * fails once a rank has sent nothing for the node's timeout, and ends with TRL_EREVOKED if the
+ * version was retired.
  */
 TRL_API int trl_pull_read(trl_pull *pull, const struct trl_slice *slices, size_t count,
                           uint32_t flags, const struct trl_op_opts *opts, trl_op **op);

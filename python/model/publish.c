@@ -76,8 +76,8 @@ FUNCTION(publish)
     struct handle *models, *manifest;
     PyObject *tuple, *check;
     struct trl_offer offer = TRL_INIT(trl_offer);
-    if (!PyArg_ParseTuple(args, "O&skOO!O", to_models, &models, &offer.name, &offer.version,
-                          &manifest, &PyTuple_Type, &tuple, &check) ||
+    if (!PyArg_ParseTuple(args, "O&skOO!O|k", to_models, &models, &offer.name, &offer.version,
+                          &manifest, &PyTuple_Type, &tuple, &check, &offer.job) ||
         !core->handle_of(manifest, &manifest_kind))
         return NULL;
     struct borrowed regions;

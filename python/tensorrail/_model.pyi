@@ -20,6 +20,7 @@ def publish(
     manifest: Handle,
     regions: tuple[Handle, ...],
     check: Callable[[], str | None] | None,
+    job: int = 0,
     /,
 ) -> None: ...
 def readers(models: Handle, name: str, version: int, /) -> int: ...

@@ -104,7 +104,9 @@ static void put_request(struct frame *frame, uint32_t kind, const struct trl_fee
                                      .least = take_number()};
         put(frame, &open, sizeof(open));
     } else if (kind == TRL_MODEL_JOIN) {
-        put(frame, &(struct trl_wire_join){take_number(), {.address = {(char)take_number()}}},
+        put(frame,
+            &(struct trl_wire_join){
+                take_number(), {.address = {(char)take_number()}}, take_number()},
             sizeof(struct trl_wire_join));
         for (unsigned i = 0, words = 5 * ((take_byte(&input) + 1U) % 3); i < words; i++)
             put_word(frame, take_number() + (i % 5 >= 3));
@@ -119,9 +121,11 @@ static void put_answer(struct frame *frame, uint32_t kind, const struct trl_feed
 {
     struct trl_ticket ticket = peer_ticket(MEMORY);
     if (kind == TRL_MODEL_OFFER) {
+        uint8_t run = take_byte(&input);
         uint64_t id = trl_manifest_id((struct trl_bytes){manifest.bytes, manifest.size});
         put(frame,
-            &(struct trl_wire_offer){take_number(), 1 + take_number() / 7, id, manifest.size, 1},
+            &(struct trl_wire_offer){take_number(), 1 + take_number() / 7, id, manifest.size, 1,
+                                     run & 3, run >> 2 & 1, run >> 3 & 1},
             sizeof(struct trl_wire_offer));
         put(frame, &ticket, sizeof(ticket));
     } else if (kind == TRL_MODEL_MANIFEST) {
@@ -146,6 +150,8 @@ static uint64_t take_id(uint32_t kind, const struct trl_feed *feed)
     if (kind <= TRL_MODEL_CLOSE || !pull || code >= 240)
         return code % 4 + (kind == TRL_MODEL_JOIN) + 2 * (kind == TRL_MODEL_FOLLOW);
     const struct trl_talk *talk = &pull->ranks[code % pull->rank_count].talk;
+    if (!feed && (kind == TRL_MODEL_DIGESTS || code & 128))
+        talk = &pull->ranks[code % pull->rank_count].replicas.talk;
     if (feed && (kind >= TRL_MODEL_LEADERS || code & 128))
         talk = kind >= TRL_MODEL_LAYOUT || code & 64 ? &feed->leader.talk : &feed->talk;
     return talk->exchange.id;

@@ -59,17 +59,22 @@ CASE(slices_that_nobody_has_write_nothing, .start = APART)
 CASE(slices_spread_over_replicas, .start = APART)
 {
     struct ranks *ranks = ranks_new(s, 2);
+    const uint64_t *part = MATRIX("").shape, taller[] = {2 * part[0], part[1]};
     if (!s->client) {
         struct trl_shard shards[] = {MATRIX("a"), MATRIX("b")};
-        for (size_t i = 0; i < 2; i++) /* they differ, which shows who was read */
+        for (size_t i = 0; i < 2; i++) {
+            shards[i].extent = part;
+            shards[i].shape = taller;
+        }
+        for (size_t i = 0; i < 2; i++) /* parts are not compared, so bytes show who was read */
             publish_shards(ranks->models[i], 1, shards, 2,
                            filled(s, ranks->nodes[i], KIB, 10 + i)->region);
         return;
     }
     struct buffer *buffer = buffer_new(s, KIB, POOL);
     struct trl_slice slices[] = {
-        TRL_INIT(trl_slice, .region = buffer->region),
-        TRL_INIT(trl_slice, .weight = 1, .region = buffer->region, .offset = 192)};
+        TRL_INIT(trl_slice, .extent = part, .region = buffer->region),
+        TRL_INIT(trl_slice, .weight = 1, .extent = part, .region = buffer->region, .offset = 192)};
     char got[2][192];
     expect_ok(read_slices(pull_new(ranks, 1), slices, 2, 0));
     expect_ok(trl_region_load(buffer->region, 0, got, sizeof(got)));
@@ -210,4 +215,24 @@ CASE(resume_reads_only_what_differs, .start = APART)
     expect_pattern(buffer, SERVER_SEED);
     expect_eq(describe(pull).bytes_from_ranks, piece + 5);
     expect_eq(describe(pull).bytes_kept, size - piece - 5);
+}
+
+CASE(slices_of_replicas_that_differ, .start = APART)
+{
+    struct ranks *ranks = ranks_new(s, 3);
+    for (size_t i = 0; !s->client && i < ranks->count; i++) {
+        struct buffer *buffer = buffer_on(s, ranks->nodes[i], MIB);
+        fill(buffer, SERVER_SEED + (i == 2));
+        publish_buffer(ranks->models[i], buffer, TRL_INIT(trl_offer));
+    }
+    meet();
+    if (!s->client)
+        return;
+    struct buffer *buffer = buffer_new(s, MIB, POOL);
+    fill(buffer, CLIENT_SEED);
+    expect_error(read_buffer(pull_new(ranks, 0), buffer, 0), TRL_EINVAL, "ranks 0 and 2");
+    expect_pattern(buffer, CLIENT_SEED);
+    ranks->count = 2;
+    expect_ok(read_buffer(pull_new(ranks, 0), buffer, 0));
+    expect_pattern(buffer, SERVER_SEED);
 }

@@ -116,6 +116,35 @@ CASE(version_in_a_new_run, .start = APART)
                   TRL_EDEADLINE);
 }
 
+CASE(version_of_two_runs_is_not_opened, .start = APART)
+{
+    struct ranks *ranks = ranks_new(s, 2);
+    trl_pull *pull;
+    if (!s->client) {
+        for (size_t i = 0; i < 4; i++)
+            publish_on(s, ranks, i / 2, 1 + i % 2);
+        for (size_t i = 0; i < 2; i++) {
+            retire(ranks->models[i], 2, 2);
+            publish_on(s, ranks, i, 2);
+            if (!i) {
+                meet();
+                meet();
+            }
+        }
+        return;
+    }
+    meet();
+    expect_error(open_with(ranks->puller, OPTIONS(ranks), &pull), TRL_EDEADLINE,
+                 "ranks 1 and 0 have not both gone back");
+    expect_status(
+        open_with(ranks->puller, OPTIONS(ranks, .flags = TRL_PULL_EXACT, .min_version = 1), &pull),
+        TRL_EREVOKED);
+    trl_op *op = begin_waiting(ranks, OPTIONS(ranks), &pull);
+    meet();
+    expect_ok(trl_op_finish(op, NULL));
+    expect_version(s, pull, 2);
+}
+
 CASE(version_by_name, .start = APART)
 {
     struct ranks *ranks = ranks_new(s, 2);

@@ -176,6 +176,15 @@ def changes_to_a_dtensor_are_noticed(job, meshes):
         weights.pull(job.peers, {"w": target}, name="lent", wait=0)
 
 
+def a_rank_of_another_job_is_refused(job, meshes):
+    weights.publish(job.node, {"w": torch.ones(2)}, name="job", version=1)
+    with trl.Node() as stranger:
+        weights.publish(stranger, {"x": torch.ones(2)}, name="job", version=1, job="earlier")
+        peers = [job.node.connect(node.address) for node in (job.node, stranger)]
+        with pytest.raises(weights.NotReadyError, match="different jobs"):
+            weights.pull(peers, {"w": torch.zeros(2), "x": torch.zeros(2)}, name="job", wait=0)
+
+
 CASES = [
     random_shardings_agree_with_full_tensor,
     every_layout_of_a_module_goes_to_every_other,
@@ -183,6 +192,7 @@ CASES = [
     pipeline_stages_that_are_sharded_make_one_model,
     what_is_no_part_of_the_whole_is_refused,
     changes_to_a_dtensor_are_noticed,
+    a_rank_of_another_job_is_refused,
 ]
 
 

@@ -2,12 +2,14 @@
 """Slices, names, several ranks and several workers. The ranks are nodes of another process."""
 
 import asyncio
+import gc
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,7 +17,7 @@ import pytest
 from support import PATIENCE, Other, eventually
 
 import tensorrail as trl
-from tensorrail import weights
+from tensorrail import _model, weights
 from tensorrail.weights import Slice
 
 MATRIX = np.arange(96.0 * 80).reshape(96, 80)
@@ -111,6 +113,41 @@ def test_ranks_that_disagree(ranks, publish):
     publish(1, rows(1, MATRIX.astype("f4")))
     with pytest.raises(trl.InvalidError, match=r"\bw\b"):
         weights.pull(ranks, {"w": np.zeros_like(MATRIX)})
+
+
+@pytest.mark.parametrize("size", [3, 1 << 19])
+def test_plain_shards_do_not_pass_for_replicas(ranks, publish, size):
+    same, shard = np.arange(7.0), np.zeros(size)
+    model = {"same": np.zeros(7), "w": np.ones(size)}
+    for version in 1, 2:  # shards may begin alike
+        publish(0, {"own": same, "same": same, "w": np.zeros(size)}, version)
+        publish(1, {"w": shard, "same": same}, version)
+        if version == 1:
+            assert weights.pull(ranks, model, strict="model").version == 1
+        shard[-1] = 1
+    model["same"][:] = 0
+    with pytest.raises(weights.MismatchError, match=r"ranks 0 and 1 .* whole of 'w'.*Slice"):
+        weights.pull(ranks, model, strict="model")
+    assert not any(array.any() for array in model.values())
+    weights.pull(ranks, {"same": model["same"]}, strict="model")
+    assert np.array_equal(model["same"], same)
+
+
+def test_a_buffer_of_each_ranks_own_is_kept(node):
+    torch = pytest.importorskip("torch")
+
+    def module(slope):
+        model = torch.nn.Linear(1, 1)
+        for parameter in model.parameters():
+            torch.nn.init.ones_(parameter)
+        model.register_buffer("slope", torch.zeros(2).fill_(slope), persistent=False)
+        return model
+
+    with trl.Node() as second:
+        weights.publish(node, module(1), version=1)
+        weights.publish(second, module(2), version=1)
+        weights.pull([node.connect(rank.address) for rank in (node, second)], model := module(3))
+    assert model.slope.tolist() == [3, 3]
 
 
 def test_bad_arguments(node, ranks):
@@ -243,6 +280,79 @@ def test_the_loop_follows_ranks_that_roll_back(ranks, publish, other):
     assert np.array_equal(model["w"], -MATRIX)
 
 
+def test_a_pull_waits_until_every_rank_has_rolled_back(ranks, publish, other):
+    def roll_back(rank):
+        other(lambda there: weights.withdraw(there.ranks[rank]))
+        publish(rank, rows(rank, -MATRIX), 4)
+
+    for rank in 0, 1:
+        publish(rank, rows(rank), 4)
+    roll_back(0)
+    with pytest.raises(weights.NotReadyError, match="have not both gone back"):
+        weights.pull(ranks, model := {"w": np.zeros_like(MATRIX)}, wait=0)
+    assert not model["w"].any()
+    with ThreadPoolExecutor() as pool:
+        pulling = pool.submit(weights.pull, ranks, model, timeout=PATIENCE)
+        time.sleep(0.1)
+        roll_back(1)
+    assert pulling.result().version == 4
+    assert np.array_equal(model["w"], -MATRIX)
+    roll_back(0)
+    for rank in 0, 1:
+        publish(rank, rows(rank), 5)
+    assert weights.pull(ranks, model, wait=0).version == 5, "no older run had that one"
+
+
+def test_two_jobs_are_never_mixed(ranks, publish):
+    publish(0, rows(0), job="new")
+    publish(1, rows(1), job="old")
+    with pytest.raises(weights.NotReadyError, match="different jobs"):
+        weights.pull(ranks, model := {"w": np.zeros_like(MATRIX)}, wait=0.1)
+    assert not model["w"].any()
+    for rank in 0, 1:
+        publish(rank, rows(rank), 2, job="new")
+    assert weights.pull(ranks, model, wait=0).version == 2
+
+
+def test_a_worker_notices_that_only_one_rank_has_restarted(node, ranks, publish):
+    publish(0, rows(0), 4)
+    with trl.Node() as rank:
+        weights.publish(rank, rows(1), version=4)
+        peers, place = [ranks[0], node.connect(rank.address)], rank.address.partition("/")[0]
+        weights.pull(peers, model := {"w": np.zeros_like(MATRIX)})
+    eventually(lambda: not peers[1].connected)
+    with trl.Node(listen=place) as rank:
+        weights.publish(rank, rows(1, -MATRIX), version=4)
+        peers[1] = node.connect(rank.address)
+        for options in {}, {"version": 4}, {"min_version": 4}:
+            with pytest.raises(weights.NotReadyError):
+                weights.pull(peers, model, wait=0, **options)
+        assert np.array_equal(model["w"], MATRIX)
+        publish(0, rows(0, -MATRIX), 5)
+        weights.publish(rank, rows(1, -MATRIX), version=5)
+        assert weights.pull(peers, model, wait=0).version == 5
+
+
+@pytest.mark.parametrize("replica", [True, False])
+def test_a_rank_dies_after_the_first_write(ranks, publish, other, monkeypatch, replica):
+    def read_and_lose_a_rank(*arguments):
+        op = read(*arguments)
+        other(lambda there: there.ranks[1].close())
+        return op
+
+    state = {name: MATRIX + i for i, name in enumerate("ab")}
+    for rank in 0, 1:
+        publish(rank, state | ({"w": MATRIX} if replica else rows(rank)))
+    read, model = _model.read, {name: np.zeros_like(MATRIX) for name in "abw"}
+    monkeypatch.setattr(_model, "read", read_and_lose_a_rank)
+    if replica:
+        assert weights.pull(ranks, model).version == 1
+        assert all(np.array_equal(model[name], state.get(name, MATRIX)) for name in model)
+    else:
+        with pytest.raises(trl.PeerLostError, match="partly overwritten"):
+            weights.pull(ranks, model)
+
+
 def test_a_dead_rank_leaves_the_model_untouched(ranks, publish, other):
     for rank in 0, 1:
         publish(rank, rows(rank))
@@ -354,6 +464,28 @@ def test_pullers_that_share_spare_the_publisher(node):
         assert sums == {name: array.sum() for name, array in model.items()}
         assert got.size == sum(array.nbytes for array in model.values())
     assert sum(pull.result()[0].shared for pull in pulls) > 0
+
+
+def test_a_sharer_that_other_hosts_cannot_reach_is_told(ranks, publish):
+    publish(0, {"w": MATRIX})
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        weights.pull(ranks[0], {"w": np.zeros_like(MATRIX)}, share=True)
+    ranks[0]._address = "trainer.example:7000/token"  # as if it had dialled that
+    with pytest.warns(RuntimeWarning, match="listen="):
+        weights.pull(ranks[0], model := {"w": np.zeros_like(MATRIX)}, share=True)
+    assert np.array_equal(model["w"], MATRIX)
+
+
+def test_two_threads_leave_the_garbage_collector_on(node, monkeypatch):
+    def another_thread_ends_its_pause():
+        gc.enable()
+        return False
+
+    with monkeypatch.context() as patch:
+        patch.setattr(gc, "isenabled", another_thread_ends_its_pause)
+        weights.publish(node, {"w": MATRIX}, version=1)
+    assert gc.isenabled()
 
 
 # ---- asyncio ----

@@ -20,11 +20,11 @@ class BufferWarning(UserWarning):
     """A pull leaves a module's non-persistent buffers as they are, and they may be garbage."""
 
 
-def _offered(buffer: Weight, plan: Plan) -> tuple[Want, str | None] | None:
+def _offered(buffer: Weight, plan: Plan, hold: Hold) -> tuple[Want, str | None] | None:
     """What it can take, and the dtype of that if it is a wider float, as before model.to()."""
     for label in buffer.labels:
         entry = plan.buffers.get(label.name) or plan.tensors.get(label.name)
-        if entry and (want := _plan.want_of(buffer, label, entry)):
+        if entry and (want := _plan.want_of(buffer, label, entry)) and hold.covers(want):
             if entry.dtype == buffer.dtype:
                 return want, None
             if buffer.dtype in FLOATS and FLOATS.get(entry.dtype, 0) > buffer.itemsize:
@@ -34,11 +34,13 @@ def _offered(buffer: Weight, plan: Plan) -> tuple[Want, str | None] | None:
 
 
 class Buffers:
-    def __init__(self, found: Mapping[str, Any], weights: list[Weight], plan: Plan) -> None:
+    def __init__(
+        self, found: Mapping[str, Any], weights: list[Weight], plan: Plan, hold: Hold
+    ) -> None:
         self._parts = Parts(found)
         synced = {weight.storage for weight in weights} if found else ()
         own = [b for b in self._parts.survey() if b.storage not in synced and b.writable()]
-        self._taken = {buffer: offer for buffer in own if (offer := _offered(buffer, plan))}
+        self._taken = {buffer: offer for buffer in own if (offer := _offered(buffer, plan, hold))}
         self._unfilled = [b for b in own if b not in self._taken and not _tensors.edits([b.value])]
         self._values: list[bytearray] = []
         self.names = frozenset(label.name for buffer in self._taken for label in buffer.labels)

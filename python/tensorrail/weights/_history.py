@@ -70,6 +70,10 @@ class Origin(NamedTuple):
     def is_from(self, peers: Sequence[trl.Peer]) -> bool:
         return {peer.incarnation for peer in peers} == {rank.incarnation for rank in self.ranks}
 
+    def has_partly_restarted(self, peers: Sequence[trl.Peer]) -> bool:
+        old = {rank.incarnation for rank in self.ranks}
+        return len({peer.incarnation in old for peer in peers}) == 2 and bool(self.runs(peers))
+
     def has_gone(self, node: trl.Node) -> bool:
         """One rank tells, since dialling each could take long."""
         lost = [rank for rank in self.ranks if not rank.is_connected(node)]

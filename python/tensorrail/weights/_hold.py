@@ -178,16 +178,23 @@ class Hold:
             found[kind][name] = Entry(number, dtype, shape, size, same_as)
         return found
 
-    def _gap(self, error: trl.RangeError) -> MismatchError:
-        return MismatchError(
-            f"version {self.version} is incomplete: {error.args[0]}; name every rank that publishes"
-        )
-
     def check_covered(self, table: Table) -> None:
         try:
             _model.covers(self._pull, table.words)
         except trl.RangeError as error:
-            raise self._gap(error) from None
+            raise MismatchError(f"version {self.version} is incomplete: {error.args[0]}") from None
+        except trl.InvalidError as error:
+            raise MismatchError(*error.args) from None
+
+    def covers(self, want: Want) -> bool:
+        """Whether some rank has it, and no two differ about it."""
+        table = Table()
+        table.add(want, 0, 0)
+        try:
+            self.check_covered(table)
+        except MismatchError:
+            return False
+        return True
 
     def read(self, table: Table, regions: Sequence[trl.Region], share: bool = False) -> trl.Op[int]:
         """If this raises, nothing is written."""
@@ -195,8 +202,9 @@ class Hold:
             return _model.read(
                 self._pull, table.words, tuple(regions), share, self._asked.checksum, self._left()
             )
-        except trl.RangeError as error:
-            raise self._gap(error) from None
+        except trl.InvalidError:
+            self.check_covered(table)
+            raise
 
     async def finish(self, read: trl.Op[int]) -> None:
         """Waits for a read. RevokedError means that the version was withdrawn or replaced."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import tensorrail as trl
 from tensorrail import _model
 
-from . import _service, _survey
+from . import _job, _service, _survey
 from ._service import DEFAULT_NAME
 from ._snapshot import Options, Snapshot
 from ._survey import Model, Parts, Rename
@@ -71,7 +71,13 @@ class _Offers:
         return self._retire(chosen, chosen, timeout)[0]
 
     def add(
-        self, version: int, tensors: Parts, buffers: Parts, options: Options, timeout: float
+        self,
+        version: int,
+        job: int,
+        tensors: Parts,
+        buffers: Parts,
+        options: Options,
+        timeout: float,
     ) -> None:
         self._check_successor(version)
         snapshot = self._spare(timeout)
@@ -79,7 +85,9 @@ class _Offers:
         manifest, regions = snapshot.manifest, tuple(snapshot.regions)
         self._snapshots[version] = snapshot  # first, so that Ctrl-C cannot free what is on offer
         try:
-            _model.publish(self._models, self._name, version, manifest, regions, snapshot.check)
+            _model.publish(
+                self._models, self._name, version, manifest, regions, snapshot.check, job
+            )
         except trl.Error:
             self._snapshots.pop(version).release()
             raise
@@ -126,6 +134,7 @@ def publish(
     dtype: object = None,
     rename: Rename | None = None,
     files: Mapping[str, bytes] | None = None,
+    job: str | None = None,
     copy: bool = True,
     device: object = None,
     timeout: float = 30.0,
@@ -142,6 +151,8 @@ def publish(
         dtype: The floating-point tensors are cast to this as they are copied.
         rename: Gives the published name for each of the model's, or None to leave a tensor out.
         files: Small files to offer with it, such as {"config.json": b"..."}.
+        job: The same on every rank, and another after a restart; no pull mixes two. By default
+            the ranks of torch.distributed agree on one.
         copy: False grants the tensors themselves. Call `withdraw` before you change them.
         device: Where the snapshot lies, "cpu" or "cuda:N". By default, where each tensor does.
         timeout: If both snapshots are being read, seconds to wait for the older. After that, its
@@ -164,7 +175,7 @@ def publish(
     tensors = Parts(_survey.renamed(state, rename))
     buffers = Parts(_survey.renamed(_survey.non_persistent(model, state), rename))
     with offers.lock:
-        offers.add(version, tensors, buffers, options, timeout)
+        offers.add(version, _job.number(job), tensors, buffers, options, timeout)
 
 
 def withdraw(node: trl.Node, *, name: str = DEFAULT_NAME, timeout: float = 30.0) -> None:

@@ -163,11 +163,20 @@ class Puller:
         if last and version is None and min_version is None and last.is_from(asked.peers):
             # An older snapshot may be all that is on offer for a moment.
             asked = asked._replace(least=last.version)
+        elif last and asked.least <= last.version and last.has_partly_restarted(asked.peers):
+            # Up to that version, the ranks that have stayed have only the old run's.
+            if not asked.exact:
+                asked = asked._replace(least=last.version + 1)
+            else:
+                raise NotReadyError(
+                    f"version {version} may be of two runs, since only some ranks have restarted; "
+                    "restart them all, or take a later version"
+                )
         elif last and min_version != last.version + 1:
             last = None
         try:
             self._busy = True
-            return await self._attempts(waiter, asked, last, strict, share, wait, timeout)
+            return await self._fail_over(waiter, asked, last, strict, share, wait, timeout)
         except trl.Error as error:
             if not self._written:
                 waiter.raise_cancel()
@@ -182,7 +191,7 @@ class Puller:
             self._written.clear()
             self._busy = False
 
-    async def _attempts(
+    async def _fail_over(
         self,
         waiter: Blocking,
         asked: Request,
@@ -192,7 +201,32 @@ class Puller:
         wait: float,
         timeout: float,
     ) -> Pulled:
+        """If a rank dies after the first write, the others mend the model if they have it all."""
         deadline = time.monotonic() + timeout
+        lost = None
+        while True:
+            try:
+                return await self._attempts(waiter, asked, last, strict, share, wait, deadline)
+            except trl.PeerLostError as error:
+                alive = tuple(peer for peer in asked.peers if peer.connected)
+                if not self._written or len(alive) in (0, len(asked.peers)):
+                    raise
+                asked, lost = asked._replace(peers=alive), error
+            except MismatchError:
+                if lost:
+                    raise lost from None
+                raise
+
+    async def _attempts(
+        self,
+        waiter: Blocking,
+        asked: Request,
+        last: Origin | None,
+        strict: Strict,
+        share: bool,
+        wait: float,
+        deadline: float,
+    ) -> Pulled:
         give_up = min(time.monotonic() + wait, deadline)
         while True:
             left = give_up - time.monotonic()
@@ -242,7 +276,7 @@ class Puller:
             self._plan = Plan(self._destination, hold, self._rename)
         plan = self._plan
         found = _survey.non_persistent(self._model, state)
-        buffers = Buffers(found, self._destination.weights, plan)
+        buffers = Buffers(found, self._destination.weights, plan, hold)
         unexpected = [name for name in plan.unexpected if name not in buffers.names]
         problems = list(plan.misfits) or [text async for text in plan.disagreements(hold)]
         problems += plan.name_problems(strict, unexpected, self._written - {plan})

@@ -34,13 +34,14 @@ def collector_paused() -> Iterator[None]:
 
     With 60,000 tensors, collections of the whole heap would take as long as the work itself.
     """
-    enabled = gc.isenabled()
+    if not gc.isenabled():  # another thread may be about to enable it, which must then stand
+        yield
+        return
     try:
         gc.disable()
         yield
     finally:
-        if enabled:
-            gc.enable()
+        gc.enable()
 
 
 def _as_module(model: Model) -> Any:

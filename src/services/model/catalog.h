@@ -86,6 +86,7 @@ struct trl_words trl_words_of_dims(const uint64_t *dims, unsigned ndim);
 struct trl_holding {
     const struct trl_wire_shard *shard;
     uint32_t rank, weight;
+    uint32_t replica; /* its index among its rank's replicas plus one, or 0 */
 };
 
 struct trl_entry {
@@ -99,6 +100,8 @@ struct trl_catalog_rank {
     uint64_t id;
     struct trl_bytes manifest;
     uint64_t region_count;
+    struct trl_wire_run *replicas; /* of the weights that it holds whole, and not alone */
+    size_t replica_count, replica_capacity;
 };
 
 struct trl_catalog {
@@ -136,6 +139,7 @@ struct trl_runs {
     struct trl_run *at;
     size_t count;
     uint64_t bytes;
+    bool by_run; /* as TRL_JOIN_BY_RUN */
 };
 
 struct trl_regions {

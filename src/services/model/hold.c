@@ -101,7 +101,8 @@ static int find_version(const struct trl_hold *hold, struct trl_version **out)
         request = (struct trl_wire_open){0};
     struct trl_version *found = NULL;
     trl_list_each (version, &name->versions, struct trl_version, entry)
-        if (version->state == TRL_VERSION_OFFERED && version->number >= request.least &&
+        if (version->state == TRL_VERSION_OFFERED && version->run == name->run &&
+            version->number >= request.least &&
             !(found && request.flags & (TRL_OPEN_EXACT | TRL_OPEN_OLDEST)))
             found = version;
     if (!*name->text && name->last < request.least)
@@ -120,8 +121,14 @@ static int find_version(const struct trl_hold *hold, struct trl_version **out)
 static void offer(struct trl_hold *hold)
 {
     struct trl_version *version = hold->version;
-    struct trl_wire_offer head = {version->number, version->run, version->manifest->id,
-                                  version->manifest->bytes.size, version->loan.count};
+    struct trl_wire_offer head = {.version = version->number,
+                                  .run = version->run,
+                                  .manifest_id = version->manifest->id,
+                                  .manifest_size = version->manifest->bytes.size,
+                                  .region_count = version->loan.count,
+                                  .job = version->job,
+                                  .rollbacks = version->rollbacks,
+                                  .repeats = version->repeats};
     hold->offered = true;
     hold->expires = trl_now() + (hold->parked_once ? FIRST_LEASE_PARKED : FIRST_LEASE);
     trl_ledger_note(hold, false);

@@ -63,6 +63,7 @@ static void on_probed(struct trl_op_set *set, const struct trl_result *result,
 
 void trl_rank_leave(struct trl_rank *rank)
 {
+    trl_replicas_forget(rank);
     if (rank->state < TRL_RANK_ASKED) /* it knows of no exchange, and may never read a frame */
         trl_exchange_remove(&rank->talk.exchange);
     trl_talk_leave(&rank->talk, TRL_NO_ERROR);
@@ -94,7 +95,7 @@ static int ask(struct trl_rank *rank)
 static int ask_all(struct trl_pull *pull)
 {
     int status = TRL_OK;
-    pull->aligning = false;
+    pull->aligning = pull->resting = false;
     for (size_t i = 0; !status && i < pull->rank_count; i++) {
         struct trl_rank *rank = &pull->ranks[i];
         rank->request = pull->request;
@@ -221,6 +222,13 @@ static int finish(struct trl_pull *pull, struct trl_catalog *catalog)
         if (pull->ranks[i].fetching)
             return TRL_OK; /* another pull had the manifest first */
     }
+    int status = trl_replicas_compare(pull, catalog);
+    if (status == TRL_EAGAIN) {
+        snprintf(pull->reason, TRL_ERROR_MAX, "the ranks were still digesting their replicas");
+        return TRL_OK;
+    }
+    if (status)
+        return status;
     pull->catalog = catalog;
     catalog->pulls++;
     pull->info.version = pull->ranks[0].offer.version;
@@ -231,10 +239,19 @@ static int finish(struct trl_pull *pull, struct trl_catalog *catalog)
     return TRL_OK;
 }
 
+/* Lets go of a version that may be of two runs. */
+static int rest(struct trl_pull *pull, int64_t now)
+{
+    pull->resting = true;
+    for (size_t i = 0; i < pull->rank_count; i++)
+        trl_rank_leave(&pull->ranks[i]);
+    return now < pull->wait_until ? TRL_OK : trl_fail(TRL_EDEADLINE, "%s", pull->reason);
+}
+
 static int advance(struct trl_pull *pull, int64_t now)
 {
     uint64_t low = UINT64_MAX, high = 0;
-    bool all = true;
+    bool all = !pull->resting;
     for (size_t i = 0; i < pull->rank_count; i++) {
         const struct trl_rank *rank = &pull->ranks[i];
         if ((rank->state == TRL_RANK_ABSENT || rank->state == TRL_RANK_PARKED) &&
@@ -248,6 +265,8 @@ static int advance(struct trl_pull *pull, int64_t now)
         return TRL_OK;
     if (low != high)
         return align(pull, pull->aligning ? high : low);
+    if (!trl_ranks_are_one_run(pull))
+        return rest(pull, now);
     /* Only now is the version worth the ranks' waiting. */
     for (size_t i = 0; i < pull->rank_count; i++)
         trl_rank_renew(&pull->ranks[i], now);
@@ -270,6 +289,8 @@ static int tick_rank(struct trl_rank *rank, int64_t now)
 {
     if (rank->state == TRL_RANK_ABSENT && !rank->probe.pending)
         return probe(rank);
+    if (rank->replicas.known < rank->replicas.count)
+        return trl_talk_check(&rank->replicas.talk, now);
     if (rank->fetching && trl_talk_silence(&rank->talk, now) > TRL_LEASE)
         return trl_talk_check(&rank->talk, now);
     if (rank->state != TRL_RANK_PROBED && rank->state != TRL_RANK_ASKED)
@@ -284,6 +305,8 @@ static int tick_rank(struct trl_rank *rank, int64_t now)
 
 void trl_opening_tick(struct trl_pull *pull, int64_t now)
 {
+    if (pull->resting)
+        fail_with(pull, ask_all(pull));
     for (size_t i = 0; i < pull->rank_count && pull->state == TRL_PULL_IS_OPENING; i++)
         fail_with(pull, tick_rank(&pull->ranks[i], now));
 }

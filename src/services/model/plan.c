@@ -365,7 +365,7 @@ static void form_streams(struct trl_schedule *schedule, enum trl_plan_goal goal)
         struct trl_run *run = &all->at[i];
         struct trl_runs *stream = &schedule->streams[run->rank];
         if (!stream->count++)
-            *stream = (struct trl_runs){run, 1, 0};
+            *stream = (struct trl_runs){.at = run, .count = 1};
         run->begin = stream->bytes;
         stream->bytes += run->size * run->count;
         all->bytes += run->size * run->count;

@@ -157,6 +157,20 @@ static int fill_version(struct trl_version *version, const struct trl_offer *off
     return status;
 }
 
+/* Notes on the version what tells it from one of the same number before a restart or a rollback. */
+static void count_rollbacks(struct trl_name *name, struct trl_version *version)
+{
+    if (!name->run || name->job != version->job) {
+        name->job = version->job;
+        name->reached = name->rollbacks = 0;
+    } else if (name->run != version->run) {
+        name->reached = trl_max(name->reached, name->last);
+        name->rollbacks++;
+    }
+    version->rollbacks = name->rollbacks;
+    version->repeats = name->rollbacks && version->number <= name->reached;
+}
+
 static int publish(struct trl_name *name, const struct trl_offer *offer)
 {
     uint64_t run = name->run;
@@ -173,6 +187,7 @@ static int publish(struct trl_name *name, const struct trl_offer *offer)
                                     .number = offer->version,
                                     .run = run | 1,
                                     .serial = name->serial + 1,
+                                    .job = offer->job,
                                     .manifest = offer->manifest,
                                     .loan.revokes = {.models = name->models, .done = on_revoked},
                                     .check = offer->check,
@@ -185,6 +200,7 @@ static int publish(struct trl_name *name, const struct trl_offer *offer)
         free_version(version);
         return status;
     }
+    count_rollbacks(name, version);
     name->run = version->run;
     name->last = version->number;
     name->serial = version->serial;

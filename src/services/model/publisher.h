@@ -17,13 +17,19 @@ struct trl_name {
     uint64_t run;  /* 0 until the first version */
     uint64_t last; /* version, even if it has been retired */
     uint64_t serial;
-    char text[]; /* empty for the one that answers to any name */
+    uint64_t job;
+    uint64_t reached;   /* the highest version of the job's earlier runs */
+    uint32_t rollbacks; /* the number of those runs */
+    char text[];        /* empty for the one that answers to any name */
 };
 
 struct trl_version {
     struct trl_list entry;
     struct trl_name *name;
     uint64_t number, run, serial;
+    uint64_t job;
+    uint32_t rollbacks;
+    bool repeats; /* an earlier run of the job had reached its number */
     enum {
         TRL_VERSION_OFFERED,
         TRL_VERSION_DRAINING, /* its readers may finish */

@@ -244,6 +244,7 @@ void trl_pull_close(trl_pull *pull)
         pull->catalog->pulls--;
     trl_list_remove(&pull->entry);
     free(pull->end.message);
+    free(pull->rivals);
     free(pull->name);
     free(pull);
     trl_models_unref(models);

@@ -10,6 +10,19 @@
 
 #define TRL_WINDOW 8
 
+/* A rank's digests of the whole weights that others have too, in the catalog's order. */
+struct trl_replicas {
+    struct trl_talk talk;
+    uint64_t *digests;
+    size_t count, known;
+};
+
+/* Two ranks that have different bytes for the whole of a weight. */
+struct trl_rivals {
+    bool differ;
+    uint32_t ranks[2];
+};
+
 struct trl_rank {
     struct trl_talk talk;
     struct trl_pull *pull;
@@ -30,6 +43,7 @@ struct trl_rank {
     struct trl_bytes about, manifest;
     bool fetching;
     int64_t renew_at;
+    struct trl_replicas replicas;
 };
 
 struct trl_pull {
@@ -46,11 +60,13 @@ struct trl_pull {
     char *name;
     struct trl_wire_open request;
     int64_t wait_until, linger_until;
-    bool aligning;              /* the ranks have offered different versions */
-    bool keeps;                 /* the confirmation in progress has TRL_PULL_KEEP */
+    bool aligning; /* the ranks have offered different versions */
+    bool resting;  /* they are in different runs, and will be asked again at the next tick */
+    bool keeps;    /* the confirmation in progress has TRL_PULL_KEEP */
     char reason[TRL_ERROR_MAX]; /* why it is still opening */
     struct trl_job merge;
     struct trl_catalog *merging, *catalog;
+    struct trl_rivals *rivals; /* by weight, or NULL if there are none */
     struct trl_pull_info info;
     uint64_t turn;
     struct trl_list readings;
@@ -147,6 +163,14 @@ void trl_rank_renew(struct trl_rank *rank, int64_t now);
 int trl_manifests_learn(struct trl_pull *pull);
 /* False if the frame is malformed. */
 bool trl_manifest_take(struct trl_rank *rank, const struct trl_reader *frame);
+
+/* agree.c. If they are not, the pull's reason says why. */
+bool trl_ranks_are_one_run(struct trl_pull *pull);
+/* TRL_EAGAIN until the ranks have sent their digests. */
+int trl_replicas_compare(struct trl_pull *pull, const struct trl_catalog *catalog);
+void trl_replicas_forget(struct trl_rank *rank);
+/* Refuses slices of a weight whose replicas differ. The pull has opened, and it needs no lock. */
+int trl_replicas_check(const struct trl_pull *pull, const struct trl_slice *slices, size_t count);
 
 /* cache.c */
 struct trl_catalog *trl_catalog_recall(struct trl_pull *pull);

@@ -171,6 +171,8 @@ static int post(trl_pull *pull, const struct trl_slice *slices, size_t count, ui
                                goes_by_digests(reading) ? TRL_PLAN_STREAM : TRL_PLAN_READ, turn,
                                &reading->schedule);
     if (!status)
+        status = trl_replicas_check(pull, slices, count);
+    if (!status)
         status = check_limits(reading);
     if (!status)
         status = launch(reading, opts, op);
@@ -204,5 +206,5 @@ int trl_pull_covers(trl_pull *pull, const struct trl_slice *slices, size_t count
         return status;
     status = trl_schedule_make(catalog, slices, count, TRL_PLAN_COVER, 0, &schedule);
     trl_schedule_free(&schedule);
-    return status;
+    return status ? status : trl_replicas_check(pull, slices, count);
 }

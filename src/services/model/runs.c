@@ -19,11 +19,17 @@ static uint64_t piece_size(const struct trl_runs *stream)
 
 uint64_t trl_piece_count(const struct trl_runs *stream)
 {
+    if (stream->by_run)
+        return stream->count;
     return (stream->bytes + piece_size(stream) - 1) / piece_size(stream);
 }
 
 struct trl_stretch trl_piece_span(const struct trl_runs *stream, uint64_t piece)
 {
+    if (stream->by_run) {
+        const struct trl_run *run = &stream->at[piece];
+        return (struct trl_stretch){run->begin, run->begin + run->size * run->count};
+    }
     uint64_t size = piece_size(stream);
     return (struct trl_stretch){piece * size, trl_min((piece + 1) * size, stream->bytes)};
 }
@@ -67,7 +73,7 @@ int trl_piece_digest(const struct trl_runs *stream, uint64_t piece, trl_region *
 {
     struct trl_block blocks[DIGEST_ROWS];
     struct walk walk = walk_from(stream, trl_piece_span(stream, piece));
-    *digest = piece;
+    *digest = stream->by_run ? 0 : piece;
     for (struct trl_run part; walk_on(&walk, &part);) {
         struct trl_wire_place place = at_source ? part.from : part.to;
         for (uint64_t row = 0, sum; row < part.count;) {

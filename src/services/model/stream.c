@@ -125,10 +125,11 @@ static bool is_lent(const struct trl_manifest *manifest, const struct trl_wire_r
            trl_within(run->place.offset, reach, manifest->ends[run->place.region]);
 }
 
-static int read_runs(const struct trl_manifest *manifest, struct trl_reader frame,
+static int read_runs(const struct trl_manifest *manifest, struct trl_reader frame, bool by_run,
                      struct trl_runs *runs)
 {
-    *runs = (struct trl_runs){.count = trl_reader_left(&frame) / sizeof(struct trl_wire_run)};
+    *runs = (struct trl_runs){.count = trl_reader_left(&frame) / sizeof(struct trl_wire_run),
+                              .by_run = by_run};
     if (!runs->count || runs->count > TRL_STREAM_RUNS_MAX)
         return trl_fail(TRL_EPROTO, "a stream has no runs, or too many");
     if (!(runs->at = calloc(runs->count, sizeof(*runs->at))))
@@ -138,6 +139,9 @@ static int read_runs(const struct trl_manifest *manifest, struct trl_reader fram
     for (size_t i = 0; trl_read_into(&frame, &run, sizeof(run)); i++) {
         if (!is_lent(manifest, &run))
             return trl_fail(TRL_ERANGE, "a stream leaves the version's memory");
+        /* Rows may overlap, so one piece of them could keep the service's thread for hours. */
+        if (by_run && run.count != 1)
+            return trl_fail(TRL_EPROTO, "a run that is one piece has several rows");
         if (!trl_within(rows, run.count, TRL_BLOCKS_MAX) ||
             __builtin_mul_overflow(run.size, run.count, &bytes) ||
             !trl_within(runs->bytes, bytes, STREAM_MAX))
@@ -183,14 +187,16 @@ static int new_stream(struct trl_version *version, struct trl_runs runs, uint64_
     return TRL_OK;
 }
 
-static int get_stream(struct trl_version *version, struct trl_reader frame, struct stream **out)
+static int get_stream(struct trl_version *version, struct trl_reader frame, bool by_run,
+                      struct stream **out)
 {
     struct trl_runs runs;
     uint64_t hash = trl_hash(frame.at, trl_reader_left(&frame), version->run);
-    int status = read_runs(version->manifest, frame, &runs);
+    int status = read_runs(version->manifest, frame, by_run, &runs);
     *out = NULL;
     trl_list_each (stream, &version->streams, struct stream, entry)
         if (!status && stream->hash == hash && stream->runs.count == runs.count &&
+            stream->runs.by_run == by_run &&
             !memcmp(stream->runs.at, runs.at, runs.count * sizeof(*runs.at)))
             *out = stream;
     if (!status && !*out && !(status = new_stream(version, runs, hash, out)))
@@ -226,7 +232,7 @@ static int join(struct trl_session *session, uint64_t id, const struct trl_wire_
     *member = (struct member){.talk.ended = on_ended, .hold = hold, .sharer = request->sharer};
     int status = trl_talk_accept(&member->talk, session, id);
     if (!status)
-        status = get_stream(hold->version, runs, &member->stream);
+        status = get_stream(hold->version, runs, request->flags & TRL_JOIN_BY_RUN, &member->stream);
     if (status) {
         trl_exchange_remove(&member->talk.exchange);
         free(member);

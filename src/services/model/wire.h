@@ -52,6 +52,9 @@ struct trl_wire_offer {
     uint64_t version, run;
     uint64_t manifest_id, manifest_size;
     uint64_t region_count;
+    uint64_t job;
+    uint32_t rollbacks; /* of this name, in this job */
+    uint32_t repeats;   /* 1 if it had reached this version before one of them */
 };
 
 /* A puller that serves others, or zeros. Its key admits them to one stream. */
@@ -60,10 +63,15 @@ struct trl_wire_sharer {
     char address[TRL_SHARER_ADDRESS_MAX];
 };
 
+enum trl_wire_join_flags {
+    TRL_JOIN_BY_RUN = 1U << 0, /* each run is one piece, whose digest is the same in any stream */
+};
+
 /* The stream's runs follow. */
 struct trl_wire_join {
     uint64_t hold; /* the id of the exchange that holds the version */
     struct trl_wire_sharer sharer;
+    uint64_t flags;
 };
 
 /* Where a run's first row lies, and how far apart its rows are. */
