@@ -93,7 +93,7 @@ CASE(many_transfers_are_one_op)
     expect_notified(s, false);
 }
 
-CASE(many_transfers_at_the_limit)
+CASE(many_transfers_at_the_limit, .least = SCALE_SMALL)
 {
     const uint64_t page = 256, size = TRL_TRANSFERS_MAX * page;
     struct buffer_pair *pair = pair_new(s, size, POOL);
@@ -228,7 +228,8 @@ CASE(fenced_write_is_over_at_a_paused_peer, .settings = "link_timeout=200ms")
     fence_while_paused(s, PLAIN, bulk_size(s), true);
 }
 
-CASE(fenced_write_leaves_nothing_of_a_released_region, .settings = "link_timeout=2s")
+CASE(fenced_write_leaves_nothing_of_a_released_region, .least = SCALE_SMALL,
+     .settings = "link_timeout=2s")
 {
     struct buffer_pair *pair = pair_new(s, bulk_size(s), PLAIN);
     size_t count = bulk_size(s) / KIB;
@@ -257,7 +258,7 @@ CASE(fenced_write_leaves_nothing_of_a_released_region, .settings = "link_timeout
     }
 }
 
-CASE(fenced_write_outlasts_a_pause, .settings = "link_timeout=200ms")
+CASE(fenced_write_outlasts_a_pause, .least = SCALE_SMALL, .settings = "link_timeout=200ms")
 {
     struct buffer_pair *pair = pair_new(s, bulk_size(s), PLAIN);
     struct trl_transfer what = transfer_of(pair, NULL, 0);

@@ -103,17 +103,17 @@ CASE(notify_exactly_once)
 
 CASE(notify_sizes)
 {
-    static const size_t sizes[] = {0,
-                                   1,
-                                   900,
-                                   1023,
-                                   1024,
-                                   1025,
-                                   TRL_NOTIFY_MAX,
-                                   TRL_NOTIFY_MAX + 1,
-                                   64 * KIB,
-                                   64 * KIB + 1,
-                                   TRL_NOTIFY_LONG_MAX};
+    const size_t sizes[] = {0,
+                            1,
+                            900,
+                            1023,
+                            1024,
+                            1025,
+                            TRL_NOTIFY_MAX,
+                            TRL_NOTIFY_MAX + 1,
+                            64 * KIB,
+                            64 * KIB + 1,
+                            scaled(s, TRL_NOTIFY_LONG_MAX)};
     struct buffer_pair *pair = pair_new(s, 64, POOL);
     char *sent = scratch(TRL_NOTIFY_LONG_MAX + 1), *got = scratch(TRL_NOTIFY_LONG_MAX);
     struct trl_transfer what = transfer_of(pair, NULL, 0);
