@@ -160,6 +160,14 @@ class TestMistakes:
         publisher.update(publisher.tensors)
         assert_original(publisher.server, GPT2)
 
+    def test_a_head_that_the_config_would_drop_is_refused(self, publisher):
+        embeddings = publisher.tensors["transformer.wte.weight"]
+        publisher.introduce()
+        with pytest.raises(RefusedError, match="tie_word_embeddings"):
+            publisher.update(publisher.tensors | {"lm_head.weight": embeddings * 0.5})
+        publisher.update(publisher.tensors | {"lm_head.weight": embeddings})
+        assert_original(publisher.server, GPT2)
+
     def test_a_trainer_may_restart_at_its_address(self, publisher):
         address = f"{CLIENT}:7000"
         for tensors in publisher.halved, publisher.tensors:

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -31,9 +32,28 @@ def _gpu() -> torch.device | None:
     return torch.device("cuda", torch.cuda.current_device()) if current_platform.is_cuda() else None
 
 
-def _feed(model: torch.nn.Module, source: weights.Source) -> set[str] | None:
+def _stream_tied(source: weights.Source) -> Iterator[tuple[str, torch.Tensor]]:
+    """vLLM skips the head of a model that ties it, so that must equal one of the other tensors."""
+    head = next((name for name in source.tensors if name.endswith("lm_head.weight")), None)
+    alike = {}
+    for name, tensor in source.stream(device=_gpu() or "cpu"):
+        if head and source.tensors[name].shape == source.tensors[head].shape:
+            alike[name] = tensor
+        yield name, tensor
+    if head and len(alike) > 1:
+        own = alike.pop(head)
+        if not any(torch.equal(own, other.to(own.dtype)) for other in alike.values()):
+            raise InvalidError(
+                f"the config ties {head} to the embeddings, but the source's differs from them: "
+                'start vLLM with "tie_word_embeddings": false in its config'
+            )
+
+
+def _feed(model: torch.nn.Module, config: ModelConfig, source: weights.Source) -> set[str] | None:
     """Returns the parameters that were loaded, if the model keeps track."""
-    loaded: set[str] | None = model.load_weights(source.stream(device=_gpu() or "cpu"))
+    tied = getattr(config.hf_config, "tie_word_embeddings", False)
+    stream = _stream_tied(source) if tied else source.stream(device=_gpu() or "cpu")
+    loaded: set[str] | None = model.load_weights(stream)
     log.info("Took version %d through Tensorrail: %d tensors", source.version, len(source.tensors))
     return loaded
 
@@ -58,7 +78,7 @@ class ModelLoader(BaseModelLoader):
             contextlib.closing(Connections(self._origin, near=_gpu())) as connections,
             open_one_version(connections, None, model_config) as source,
         ):
-            _require_all(model, model_config, _feed(model, source))
+            _require_all(model, model_config, _feed(model, model_config, source))
 
 
 @dataclasses.dataclass
@@ -101,7 +121,7 @@ class TransferEngine(WeightTransferEngine):
     def _reload(self, source: weights.Source, strict: bool) -> None:
         initialize_layerwise_reload(self.model)
         try:
-            loaded = _feed(self.model, source)
+            loaded = _feed(self.model, self.model_config, source)
             finalize_layerwise_reload(self.model, self.model_config)
         except Exception:
             # vLLM would keep a bad tensor for the next update, and fill an incomplete layer with
