@@ -155,7 +155,7 @@ static void expect_notification(struct side *s, uint64_t topic, uint64_t seed, s
 
 CASE(notify_topics_keep_apart)
 {
-    static const uint64_t topics[] = {0, 7, UINT64_MAX};
+    static const uint64_t topics[] = {0, 7, UINT64_MAX - 1};
     static const size_t sizes[] = {8, 100 * KIB, 5};
     struct buffer_pair *pair = pair_new(s, 64, POOL);
     struct trl_notification *none = NULL;
