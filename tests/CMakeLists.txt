@@ -29,7 +29,7 @@ function(conformance rail scale device peer_device)
     set(require --require) # only a GPU may be absent
   endif()
   if(TRL_SANITIZE MATCHES thread)
-    set(racy --skip private_after_a_failed_write) # its writes overlap on purpose
+    set(racy --skip private_after_a_failed_write,fenced_*) # their writes overlap on purpose
   endif()
   add_test(NAME ${name} COMMAND trl-conformance ${require} ${racy} --rails ${rail} --scale ${scale}
            --device ${device} --peer-device ${peer_device} --settings=${ARGN})

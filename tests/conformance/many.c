@@ -234,7 +234,7 @@ CASE(fenced_write_leaves_nothing_of_a_released_region, .least = SCALE_SMALL,
     struct buffer_pair *pair = pair_new(s, bulk_size(s), PLAIN);
     size_t count = bulk_size(s) / KIB;
     struct trl_transfer what = transfer_of(pair, shuffled_blocks(count, KIB, KIB), count);
-    trl_op *ops[4];
+    trl_op *ops[4] = {0};
     for (size_t i = 0; s->client && i < COUNT(ops); i++)
         expect_ok(
             trl_write(s->peer, &what, &TRL_INIT(trl_op_opts, .flags = TRL_OP_FENCED), &ops[i]));
@@ -262,7 +262,7 @@ CASE(fenced_write_outlasts_a_pause, .least = SCALE_SMALL, .settings = "link_time
 {
     struct buffer_pair *pair = pair_new(s, bulk_size(s), PLAIN);
     struct trl_transfer what = transfer_of(pair, NULL, 0);
-    trl_op *ops[4];
+    trl_op *ops[4] = {0};
     for (size_t i = 0; s->client && i < COUNT(ops); i++)
         expect_ok(
             trl_write(s->peer, &what, &TRL_INIT(trl_op_opts, .flags = TRL_OP_FENCED), &ops[i]));

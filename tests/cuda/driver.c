@@ -284,9 +284,8 @@ int cuMemcpyBatchAsync(char **to, char **from, size_t *sizes, size_t count,
                        struct cu_copy_attributes *attributes, size_t *firsts,
                        size_t attribute_count, size_t *failed, void *stream)
 {
-    int result = attribute_count == 1 && !*firsts && attributes->source_order
-                     ? CU_OK
-                     : CU_INVALID_VALUE;
+    int result =
+        attribute_count == 1 && !*firsts && attributes->source_order ? CU_OK : CU_INVALID_VALUE;
     for (size_t i = 0; !result && i < count; i++)
         result = cuMemcpyAsync(to[i], from[i], sizes[i], stream);
     return result;

@@ -63,6 +63,11 @@ void bound_death(void)
     /* Only the side that dialled learns that the address refuses it. */
     int64_t bound = GRACE + (end->peer->conn.dialled ? 0 : world.settings.link_timeout);
     post_round(end);
+    /* A fenced write cannot tell a death from a pause, and waits out its lease. */
+    bool fenced = false;
+    trl_list_each (op, &end->node->running, struct op, node_entry)
+        fenced |= op->fenced;
+    bound += fenced ? world.settings.link_timeout + world.settings.link_timeout / 8 : 0;
     post_recv(end, 0, 0, world.slot_max, true);
     run_for((int64_t)any_scale(200 * TRL_USEC));
     node_stop(far->node, true);

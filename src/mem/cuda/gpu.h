@@ -19,12 +19,12 @@ enum trl_gpu_stream {
 /* A GPU in use. It is made once, never changes, and lasts as long as the process. */
 struct trl_gpu {
     int device;
-    void *context; /* the primary one, which the CUDA runtime and the frameworks use too */
+    bool batches_copies; /* with cuMemcpyBatchAsync */
+    void *context;       /* the primary one, which the CUDA runtime and the frameworks use too */
     /* All nodes share these. A context has few hardware queues, and a stream that lands on the
      * same one as the caller's waits for the caller's kernels. */
     void *streams[TRL_GPU_STREAMS];
     void *gather, *digest; /* the kernels; NULL if the driver could not compile them */
-    bool batches_copies;   /* with cuMemcpyBatchAsync */
     uint64_t far_peers;    /* bit n: it reaches device n only across PCI host bridges */
 };
 

@@ -46,7 +46,7 @@ static bool hear(struct trl_talk *talk, uint32_t kind, struct trl_reader *frame)
         return false;
     trl_read_into(frame, replicas->digests + replicas->known, count * sizeof(uint64_t));
     replicas->known += count;
-    trl_pull_settle(rank->pull);
+    replicas->heard(rank->pull);
     return true;
 }
 
@@ -65,7 +65,8 @@ void trl_replicas_forget(struct trl_rank *rank)
 }
 
 /* The exchange stays open with the pull, so that the rank keeps the digests for other pulls. */
-static int ask(struct trl_rank *rank, const struct trl_catalog_rank *held)
+static int ask(struct trl_rank *rank, const struct trl_catalog_rank *held,
+               void (*heard)(struct trl_pull *pull))
 {
     struct trl_replicas *replicas = &rank->replicas;
     if (held->replica_count > TRL_STREAM_RUNS_MAX)
@@ -73,7 +74,8 @@ static int ask(struct trl_rank *rank, const struct trl_catalog_rank *held)
                         TRL_STREAM_RUNS_MAX);
     *replicas = (struct trl_replicas){.talk = {.hear = hear, .ended = on_ended},
                                       .digests = calloc(held->replica_count, sizeof(uint64_t)),
-                                      .count = held->replica_count};
+                                      .count = held->replica_count,
+                                      .heard = heard};
     int status = replicas->digests ? trl_talk_begin(&replicas->talk, rank->talk.exchange.session)
                                    : trl_fail_memory();
     struct trl_wire_join head = {.hold = rank->talk.exchange.id, .flags = TRL_JOIN_BY_RUN};
@@ -105,14 +107,15 @@ static int compare(struct trl_pull *pull, const struct trl_catalog *catalog)
     return TRL_OK;
 }
 
-int trl_replicas_compare(struct trl_pull *pull, const struct trl_catalog *catalog)
+int trl_replicas_compare(struct trl_pull *pull, const struct trl_catalog *catalog,
+                         void (*heard)(struct trl_pull *pull))
 {
     bool any = false, waits = false;
     for (size_t i = 0; i < pull->rank_count; i++) {
         struct trl_rank *rank = &pull->ranks[i];
         if (!catalog->ranks[i].replica_count)
             continue;
-        int status = rank->replicas.digests ? TRL_OK : ask(rank, &catalog->ranks[i]);
+        int status = rank->replicas.digests ? TRL_OK : ask(rank, &catalog->ranks[i], heard);
         if (status)
             return status;
         any = true;

@@ -222,7 +222,7 @@ static int finish(struct trl_pull *pull, struct trl_catalog *catalog)
         if (pull->ranks[i].fetching)
             return TRL_OK; /* another pull had the manifest first */
     }
-    int status = trl_replicas_compare(pull, catalog);
+    int status = trl_replicas_compare(pull, catalog, trl_pull_settle);
     if (status == TRL_EAGAIN) {
         snprintf(pull->reason, TRL_ERROR_MAX, "the ranks were still digesting their replicas");
         return TRL_OK;

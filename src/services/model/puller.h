@@ -15,6 +15,7 @@ struct trl_replicas {
     struct trl_talk talk;
     uint64_t *digests;
     size_t count, known;
+    void (*heard)(struct trl_pull *pull); /* more digests have come */
 };
 
 /* Two ranks that have different bytes for the whole of a weight. */
@@ -167,7 +168,8 @@ bool trl_manifest_take(struct trl_rank *rank, const struct trl_reader *frame);
 /* agree.c. If they are not, the pull's reason says why. */
 bool trl_ranks_are_one_run(struct trl_pull *pull);
 /* TRL_EAGAIN until the ranks have sent their digests. */
-int trl_replicas_compare(struct trl_pull *pull, const struct trl_catalog *catalog);
+int trl_replicas_compare(struct trl_pull *pull, const struct trl_catalog *catalog,
+                         void (*heard)(struct trl_pull *pull));
 void trl_replicas_forget(struct trl_rank *rank);
 /* Refuses slices of a weight whose replicas differ. The pull has opened, and it needs no lock. */
 int trl_replicas_check(const struct trl_pull *pull, const struct trl_slice *slices, size_t count);
