@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-# A thin front to CMake's presets. docs/testing.md describes the targets.
+# A thin front to CMake's presets. docs/internals/testing.md describes the targets.
 PREFIX ?= /usr/local
 
 .PHONY: all demo test test-engines bench lint format install clean

@@ -379,7 +379,7 @@ enum trl_op_flags {
     TRL_OP_NO_FLUSH = 1U << 5,
     /* For a write: if it fails or is cancelled, no byte of it lands after its end, even at a peer
      * that was paused and resumes. With a silent peer, that end comes one `link_timeout` later.
-     * docs/promises.md has the limits. */
+     * docs/reference/promises.md has the limits. */
     TRL_OP_FENCED = 1U << 6,
 };
 

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The one implementation behind every version of the ABI. docs/nccl.md has the design. */
+/* The one implementation behind every version of the ABI. docs/guides/nccl.md has the design. */
 #pragma once
 
 #include <pthread.h>

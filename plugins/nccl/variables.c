@@ -159,7 +159,7 @@ static void warn_of_strays(void)
         for (size_t i = 0; i < COUNT(families); i++)
             if (!strncmp(name, families[i], strlen(families[i])) && variable(name) &&
                 !is_obeyed(name))
-                warn("%s has no effect on this plugin; docs/nccl.md lists the variables that do",
+                warn("%s has no effect on this plugin; docs/guides/nccl.md lists the variables that do",
                      name);
     }
 }

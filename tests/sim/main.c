@@ -24,7 +24,7 @@ static const char usage[] =
     "  --twice              run each seed again, and compare\n"
     "  --each-allocation    run a short scenario once for each allocation, which then fails\n"
     "  --fail-allocation N  run that scenario for one of them\n"
-    "  --without WHAT       take a safeguard away; docs/simulator.md lists them\n";
+    "  --without WHAT       take a safeguard away; docs/internals/simulator.md lists them\n";
 
 static const char *const sabotage_names[] = {
     [SABOTAGE_NONE] = "nothing",

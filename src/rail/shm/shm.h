@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The same-host rail's state, and the functions that its files share. See docs/rails/shm.md. */
+/* The same-host rail's state, and the functions that its files share. See docs/internals/shm.md. */
 #pragma once
 
 #include <pthread.h>

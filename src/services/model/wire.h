@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The model exchange's frames and manifests. docs/model.md has their order. */
+/* The model exchange's frames and manifests. docs/reference/model.md has their order. */
 #pragma once
 
 #include "base/util.h"

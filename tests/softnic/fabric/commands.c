@@ -126,7 +126,7 @@ static const char *event(struct command *command, struct port *port)
     const char *name = command->words[0], *qp = name ? command->words[1] : NULL;
     return name && inject_event(port, name, qp ? (uint32_t)strtoul(qp, NULL, 0) : 0)
                ? NULL
-               : "there is no such event or queue pair; docs/softnic.md lists the events";
+               : "there is no such event or queue pair; docs/internals/softnic.md lists the events";
 }
 
 static const char *land(struct command *command, struct port *port)
@@ -218,7 +218,7 @@ static const char *get_of(struct command *command, const char *name, char *argum
         trl_list_each (process, &processes, struct process, entry)
             command->value += (uint64_t)process->pid == number ? process->registered : 0;
     } else {
-        return "there is no such counter; docs/softnic.md lists them";
+        return "there is no such counter; docs/internals/softnic.md lists them";
     }
     return NULL;
 }
@@ -243,7 +243,7 @@ static const char *get(struct command *command)
             return NULL;
         }
     }
-    return "there is no such counter, or it needs an argument; docs/softnic.md lists them";
+    return "there is no such counter, or it needs an argument; docs/internals/softnic.md lists them";
 }
 
 static const char *forgive(const char *word)
@@ -286,7 +286,7 @@ static const char *run(struct command *command, char *line)
         memmove((void *)command->words, (void *)(command->words + 1), count * sizeof(char *));
         return for_ports(command, actions[i].act, actions[i].once);
     }
-    return "there is no such command, or it needs an argument; docs/softnic.md lists them";
+    return "there is no such command, or it needs an argument; docs/internals/softnic.md lists them";
 }
 
 int on_command(struct request *request)

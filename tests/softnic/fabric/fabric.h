@@ -96,7 +96,7 @@ enum rdma {
     RDMA_WRITE /* and read */
 };
 
-/* docs/softnic.md explains each. */
+/* docs/internals/softnic.md explains each. */
 struct spec {
     int64_t profile, ports, switchdev, address, foreign, prefix, fabric, rail_only, numa, pci_bus;
     int64_t data_direct, traffic_class, floating_lid, vf;

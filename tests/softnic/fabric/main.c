@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Runs a command on the software NIC. docs/softnic.md is the manual. */
+/* Runs a command on the software NIC. docs/internals/softnic.md is the manual. */
 #include <ftw.h>
 #include <inttypes.h>
 #include <limits.h>

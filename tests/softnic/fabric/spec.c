@@ -256,11 +256,11 @@ const char *spec_assign(struct spec *spec, const char *assignment, bool running)
         if (wrong)
             return wrong;
         if (property->most && (value < property->least || value > property->most))
-            return "the value is out of range; see docs/softnic.md";
+            return "the value is out of range; see docs/internals/softnic.md";
         if (running && property->fixed)
             return "only softnic's command line can set this";
         memcpy((char *)spec + property->offset, &value, sizeof(value));
         return NULL;
     }
-    return "this is not PROPERTY=VALUE; docs/softnic.md lists the properties";
+    return "this is not PROPERTY=VALUE; docs/internals/softnic.md lists the properties";
 }

@@ -19,7 +19,7 @@ void misused(const char *format, ...)
 
 void absent(void)
 {
-    misused("a call that the stand-in for libfabric does not model; see docs/softnic.md");
+    misused("a call that the stand-in for libfabric does not model; see docs/internals/softnic.md");
 }
 
 bool variable_is_on(const char *name, bool otherwise)
