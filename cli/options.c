@@ -67,13 +67,18 @@ static int parse_number(const char *name, const char *text, uint64_t least, uint
     return 0;
 }
 
+/* Takes the same units as the library's settings. */
 static int parse_seconds(const char *name, const char *text, int64_t *ns)
 {
-    char *end;
-    double seconds = strtod(text, &end);
-    if ((*end && strcmp(end, "s")) || !(seconds >= 1e-3 && seconds <= 1e6))
+    char *unit;
+    double number = strtod(text, &unit);
+    number *= !*unit || !strcasecmp(unit, "s") ? 1e9
+              : !strcasecmp(unit, "ms")        ? 1e6
+              : !strcasecmp(unit, "us")        ? 1e3
+                                               : 0;
+    if (!(number >= 1e6 && number <= 1e15))
         return trl_cli_misuse("--%s is \"%s\"; give seconds, from 0.001 to 1000000", name, text);
-    *ns = (int64_t)(seconds * 1e9);
+    *ns = (int64_t)number;
     return 0;
 }
 
@@ -182,7 +187,10 @@ static int take_option(const struct trl_command *command, int code, const char *
 int trl_options_parse(const struct trl_command *command, int argc, char **argv,
                       struct trl_options *options)
 {
-    *options = (struct trl_options){.device = "cpu"};
+    *options = (struct trl_options){.device = "cpu", .timeout_ns = 30 * TRL_SEC};
+    const char *variable = getenv("TENSORRAIL_TIMEOUT");
+    if (variable) /* if it is malformed, opening the node says so */
+        parse_seconds("timeout", variable, &options->timeout_ns);
     int status = 0;
     for (int code; !status && (code = getopt_long(argc, argv, "-:ho:", table, NULL)) != -1;)
         status = code == 1 ? take_operand(command, optarg, options)

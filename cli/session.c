@@ -18,7 +18,7 @@ int trl_session_open(const struct trl_options *options, trl_node **node)
 {
     char settings[64 + TRL_CLI_HOST_MAX] = "";
     int used = 0;
-    if (options->timeout_ns)
+    if (options->given & OPTION(TIMEOUT))
         used = snprintf(settings, sizeof(settings), "timeout=%lldms ",
                         (long long)(options->timeout_ns / TRL_MSEC));
     if (options->advertise)

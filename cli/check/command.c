@@ -10,7 +10,6 @@
 
 #define DEFAULT_SPAN (16 * MIB)
 #define DETAIL_COLUMN 35
-#define DEFAULT_PATIENCE (30 * TRL_SEC)
 
 static const struct trl_service service = {"check", "check --listen", 2};
 
@@ -39,8 +38,8 @@ static const char *const verdicts[TRL_VERDICTS] = {"pass", "fail", "skip"};
 /* An agent may use a whole op timeout before it answers. */
 static void set_op_timeout(struct trl_agent *agent, int64_t op_timeout_ns)
 {
-    agent->op_timeout_ns =
-        op_timeout_ns > 0 && op_timeout_ns <= INT64_MAX / 8 ? op_timeout_ns : DEFAULT_PATIENCE;
+    bool sane = op_timeout_ns > 0 && op_timeout_ns <= INT64_MAX / 8;
+    agent->op_timeout_ns = sane ? op_timeout_ns : agent->options->timeout_ns;
     agent->talk.timeout_ns = 2 * agent->op_timeout_ns;
 }
 
@@ -102,7 +101,7 @@ static void serve_client(const struct trl_options *options, trl_node *node, trl_
 {
     struct trl_agent agent = {options, node, .talk = {&service, .peer = peer}};
     trl_report_next_client();
-    set_op_timeout(&agent, 0);
+    set_op_timeout(&agent, options->timeout_ns);
     agent.lost = trl_channel_open(peer, TRL_TALK_CHANNEL, &agent.talk.channel) != TRL_OK;
     while (!agent.lost) {
         json_t *request = trl_talk_receive(&agent.talk, TRL_FOREVER);

@@ -154,10 +154,10 @@ static json_t *options_json(const struct trl_options *options)
     json_t *only = json_array();
     for (size_t i = 0; i < options->glob_count; i++)
         json_array_append_new(only, trl_json_text(options->globs[i]));
+    double timeout = (double)options->timeout_ns / TRL_SEC;
     return json_pack("{s:o?, s:o?, s:o, s:b}", "size",
                      options->given & OPTION(SIZE) ? json_integer((json_int_t)options->size) : NULL,
-                     "timeout",
-                     options->timeout_ns ? json_real((double)options->timeout_ns / TRL_SEC) : NULL,
+                     "timeout", options->given & OPTION(TIMEOUT) ? json_real(timeout) : NULL,
                      "only", only, "own_peer", !options->operand);
 }
 

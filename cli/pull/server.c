@@ -8,7 +8,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#define DEFAULT_TIMEOUT (30 * TRL_SEC)
 #define GLANCE_NS (50 * TRL_MSEC)
 #define REDIAL_MS_MIN 10
 #define REDIAL_MS_MAX 250
@@ -89,7 +88,7 @@ static int dial(struct trl_server *server, const struct trl_options *options, in
 
 int trl_server_connect(struct trl_server *server, const struct trl_options *options)
 {
-    server->timeout_ns = options->timeout_ns ? options->timeout_ns : DEFAULT_TIMEOUT;
+    server->timeout_ns = options->timeout_ns;
     int64_t deadline = trl_cli_now() + server->timeout_ns;
     int status = dial(server, options, server->timeout_ns), pause = REDIAL_MS_MIN;
     if (status == NOT_UP)

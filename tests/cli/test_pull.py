@@ -208,7 +208,10 @@ def test_wrong_addresses(serve, model):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         closed = f"127.0.0.1:{unused.getsockname()[1]}/{token}"
-        assert "refused" in refused("pull", closed, "--timeout", "1")
+        assert "refused" in refused("pull", closed, "--timeout", "0.2")
+        impatient = os.environ | {"TENSORRAIL_TIMEOUT": "100ms"}
+        assert "waiting up to 0.1 s" in refused("pull", closed, env=impatient)
+        assert "up to 0.2 s" in refused("pull", closed, "--timeout", "200ms", env=impatient)
     assert "in use" in refused("serve", model, "--listen", place)
 
 
