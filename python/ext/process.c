@@ -109,10 +109,14 @@ FUNCTION(finalize)
     Py_RETURN_NONE;
 }
 
-FUNCTION(check_timeout)
+/* Checks a time that the Python files keep themselves. The second argument stands in for None. */
+FUNCTION(seconds)
 {
+    PyObject *given, *fallback;
     int64_t timeout;
-    return PyArg_ParseTuple(args, "O&", to_wait, &timeout) ? Py_NewRef(Py_None) : NULL;
+    if (!PyArg_ParseTuple(args, "OO", &given, &fallback) || !to_wait(given, &timeout))
+        return NULL;
+    return PyNumber_Float(given == Py_None ? fallback : given);
 }
 
 static PyMethodDef process_functions[] = {
@@ -123,7 +127,7 @@ static PyMethodDef process_functions[] = {
     ROW(wakeup_armed),
     ROW(wake_reaper),
     ROW(finalize),
-    ROW(check_timeout),
+    ROW(seconds),
     {"set_hooks", (PyCFunction)(void (*)(void))set_hooks, METH_VARARGS | METH_KEYWORDS, NULL},
     {0},
 };

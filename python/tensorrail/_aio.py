@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import os
 import sys
 import threading
@@ -133,7 +134,7 @@ async def result_of(op: _core.Op[T]) -> T:
     return value
 
 
-async def _readable(node: NodeBase, descriptor: int, until: float | None) -> None:
+async def _readable(node: NodeBase, descriptor: int, until: float) -> None:
     loop = asyncio.get_running_loop()
     ready: asyncio.Future[None] = loop.create_future()
     wake = _waker(ready)
@@ -145,7 +146,7 @@ async def _readable(node: NodeBase, descriptor: int, until: float | None) -> Non
         stack.callback(loop.remove_reader, copy)
         node._on_close.add(wake)
         stack.callback(node._on_close.discard, wake)
-        if until is not None:
+        if until < math.inf:
             stack.callback(loop.call_at(until, wake).cancel)
         if not node.closed:
             await ready
@@ -156,12 +157,11 @@ async def take(
 ) -> T:
     """Repeats attempt(0) whenever the descriptor is readable, until it gives something."""
     loop = asyncio.get_running_loop()
-    _core.check_timeout(timeout)
-    until = None if timeout is None else loop.time() + timeout
+    until = loop.time() + _core.seconds(timeout, math.inf)
     while True:
         try:
             return attempt(0)
         except DeadlineError:
-            if until is not None and loop.time() >= until:
+            if loop.time() >= until:
                 raise
         await _readable(node, descriptor, until)

@@ -79,8 +79,7 @@ def wait(
         raise InvalidError(
             f"return_when is {return_when!r}; use FIRST_COMPLETED, FIRST_EXCEPTION or ALL_COMPLETED"
         )
-    _core.check_timeout(timeout)
-    until = time.monotonic() + (math.inf if timeout is None else timeout)
+    until = time.monotonic() + _core.seconds(timeout, math.inf)
     given = set(ops)
     for op in given:
         if not isinstance(op, _core.Op):

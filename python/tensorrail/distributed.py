@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tensorrail as trl
+from tensorrail import _core
 from tensorrail._node import settings_text
 
 if TYPE_CHECKING:
@@ -63,7 +64,8 @@ class _Meeting:
         self._round = 0
 
     def left(self) -> float:
-        return max(self._deadline - time.monotonic(), 0.001)
+        """A store takes 0 as no limit, and counts milliseconds in 32 bits."""
+        return min(max(self._deadline - time.monotonic(), 0.001), 2e6)
 
     def _key(self, rank: int) -> str:
         return f"{self._prefix}/{self._round}/{rank}"
@@ -174,7 +176,7 @@ def connect(
     group: ProcessGroup | None = None,
     *,
     listen: str | None = None,
-    timeout: float = 300.0,
+    timeout: float | None = None,
     **options: Any,
 ) -> Mesh:
     """Opens a node and connects it to every rank of a process group. Each rank must call it.
@@ -186,15 +188,14 @@ def connect(
         group: By default, the whole job.
         listen: By default, loopback if all ranks are on one host, and else where Gloo listens, or
             this host's address on the route to the job's store.
-        timeout: Seconds for all ranks to come and connect.
+        timeout: Seconds for all ranks to come and connect; by default 300.
         options: For `tensorrail.Node`, such as `rails` or `advertise`.
     """
+    timeout = _core.seconds(timeout, 300)
     import torch.distributed as dist
 
     if not dist.is_initialized():
         raise trl.InvalidError("call torch.distributed.init_process_group() first")
-    if not 0 < timeout <= 1e6:
-        raise trl.InvalidError(f"timeout is {timeout}; give seconds, up to 1000000")
     group = dist.group.WORLD if group is None else group
     rank = dist.get_rank(group)
     if group is None or rank < 0:

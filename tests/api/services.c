@@ -9,13 +9,6 @@ static char *name_of(size_t length)
     return memset(scratch(length + 1), 'k', length);
 }
 
-static void connect_to_itself(struct side *s)
-{
-    s->node = node_new(s);
-    expect_ok(trl_connect(s->node, trl_node_address(s->node), PATIENCE, &s->peer));
-    defer(peer_release, s->peer);
-}
-
 CASE(services_open_with_bad_arguments, .start = ALONE)
 {
     trl_node *node = node_new(s);

@@ -154,6 +154,8 @@ trl_node *node_new(struct side *s);
 void swap_addresses(const trl_node *node, char theirs[ADDRESS_MAX]);
 /* What CONNECTED does: opens s->node, unless it is open, and joins the sides as s->peer. */
 void side_connect(struct side *s);
+/* For a case that is ALONE: opens s->node, with s->peer as a connection to itself. */
+void connect_to_itself(struct side *s);
 /* For a case that this side's rails cannot pass. They must refuse to open, or with `address` to
  * connect, and have `word` in the message, which is then the reason for the skip. */
 _Noreturn void skip_as_refused(struct side *s, const char *address, const char *word);

@@ -113,6 +113,13 @@ static trl_peer *join(const struct side *s, trl_node *node, char theirs[ADDRESS_
     return peer;
 }
 
+void connect_to_itself(struct side *s)
+{
+    s->node = node_new(s);
+    expect_ok(trl_connect(s->node, trl_node_address(s->node), PATIENCE, &s->peer));
+    defer(peer_release, s->peer);
+}
+
 void side_connect(struct side *s)
 {
     if (!s->node)

@@ -3,6 +3,7 @@
 
 import ctypes
 import importlib.util
+import math
 import os
 import socket
 import subprocess
@@ -99,7 +100,7 @@ def one_ranks_failure_reaches_all(torch, dist):
     failing = dist.get_rank() == 1
     with pytest.raises(trl.Error, match="pigeon" if failing else "rank 1 .*pigeon"):
         distributed.connect(rails="pigeon" if failing else "auto")
-    distributed.connect().close()
+    distributed.connect(timeout=math.inf).close()
 
 
 def an_absent_rank_is_named(torch, dist):
