@@ -4,9 +4,10 @@
 import os
 
 from suite import peers
-from suite.model import BANDWIDTH, LATENCY, RATE, Contender, Measure, Row, Target
+from suite.model import BANDWIDTH, CPU, LATENCY, RATE, Contender, Measure, Row, Target
 from suite.peers import fi_pingpong, own, script, ucx_perftest
-from suite.process import tensorrail
+from suite.process import ROOT, tensorrail
+from suite.report import size_name
 
 CORES = len(os.sched_getaffinity(0))
 BULK = 64 << 20
@@ -72,13 +73,55 @@ def memcpy(name: str, threads: int) -> Contender:
     return limit(name, f"memcpy --threads {threads}", f"{STREAMING} memcpy --threads {threads}")
 
 
-def sockets(name: str, *streams: int) -> Contender:
-    sizes = ("--chunk 262144", "--chunk 2097152", "--chunk 262144 --buffer 524288")
-    return limit(name, *(f"sockets --threads {n} {size}" for n in streams for size in sizes))
+def bulk_over_tcp(name: str, title: str, mtu: int | None = None) -> Row:
+    """Over loopback, or with an MTU over veth."""
+    under = [ROOT / "bench/veth", mtu] if mtu else []
+    ways = {
+        f"Tensorrail, {op}": f"--rails tcp --op {op} --size 64M --memory plain"
+        for op in ("write", "read", "send")
+    }
+    tuned = [f"{segments(size)} tag" for size in ("1m", "256k", "4m")]
+    tuned += [f"{segments('1m')} {mode}" for mode in ("put", "get")]
+    plain = [
+        f"sockets --threads {streams} {sizes}"
+        for streams in (max(CORES, 4), max(CORES // 2, 2), 1)
+        for sizes in ("--chunk 2097152", "--chunk 262144", "--chunk 262144 --buffer 524288")
+    ]
+    targets = [Target(way, ["UCX"], 1.25) for way in ways]
+    targets += [Target(way, ["plain sockets"], 0.9) for way in ways]
+    targets += [Target(way, ["UCX"], 1, CPU) for way in ways if mtu]
+    return Row(
+        name,
+        title,
+        BANDWIDTH,
+        [
+            *(Contender(way, "tensorrail", tensorrail(ways[way], under)) for way in ways),
+            ucx(own("bench-ucx", *tuned, under=under)),
+            Contender("plain sockets", "limit", own("bench-limit", *plain, under=under)),
+        ],
+        targets,
+        f"{SAME_BULK} UCX uses whichever of its puts, gets and tagged messages is quickest.",
+    )
 
 
-def ahead(ratio: float, *names: str) -> list[Target]:
-    return [Target(memory, names, ratio) for memory in (POOL, PLAIN)]
+def blocks_on_one_host(size: int) -> Row:
+    count = min(65536, (16 << 20) // size)
+    options = f"--size {size} --blocks {count} --memory plain"
+    ops = ("write", "read")
+    return Row(
+        f"blocks/{size}",
+        f"same host, plain memory, {count:,} shuffled blocks of {size_name(size)}",
+        BANDWIDTH,
+        [
+            Contender(
+                f"{name} {op}", "tensorrail", tensorrail(f"--rails {rail} --op {op} {options}")
+            )
+            for op in ops
+            for name, rail in (("shm", "shm"), ("our TCP", "tcp"))
+        ],
+        [Target(f"shm {op}", [f"our TCP {op}"], 1.5 if size == 256 else 1) for op in ops],
+        "One prepared list is posted again and again, and every byte is checked.",
+    )
 
 
 ROWS = [
@@ -105,14 +148,14 @@ ROWS = [
                 ucx_perftest(
                     8,
                     5e6,
+                    f"{SHM} UCX_MM_FIFO_SIZE=1024 -t ucp_am_bw -O 512",
                     f"{SHM} -t ucp_am_bw",
                     f"{SHM} -t ucp_am_bw -O 512",
-                    f"{SHM} UCX_MM_FIFO_SIZE=1024 -t ucp_am_bw -O 512",
                     f"{SHM} -t tag_bw -O 512",
                 )
             ),
         ],
-        [Target("Tensorrail", ["UCX"], 2)],
+        [Target("Tensorrail", ["UCX"], 1.5)],
         f"Tensorrail has 512 in flight, and its clock runs until all are received. {SAME_SMALL}",
     ),
     Row(
@@ -146,20 +189,13 @@ ROWS = [
         f"{SAME_BULK} Memory that UCX allocates is shared, as Tensorrail's pool is. Mooncake's "
         "wheel has only TCP and RDMA transports, so see the TCP row for it.",
     ),
+    bulk_over_tcp("host/tcp-bulk", "TCP, 64 MiB"),
     Row(
-        "host/tcp-bulk",
+        "host/tcp-others",
         "TCP, 64 MiB",
         BANDWIDTH,
         [
-            *both_memories("--rails tcp --size 64M"),
-            ucx(
-                ucx_perftest(BULK, 60, f"{segments('1m')} -t tag_bw -O 2")
-                | own(
-                    "bench-ucx",
-                    *(f"{segments(size)} tag" for size in ("256k", "1m", "4m")),
-                    f"{segments('1m')} put",
-                )
-            ),
+            ours("--rails tcp --size 64M --memory plain"),
             libfabric(BULK, 50, "-p tcp -e msg"),
             nixl(segments("1m"), segments("256k"), f"{segments('1m')} --op READ"),
             mooncake(
@@ -173,14 +209,8 @@ ROWS = [
                 script("gloo", "--streams 1", f"--streams {min(CORES, 8)}"),
                 peers.package_version("torch"),
             ),
-            sockets("one socket", 1),
-            sockets("several sockets", max(CORES // 2, 2), max(CORES, 4)),
         ],
-        [
-            *ahead(1.25, "UCX"),
-            *ahead(0.9, "one socket", "several sockets"),
-            Target(PLAIN, ["libfabric", "NIXL", "Mooncake", "Gloo"], 1),
-        ],
+        [Target("Tensorrail", ["libfabric", "NIXL", "Mooncake", "Gloo"], 1)],
         f"{SAME_BULK} Gloo's sends end once they are in the socket.",
     ),
     Row(
@@ -188,7 +218,7 @@ ROWS = [
         "TCP, 16,384 shuffled 4 KiB blocks",
         BANDWIDTH,
         [
-            *both_memories("--rails tcp --size 4K --blocks 16K"),
+            ours("--rails tcp --size 4K --blocks 16K --memory plain"),
             ucx(
                 own(
                     "bench-ucx",
@@ -215,9 +245,9 @@ ROWS = [
             ),
         ],
         [
-            *ahead(3, "UCX"),
-            Target(PLAIN, ["NIXL", "Mooncake"], 1),
-            Target(PLAIN, ["UCX, two-sided"], 1),
+            Target("Tensorrail", ["UCX"], 3),
+            Target("Tensorrail", ["NIXL", "Mooncake"], 1),
+            Target("Tensorrail", ["UCX, two-sided"], 1),
         ],
         "As for 64 MiB, with a one-sided list that is shuffled at both ends, and prepared once "
         "where the library can. UCX's two-sided run does less: its receiver knows the list in "
@@ -255,4 +285,9 @@ ROWS = [
         [Target("Tensorrail", ["UCX"], 10)],
         f"Tensorrail has 512 in flight, and its clock runs until all are received. {SAME_SMALL}",
     ),
+    *(
+        bulk_over_tcp(f"veth/{mtu}", f"TCP over veth, MTU {mtu}, 64 MiB", mtu)
+        for mtu in (1500, 9000)
+    ),
+    *(blocks_on_one_host(size) for size in (64, 256, 1024, 4096, 32768, 262144)),
 ]

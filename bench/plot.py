@@ -33,26 +33,28 @@ def bars(axes: Any, row: Record) -> None:
 
 
 def curve(axes: Any, row: Record) -> None:
-    points = [each for each in row["contenders"] if each["samples"]]
-    sizes, colour = [each["size"] for each in points], COLOURS["tensorrail"]
-    axes.loglog(sizes, [each["median"] for each in points], ".-", color=colour)
-    bounds = [[each["range"][end] for each in points] for end in (0, 1)]
-    axes.fill_between(sizes, *bounds, color=colour, alpha=0.2, linewidth=0)
-    for cliff in row["cliffs"]:
-        axes.axvspan(cliff["from"], cliff["to"], color="#d55e00", alpha=0.4)
+    for kind in ("limit", "tensorrail"):
+        points = [each for each in row["contenders"] if each["samples"] and each["kind"] == kind]
+        sizes = [each["size"] for each in points]
+        axes.loglog(sizes, [each["median"] for each in points], ".-", color=COLOURS[kind])
+        bounds = [[each["range"][end] for each in points] for end in (0, 1)]
+        axes.fill_between(sizes, *bounds, color=COLOURS[kind], alpha=0.2, linewidth=0)
+    for step in row["steps"]:
+        if step["cliff"]:
+            axes.axvspan(step["from"], step["to"], color="#d55e00", alpha=0.4)
     ticks = [8, 1 << 10, 1 << 15, 1 << 20, 1 << 25, 1 << 30]
     axes.set_xticks(ticks, [size_name(tick) for tick in ticks])
     axes.yaxis.set_major_formatter("{x:g}")
     axes.minorticks_off()
-    axes.set_title(f"{row['title']}\n{row['metric']['unit']}; a red band is a cliff")
+    axes.set_title(f"{row['title']}\n{row['metric']['unit']}; grey is memcpy, and red a cliff")
 
 
 def draw(rows: list[Record], file: Path) -> None:
-    columns = 3 if "cliffs" in rows[0] else 2
+    columns = 3 if "steps" in rows[0] else 2
     lines = -(-len(rows) // columns)
     figure = Figure((9, 2.2 * lines), layout="constrained")
     for index, row in enumerate(rows, 1):
-        (curve if "cliffs" in row else bars)(figure.add_subplot(lines, columns, index), row)
+        (curve if "steps" in row else bars)(figure.add_subplot(lines, columns, index), row)
     figure.savefig(file, metadata={"Date": None, "Creator": None})
     # A hundredth of a point is enough, and indentation is not needed.
     text = re.sub(r"(\d\.\d\d)\d{3,}", r"\1", file.read_text())

@@ -1,14 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
 """Tensorrail beside itself: how cost grows with the work, and whether any size shows a cliff."""
 
-from suite.model import BANDWIDTH, MEMORY, TIME, Contender, Measure, Row, Target
+from suite.model import BANDWIDTH, MEMORY, TIME, Contender, Kind, Measure, Row, Target
 from suite.peers import own
 from suite.process import tensorrail
 from suite.report import size_name
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
-SIZES = [8, 64, 512, 4 * KIB, 16 * KIB, 64 * KIB, MIB, 4 * MIB, 64 * MIB, GIB]
-# The last size before a change of protocol, as docs/rails gives them. The next is measured too.
+SIZES = [8, 64, 512, 4 * KIB, 16 * KIB, 64 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB, GIB]
+# The last size before a change of protocol. The next is measured too.
 THRESHOLDS = {
     "shm": [256, KIB, 4 * KIB, 256 * KIB, 512 * KIB, 16 * MIB],
     "tcp": [8 * KIB, 32 * KIB, 256 * KIB, 512 * KIB, 2 * MIB],
@@ -38,22 +38,26 @@ def byte_growth(rail: str) -> Row:
     return tenfold(f"bytes-{rail}", "A write. Memory is the larger process's peak.", *cases)
 
 
-def point(rail: str, op: str, size: int) -> Contender:
-    ((label, measure),) = tensorrail(f"--rails {rail} --op {op} --size {size}").items()
+def point(kind: Kind, size: int, settings: dict[str, Measure]) -> Contender:
+    ((label, measure),) = settings.items()
     brief = {label: lambda seconds: measure(seconds * SWEEP_SHARE)}
-    return Contender(
-        size_name(size), "tensorrail", brief, size=size, max_rounds=1 if size == GIB else None
-    )
+    name = size_name(size) + (", memcpy" if kind == "limit" else "")
+    return Contender(name, kind, brief, size=size, max_rounds=1 if size == GIB else None)
 
 
 def sweep(rail: str, op: str) -> Row:
-    sizes = {*SIZES, *(edge + past for edge in THRESHOLDS[rail] for past in (0, 64))}
+    points = []
+    for size in sorted({*SIZES, *(edge + past for edge in THRESHOLDS[rail] for past in (0, 64))}):
+        points += [point("tensorrail", size, tensorrail(f"--rails {rail} --op {op} --size {size}"))]
+        if rail == "shm" and size >= 4 * KIB:
+            points += [point("limit", size, own("bench-limit", f"memcpy --size {size}"))]
     return Row(
         f"sweep/{rail}-{op}",
         f"{op} over {rail}, 8 B to 1 GiB",
         BANDWIDTH,
-        [point(rail, op, size) for size in sorted(sizes)],
-        note="Pool memory, with up to 32 MiB in flight. Small sizes run from the CPU's cache.",
+        points,
+        note="Pool memory, with up to 32 MiB in flight. Every op uses the same two buffers, so "
+        "small sizes run from the CPU's caches. So does the memcpy, which has one core.",
     )
 
 

@@ -1,5 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
-set(ucx ${PROJECT_SOURCE_DIR}/build-peers/ucx)
+set(TRL_BENCH_PEERS ${PROJECT_SOURCE_DIR}/build-peers CACHE PATH "Where the benchmarks' peers are")
+set(ucx ${TRL_BENCH_PEERS}/ucx)
 file(GLOB header CONFIGURE_DEPENDS ${ucx}/include/ucp/api/ucp.h)
 if(header)
   trl_bench_program(bench-ucx ucx.c ../programs/common.c)

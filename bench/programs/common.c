@@ -2,6 +2,7 @@
 /* The helpers that the benchmarks' small programs share. */
 #include "common.h"
 
+#include <fcntl.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
@@ -60,12 +61,21 @@ void *bench_shared(size_t size)
     return map(size, MAP_SHARED);
 }
 
+void bench_enter_far_network(void)
+{
+    const char *path = getenv("BENCH_FAR_NETNS");
+    if (path)
+        bench_system(!setns(open(path, O_RDONLY | O_CLOEXEC), CLONE_NEWNET), path);
+}
+
 bool bench_fork(void)
 {
     other = fork();
     bench_system(other >= 0, "fork");
-    if (!other)
+    if (!other) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
+        bench_enter_far_network();
+    }
     return !other;
 }
 

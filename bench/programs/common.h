@@ -30,6 +30,8 @@ double bench_option(const char *name, double otherwise);
 uint8_t *bench_buffer(size_t size);
 /* Zeroed memory that the other end shares. */
 void *bench_shared(size_t size);
+/* Under bench/veth, moves this thread into the other end's network namespace. */
+void bench_enter_far_network(void);
 /* Starts the other end, which dies with this process. Returns true in the other end. */
 bool bench_fork(void);
 /* Keeps this thread on a core of its own end, as a pair of polling threads needs. */

@@ -4,12 +4,14 @@
  *   bench-limit sockets [--size BYTES] [--threads N] [--chunk BYTES] [--buffer BYTES] [--seconds S]
  *   bench-limit socket-pingpong | line-pingpong [--seconds S]
  * The threads run until the process ends, and the main thread reads their counts. */
+#include <arpa/inet.h>
 #include <errno.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <pthread.h>
 #include <stdalign.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -115,18 +117,25 @@ static int tuned_socket(void)
     return fd;
 }
 
-static void connect_pair(int sockets[2])
+/* The accepted socket belongs to its listener's network namespace, whichever process uses it. */
+static void connect_pairs(struct worker *workers, size_t count)
 {
-    struct sockaddr_in loopback = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-    struct sockaddr *address = (struct sockaddr *)&loopback;
-    socklen_t size = sizeof(loopback);
+    const char *host = getenv("BENCH_FAR_HOST");
+    struct sockaddr_in far = {.sin_family = AF_INET,
+                              .sin_addr = {inet_addr(host ? host : "127.0.0.1")}};
+    struct sockaddr *address = (struct sockaddr *)&far;
+    socklen_t size = sizeof(far);
+    for (size_t i = 0; i < count; i++)
+        workers[i].sockets[0] = tuned_socket();
+    bench_enter_far_network();
     int listener = tuned_socket();
-    sockets[0] = tuned_socket();
     bench_system(!bind(listener, address, size) && !listen(listener, 1) &&
-                     !getsockname(listener, address, &size) &&
-                     !connect(sockets[0], address, size) &&
-                     (sockets[1] = accept(listener, NULL, NULL)) >= 0,
-                 "cannot connect over loopback");
+                     !getsockname(listener, address, &size),
+                 "cannot listen");
+    for (size_t i = 0; i < count; i++)
+        bench_system(!connect(workers[i].sockets[0], address, size) &&
+                         (workers[i].sockets[1] = accept(listener, NULL, NULL)) >= 0,
+                     "cannot connect");
     close(listener);
 }
 
@@ -136,6 +145,15 @@ static double total(const struct count *counts, size_t threads)
     for (size_t i = 0; i < threads; i++)
         sum += (double)counts[i].value;
     return sum;
+}
+
+/* Sleeps, and then waits for a count to move, since a large copy is counted only as it ends. */
+static double total_after(double seconds, const struct count *counts, size_t threads)
+{
+    usleep((useconds_t)(seconds * 1e6));
+    for (double before = total(counts, threads); total(counts, threads) == before; usleep(50))
+        bench_check_other();
+    return total(counts, threads);
 }
 
 int main(int argc, char **argv)
@@ -158,8 +176,7 @@ int main(int argc, char **argv)
 
     static struct worker workers[THREADS_MAX];
     struct count *counts = bench_shared((threads + 2) * sizeof(*counts));
-    for (size_t i = 0; i < threads; i++)
-        connect_pair(workers[i].sockets);
+    connect_pairs(workers, threads);
     bool far = step != copy && bench_fork();
     if (!bulk)
         bench_pin();
@@ -176,16 +193,9 @@ int main(int argc, char **argv)
     if (far)
         return pause();
 
-    do {
-        usleep((useconds_t)(seconds / 4 * 1e6));
-        bench_check_other();
-    } while (!total(counts, threads));
-    double before = total(counts, threads);
+    double before = total_after(seconds / 4, counts, threads);
     struct bench_time start = bench_time();
-    do
-        usleep((useconds_t)(seconds * 1e6));
-    while (total(counts, threads) == before);
-    double bytes = total(counts, threads) - before;
+    double bytes = total_after(seconds, counts, threads) - before;
     bench_report(start, bytes / (double)size, bytes, "");
     return 0;
 }

@@ -19,7 +19,7 @@ from suite.process import PEERS, ROOT, run
 from suite.runner import Record, measure_row
 from suite.verdict import judge
 
-DEFAULT_ROWS = ["host", "python", "core", "growth", "sweep"]
+DEFAULT_ROWS = ["host", "veth", "blocks", "python", "core", "growth", "sweep"]
 
 
 def parse_options() -> argparse.Namespace:
@@ -28,13 +28,16 @@ def parse_options() -> argparse.Namespace:
     add("rows", nargs="*", metavar="ROW", help=f"group or glob; default {' '.join(DEFAULT_ROWS)}")
     add("--list", action="store_true", help="name the rows, and run none")
     add("--only", action="append", metavar="NAME", help="only contenders whose names have this")
-    add("--rounds", type=int, default=5, help="runs of each contender; default 5")
+    add("--quick", action="store_true", help="no search for settings, no plots, and 3 rounds")
+    add("--rounds", type=int, help="runs of each contender; default 5")
     add("--seconds", type=float, default=0.4, help="the timed part of a run; default 0.4")
     add("--out", type=Path, default=ROOT / "build-bench", help="folder for the results")
     add("--load", type=Path, metavar="JSON", help="report and plot these results, and run nothing")
     add("--page", type=Path, metavar="MARKDOWN", help="also fill the marked tables of this page")
     add("--host-network", action="store_true", help="stay in this network namespace")
     options = parser.parse_args()
+    if options.rounds is None:
+        options.rounds = 3 if options.quick else 5
     if options.rounds < 1 or not 0 < options.seconds < math.inf:
         parser.error("--rounds and --seconds must be above zero")
     return options
@@ -52,8 +55,10 @@ def choose_rows(patterns: list[str]) -> list[Row]:
     return list(chosen.values())
 
 
-def narrow(row: Row, parts: list[str]) -> Row:
+def narrow(row: Row, parts: list[str], quick: bool) -> Row:
     kept = [each for each in row.contenders if any(part in each.name for part in parts)]
+    if quick:
+        kept = [replace(each, settings=dict([*each.settings.items()][:1])) for each in kept]
     names = {each.name for each in kept}
     targets = [target for target in row.targets if {target.ours, *target.against} <= names]
     return replace(row, contenders=kept, targets=targets)
@@ -118,14 +123,17 @@ def main() -> int:
             sys.exit(f"bench/run: {options.load} is not a results.json of this suite")
         save(results, options.out)
     else:
-        rows = [narrow(row, options.only or [""]) for row in choose_rows(options.rows)]
+        rows = [
+            narrow(row, options.only or [""], options.quick) for row in choose_rows(options.rows)
+        ]
         if not any(row.contenders for row in rows):
             sys.exit("bench/run: no contender's name has what --only gives")
         results = measure([row for row in rows if row.contenders], options)
     if options.page:
         page = report.update_page(options.page.read_text(encoding="utf-8"), results)
         options.page.write_text(page, encoding="utf-8")
-    plot(options.out)
+    if not options.quick:
+        plot(options.out)
     print("\n".join(report.summary(results["rows"])))
     print(f"Every figure is in {options.out / 'results.md'}")
     ours = [c for row in results["rows"] for c in row["contenders"] if c["kind"] == "tensorrail"]

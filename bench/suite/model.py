@@ -9,6 +9,8 @@ from typing import Any, Literal
 Figures = dict[str, Any]
 # Does one run whose timed part lasts about that many seconds.
 Measure = Callable[[float], Figures]
+# A limit is what the hardware and the kernel do with no library in the way.
+Kind = Literal["tensorrail", "peer", "limit"]
 
 
 class CannotRun(Exception):
@@ -27,14 +29,15 @@ BANDWIDTH = Metric("gbytes_per_s", "GB/s")
 RATE = Metric("ops_per_s", "M/s", 1e-6)
 LATENCY = Metric("latency_us_mean", "us", lower_wins=True)
 TIME = Metric("seconds_per_op", "ms", 1e3, lower_wins=True)
+CPU = Metric("cpu_s_per_gb", "CPU s/GB", lower_wins=True)
 MEMORY = Metric("peak_bytes", "MiB", 2**-20, lower_wins=True)
 
 
 @dataclass(frozen=True)
 class Contender:
     name: str
-    kind: Literal["tensorrail", "peer", "limit"]
-    # By label. Where there are several, a search picks the best before the rounds begin.
+    kind: Kind
+    # By label, the likeliest first. Among several, a search picks the best before the rounds.
     settings: Mapping[str, Measure]
     version: Callable[[], str] | None = None
     size: int | None = None  # bytes in an op, which makes it a point of a sweep

@@ -49,9 +49,9 @@ def each(command: list[object], *settings: str, env: Variables | None = None) ->
     return measures
 
 
-def own(name: str, *settings: str) -> dict[str, Measure]:
-    """A program that is built from bench/."""
-    return each([BUILD / name], *settings, env={"UCX_NET_DEVICES": "lo"})
+def own(name: str, *settings: str, under: Command = ()) -> dict[str, Measure]:
+    """A program that is built from bench/, perhaps under another command."""
+    return each([*under, BUILD / name], *settings, env={"UCX_NET_DEVICES": "lo"})
 
 
 def script(name: str, *settings: str) -> dict[str, Measure]:

@@ -161,9 +161,10 @@ def program(*command: object, env: Variables | None = None, timeout: float = TIM
     return measure
 
 
-def tensorrail(options: str) -> dict[str, Measure]:
-    """The settings of a contender that is `tensorrail bench` with these options."""
-    return {options: program(BUILD / "tensorrail", "bench", "--json", *shlex.split(options))}
+def tensorrail(options: str, under: Command = ()) -> dict[str, Measure]:
+    """The settings of a contender that is `tensorrail bench`, perhaps under another command."""
+    command = [*under, BUILD / "tensorrail", "bench", "--json", *shlex.split(options)]
+    return {options: program(*command)}
 
 
 def first_line(*command: object, env: Variables | None = None) -> Callable[[], str]:

@@ -57,18 +57,21 @@ def target_line(row: Record, target: Record) -> list[str]:
     ]
 
 
-def cliff_text(row: Record) -> str:
-    return "; ".join(
-        f"{size_name(cliff['from'])} to {size_name(cliff['to'])}: "
-        f"{number(cliff['time_factor'])} times the time"
-        for cliff in row["cliffs"]
-    )
+def steps_text(row: Record, cliffs: bool) -> str:
+    texts = [
+        f"{size_name(step['from'])} to {size_name(step['to'])}: "
+        f"{number(step['time_factor'])} times the time"
+        + (f" (memcpy: {number(step['memcpy_factor'])})" if step["memcpy_factor"] else "")
+        for step in row["steps"]
+        if step["cliff"] == cliffs
+    ]
+    return "; ".join(texts) or "none"
 
 
 def summary(rows: Sequence[Record]) -> list[str]:
     """Every target, cliff and contender that gave no figure."""
     targets = [target_line(row, target) for row in rows for target in row["targets"]]
-    sweeps = [[row["title"], cliff_text(row) or "none"] for row in rows if "cliffs" in row]
+    sweeps = [[r["title"], steps_text(r, True), steps_text(r, False)] for r in rows if "steps" in r]
     absent = [
         [row["title"], each["name"], code(each["failures"][-1]["reason"])]
         for row in rows
@@ -77,7 +80,7 @@ def summary(rows: Sequence[Record]) -> list[str]:
     ]
     return [
         *table(["work", "Tensorrail", "best of the others", "ratio", "target", ""], targets),
-        *table(["sweep", "cliffs"], sweeps),
+        *table(["sweep", "cliffs", "steps that memcpy has too"], sweeps),
         *table(["work", "did not run", "why"], absent),
     ]
 

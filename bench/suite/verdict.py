@@ -45,21 +45,31 @@ def usual_times(point: Record) -> list[float]:
     return times[len(times) // 5 : len(times) - len(times) // 5]
 
 
-def find_cliffs(points: list[Record]) -> list[Record]:
+def time_factor(small: Record, large: Record) -> float:
+    return statistics.median(usual_times(large)) / statistics.median(usual_times(small))
+
+
+def find_steps(points: list[Record]) -> list[Record]:
     """Steps at which an op gets much dearer for each byte, or much cheaper in all.
 
-    The two sizes' runs must not overlap either, so that noise makes no cliff.
+    The two sizes' runs must not overlap either, so that noise makes no step. A step is a cliff
+    unless a bare memcpy slows about as much there, which shows that a cache has run out.
     """
-    cliffs = []
-    for small, large in pairwise(sorted(points, key=lambda point: point["size"])):
+    memcpy = {point["size"]: point for point in points if point["kind"] == "limit"}
+    ours = [point for point in points if point["kind"] != "limit"]
+    steps = []
+    for small, large in pairwise(sorted(ours, key=lambda point: point["size"])):
         before, after = usual_times(small), usual_times(large)
-        growth = large["size"] / small["size"]
-        factor = statistics.median(after) / statistics.median(before)
+        sizes = small["size"], large["size"]
+        growth, factor = sizes[1] / sizes[0], time_factor(small, large)
         dearer = factor > CLIFF * growth and after[0] > growth * before[-1]
         cheaper = factor < 1 / CLIFF and after[-1] < before[0]
         if dearer or cheaper:
-            cliffs.append({"from": small["size"], "to": large["size"], "time_factor": factor})
-    return cliffs
+            bare = time_factor(*(memcpy[n] for n in sizes)) if {*sizes} <= {*memcpy} else None
+            cliff = cheaper or not bare or factor > CLIFF * bare
+            step = {"from": sizes[0], "to": sizes[1], "time_factor": factor}
+            steps.append(step | {"memcpy_factor": bare, "cliff": cliff})
+    return steps
 
 
 def judge(row: Record) -> None:
@@ -72,4 +82,4 @@ def judge(row: Record) -> None:
     for target in row["targets"]:
         judge_target(row, target)
     if any(each["size"] for each in row["contenders"]):
-        row["cliffs"] = find_cliffs([each for each in row["contenders"] if each["samples"]])
+        row["steps"] = find_steps([each for each in row["contenders"] if each["samples"]])

@@ -34,6 +34,17 @@ def outcome(measures, targets=(), metric=BANDWIDTH, rounds=3):
     return row
 
 
+def point(kind, size, *times):
+    measure = giving(*times, key="seconds_per_op", gbytes_per_s=1)
+    return Contender(f"{kind} {size}", kind, {"": measure}, size=size)
+
+
+def steps(*points):
+    row = measure_row(Row("made/up", "made up", BANDWIDTH, points), 5, 1)
+    judge(row)
+    return row["steps"]
+
+
 def test_rounds_go_back_and_forth():
     order = []
 
@@ -97,15 +108,18 @@ def test_whoever_gave_no_figure_is_named_with_the_reason():
     ],
 )
 def test_cliffs(size, times, factor):
-    points = [
-        Contender(
-            str(n), "tensorrail", {"": giving(*t, key="seconds_per_op", gbytes_per_s=1)}, size=n
-        )
-        for n, t in ((1000, [1]), (size, times))
-    ]
-    row = measure_row(Row("made/up", "made up", BANDWIDTH, points), 5, 1)
-    judge(row)
-    assert row["cliffs"] == ([{"from": 1000, "to": size, "time_factor": factor}] if factor else [])
+    found = steps(point("tensorrail", 1000, 1), point("tensorrail", size, *times))
+    expected = [(1000, size, factor, True)] if factor else []
+    assert [(s["from"], s["to"], s["time_factor"], s["cliff"]) for s in found] == expected
+
+
+@pytest.mark.parametrize(
+    ("ours", "bare", "cliff"), [(16, 12, False), (16, 8, True), (0.5, 8, True)]
+)
+def test_a_step_that_memcpy_has_too_is_no_cliff(ours, bare, cliff):
+    small = [point(kind, 1000, 1) for kind in ("tensorrail", "limit")]
+    (step,) = steps(*small, point("tensorrail", 8000, ours), point("limit", 8000, bare))
+    assert (step["memcpy_factor"], step["cliff"]) == (bare, cliff)
 
 
 def test_a_page_gets_only_the_groups_that_ran():
@@ -236,3 +250,17 @@ print(open("/proc/net/route").read().splitlines()[1:])
     if done.returncode == 77:
         pytest.skip("this user may not make a network namespace")
     assert done.stdout == "[]\n", done.stderr
+
+
+def test_both_ends_reach_each_other_over_veth():
+    if subprocess.run(["unshare", "--map-root-user", "--net", "ip", "link"]).returncode:
+        pytest.skip("this user may not make a network namespace, or iproute2 is missing")
+    under = [process.ROOT / "bench/veth", 9000]
+    # Loopback is up too, so the veth's own counter has to show the bytes.
+    counted = [*under, "sh", "-c", '"$@" >/dev/null && ip -json -stats link show veth0', "sh"]
+    sockets = [process.BUILD / "bench-limit", "sockets", "--size", 65536, "--seconds", 0.01]
+    (link,) = json.loads(process.run([*counted, *sockets]).output)
+    assert link["mtu"] == 9000
+    assert link["stats64"]["tx"]["bytes"] > 65536
+    (measure,) = process.tensorrail("--size 64K", under).values()
+    assert list(measure(0.01)["rails"]) == ["tcp"]
