@@ -40,7 +40,7 @@ static const struct trl_command *find_command(const char *name)
     return NULL;
 }
 
-static void warn_of_strays(void)
+static void warn_of_unknown_variables(void)
 {
     char *text = NULL, *rest = NULL;
     if (trl_setting_warnings(&text))
@@ -67,7 +67,7 @@ static int prepare_process(void)
         if (!getrlimit(resources[i], &limit))
             setrlimit(resources[i], &(struct rlimit){limit.rlim_max, limit.rlim_max});
     }
-    warn_of_strays();
+    warn_of_unknown_variables();
     return trl_signals_start();
 }
 

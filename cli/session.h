@@ -17,8 +17,6 @@ int trl_signals_start(void);
 void trl_signals_watch(trl_node *node);
 /* The signal that came, or 0. */
 int trl_signals_caught(void);
-/* A descriptor that is readable once it has come. */
-int trl_signals_fd(void);
 /* Sleeps, and fails if it comes. */
 int trl_signals_sleep(int milliseconds);
 /* Ends the process as that signal would have. */

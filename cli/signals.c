@@ -69,11 +69,6 @@ int trl_signals_caught(void)
     return caught;
 }
 
-int trl_signals_fd(void)
-{
-    return event_fd;
-}
-
 int trl_signals_sleep(int milliseconds)
 {
     poll(&(struct pollfd){.fd = event_fd, .events = POLLIN}, 1, milliseconds);

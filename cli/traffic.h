@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Which rails carried a stretch of work with one peer, and why better ones did not. */
+/* Which rails carried some transfers with one peer, and why better ones did not. */
 #pragma once
 
 #include <stdio.h>
@@ -25,7 +25,7 @@ void trl_traffic_start_reads(struct trl_traffic *traffic, trl_node *node, trl_pe
 void trl_traffic_update(struct trl_traffic *traffic);
 /* What a peer needs to know of a region to explain staging: "device" and "staging". */
 json_t *trl_traffic_describe(trl_region *region);
-/* Records why bytes were staged, if any were, with the peer's word on its own memory. */
+/* Records why bytes were staged, if any were. `theirs` is the peer's trl_traffic_describe. */
 void trl_traffic_explain(struct trl_traffic *traffic, const json_t *theirs);
 /* Why some rail cannot reach the region directly, or "". Valid until the next call. */
 const char *trl_traffic_obstacle(trl_region *region);

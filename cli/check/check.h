@@ -24,7 +24,7 @@ struct trl_agent {
     const struct trl_options *options;
     trl_node *node;
     struct trl_talk talk;
-    int64_t op_timeout_ns; /* for one op */
+    int64_t op_timeout_ns;
     bool lost;             /* the conversation has broken down */
 
     /* Of the trial in progress. */
@@ -94,8 +94,7 @@ struct trl_check {
 /* `trial` has its first three members, and gets its outcome. */
 void trl_trial_run(struct trl_trial *trial, const struct trl_check *check);
 
-/* Has the far agent start on a request, which this takes over. trl_trial_receive gets the answer.
- */
+/* Sends the far agent a request, which this takes over. trl_trial_receive gets the answer. */
 int trl_trial_send(struct trl_trial *trial, json_t *request);
 json_t *trl_trial_receive(struct trl_trial *trial);
 /* Both at once, for either side. `answer` may be NULL. */
@@ -134,9 +133,9 @@ int trl_trial_post(struct trl_trial *trial, const struct trl_trial_transfer *mov
 int trl_trial_finish(struct trl_trial *trial, trl_op *op, struct trl_result *result);
 /* Fails unless `status`, which `what` ended with, is the one wanted. */
 int trl_trial_expect(int status, int wanted, const char *what);
-/* Makes the move in the models. */
+/* Applies the transfer to the models of both buffers. */
 void trl_trial_mirror(struct trl_trial *trial, const struct trl_trial_transfer *move);
-/* Runs a move, which must end as wanted, and mirrors it if that is success. */
+/* Runs a transfer, which must end as wanted, and mirrors it if that is success. */
 int trl_trial_execute(struct trl_trial *trial, const struct trl_trial_transfer *move, int wanted);
 
 /* The checks of what arrives, and of the promises. */

@@ -119,7 +119,7 @@ int trl_check_revoke(struct trl_trial *trial)
         await_stray_writes();
         if (trl_trial_compare(trial, "after the revoke"))
             return -1;
-        /* The target's word may have come after the refusals. */
+        /* The target's notification may have come after the refusals. */
         char word;
         trl_next_notification(trial->agent->node, &word, 1, NULL, 0);
     }

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The report of `tensorrail check`, which a user attaches to a bug. docs/reference/cli.md has its format. */
+/* The report of `tensorrail check`, for a bug. docs/reference/cli.md has its format. */
 #pragma once
 
 #include <stdio.h>

@@ -111,7 +111,7 @@ int trl_cursor_string(struct trl_cursor *cursor, struct trl_string *string)
 static const char *word_end(const struct trl_cursor *cursor)
 {
     const char *at = cursor->at;
-    while (at<cursor->end && * at> ' ' && *at <= '~' && *at != ',' && *at != ']' && *at != '}')
+    while (at != cursor->end && *at > ' ' && *at <= '~' && !strchr(",]}", *at))
         at++;
     return at;
 }

@@ -23,44 +23,55 @@ int trl_model_read(const struct trl_model_file *file, uint64_t offset, void *to,
     return 0;
 }
 
-int trl_model_read_header(const struct trl_model_file *file, char **json, struct trl_header *header)
+int trl_model_read_header(struct trl_model_file *file)
 {
     char first[TRL_SNIFF_SIZE];
     uint64_t size = file->size, some = trl_cli_min(size, sizeof(first)), length;
-    *json = NULL;
-    *header = (struct trl_header){0};
     if (trl_model_read(file, 0, first, some))
         return -1;
     if (trl_header_length(first, some, size, &length))
         return trl_cli_fail("%s %s", file->path, trl_cli_error());
-    *json = trl_cli_alloc(length, 1);
-    if (!*json || trl_model_read(file, TRL_HEADER_PREFIX, *json, length))
+    char *json = file->json = trl_cli_alloc(length, 1);
+    if (!json || trl_model_read(file, TRL_HEADER_PREFIX, json, length))
         return -1;
-    if (trl_header_parse((struct trl_text){*json, length}, size - TRL_HEADER_PREFIX - length,
-                         header))
+    if (trl_header_parse((struct trl_text){json, length}, size - TRL_HEADER_PREFIX - length,
+                         &file->header))
         return trl_cli_fail("%s is damaged: %s; download or export it again", file->path,
                             trl_cli_error());
     return 0;
 }
 
-int trl_model_read_index(const struct trl_model_file *file, char **json, struct trl_index *index)
+int trl_model_read_index(struct trl_model_file *file)
 {
     uint64_t size = file->size;
-    *json = NULL;
-    *index = (struct trl_index){0};
     if (size > TRL_HEADER_MAX)
         return trl_cli_fail("%s is over %d bytes, which is the limit for an index", file->path,
                             TRL_HEADER_MAX);
-    *json = trl_cli_alloc(size + 1, 1);
-    if (!*json || trl_model_read(file, 0, *json, size))
+    char *json = file->json = trl_cli_alloc(size + 1, 1);
+    if (!json || trl_model_read(file, 0, json, size))
         return -1;
-    if (!trl_index_parse((struct trl_text){*json, size}, index))
+    if (!trl_index_parse((struct trl_text){json, size}, &file->index))
         return 0;
-    bool absent = !size || !strncmp(*json, "version ", 8);
-    const char *other = absent ? trl_sniff(*json, size) : NULL;
+    bool absent = !size || !strncmp(json, "version ", 8);
+    const char *other = absent ? trl_sniff(json, size) : NULL;
     return other ? trl_cli_fail("%s %s", file->path, other)
                  : trl_cli_fail("%s is not a valid index: %s; download or save it again",
                                 file->path, trl_cli_error());
+}
+
+static void drop_header(struct trl_model_file *file)
+{
+    trl_header_free(&file->header);
+    trl_index_free(&file->index);
+    free(file->json);
+    file->json = NULL;
+}
+
+void trl_model_file_close(struct trl_model_file *file)
+{
+    drop_header(file);
+    if (file->fd >= 0)
+        close(file->fd);
 }
 
 static int open_file(struct trl_model_file *file)
@@ -94,8 +105,7 @@ struct trl_model_file *trl_model_add(struct trl_model *model, struct trl_text pr
     struct trl_model_file *file = &files[model->count];
     *file = (struct trl_model_file){.path = path, .name = path + prefix.size};
     if (open_file(file)) {
-        if (file->fd >= 0)
-            close(file->fd);
+        trl_model_file_close(file);
         free(path);
         return NULL;
     }
@@ -120,7 +130,7 @@ static int check_shard(struct trl_model *model, struct trl_model_file *file,
                        const struct trl_pair *claims, size_t claim_count)
 {
     const struct trl_header *header = &file->header;
-    if (trl_model_read_header(file, &file->json, &file->header))
+    if (trl_model_read_header(file))
         return -1;
     for (size_t i = 0; i < claim_count; i++)
         if (!trl_names_find(header->tensors, header->count, sizeof(*header->tensors),
@@ -174,7 +184,7 @@ static int add_shards(struct trl_model *model, struct trl_text prefix, struct tr
 static int open_index(struct trl_model *model, struct trl_text prefix, struct trl_model_file *file)
 {
     model->folder = file->is_index = true;
-    if (trl_model_read_index(file, &file->json, &file->index))
+    if (trl_model_read_index(file))
         return -1;
     struct trl_index index = file->index; /* `file` moves as the shards are added */
     return add_shards(model, prefix, &index);
@@ -201,7 +211,7 @@ json_t *trl_model_json(const char *folder, const char *name)
     snprintf(path, sizeof(path), "%s/%s", folder, name);
     struct trl_model_file file = {.path = path};
     json_t *json = open_file(&file) ? NULL : json_loadfd(file.fd, JSON_DECODE_INT_AS_REAL, NULL);
-    close(file.fd);
+    trl_model_file_close(&file);
     return json;
 }
 
@@ -218,18 +228,15 @@ bool trl_model_configured(const char *folder, char name[TRL_FILE_NAME_MAX + 1])
 
 bool trl_model_is_shard(const char *folder, const char *index_name, const char *name)
 {
-    char path[PATH_MAX + TRL_FILE_NAME_MAX + 32], *json = NULL;
+    char path[PATH_MAX + TRL_FILE_NAME_MAX + 32];
     snprintf(path, sizeof(path), "%s/%s", folder, index_name);
     struct trl_model_file file = {.path = path};
-    struct trl_index index = {0};
     size_t named = 0;
-    bool valid = !open_file(&file) && !trl_model_read_index(&file, &json, &index);
-    for (size_t i = 0; valid && i < index.count; i++)
-        named += trl_text_is(index.weights[i].value.text, name);
-    bool is_shard = named && named < index.count;
-    trl_index_free(&index);
-    free(json);
-    close(file.fd);
+    bool valid = !open_file(&file) && !trl_model_read_index(&file);
+    for (size_t i = 0; valid && i < file.index.count; i++)
+        named += trl_text_is(file.index.weights[i].value.text, name);
+    bool is_shard = named && named < file.index.count;
+    trl_model_file_close(&file);
     return is_shard;
 }
 
@@ -336,20 +343,14 @@ int trl_model_open(const char *path, struct trl_model *model)
 
 void trl_model_drop_headers(struct trl_model *model)
 {
-    for (size_t i = 0; i < model->count; i++) {
-        struct trl_model_file *file = &model->files[i];
-        trl_header_free(&file->header);
-        trl_index_free(&file->index);
-        free(file->json);
-        file->json = NULL;
-    }
+    for (size_t i = 0; i < model->count; i++)
+        drop_header(&model->files[i]);
 }
 
 void trl_model_close(struct trl_model *model)
 {
-    trl_model_drop_headers(model);
     for (size_t i = 0; i < model->count; i++) {
-        close(model->files[i].fd);
+        trl_model_file_close(&model->files[i]);
         free(model->files[i].path);
     }
     free(model->files);

@@ -56,7 +56,8 @@ bool trl_model_configured(const char *folder, char name[TRL_FILE_NAME_MAX + 1]);
 bool trl_model_is_shard(const char *folder, const char *index_name, const char *name);
 
 int trl_model_read(const struct trl_model_file *file, uint64_t offset, void *to, uint64_t size);
-/* The result points into `*json`. Free both whether or not these succeed. */
-int trl_model_read_header(const struct trl_model_file *file, char **json,
-                          struct trl_header *header);
-int trl_model_read_index(const struct trl_model_file *file, char **json, struct trl_index *index);
+/* These fill in the file's `header` or `index`. */
+int trl_model_read_header(struct trl_model_file *file);
+int trl_model_read_index(struct trl_model_file *file);
+/* Closes it and frees what was parsed, but not its path. */
+void trl_model_file_close(struct trl_model_file *file);

@@ -5,7 +5,7 @@
 #include "model/folder.h"
 #include "pull/server.h"
 
-/* A stretch of a file that is one of the exchange's weights. */
+/* A range of a file that is one weight of the model exchange. */
 struct trl_span {
     uint64_t begin, end;
     uint64_t weight;
@@ -27,11 +27,10 @@ struct trl_source {
 struct trl_catalog {
     struct trl_source *sources;
     size_t count;
-    size_t
-        weight_count; /* the first are the model's own weights: one, or an index and its shards */
+    size_t weight_count; /* the first are the model's weights: one, or an index and its shards */
     bool folder;
     uint64_t version, bytes;
-    json_t *about; /* the server's word on its memory, or NULL */
+    json_t *about; /* how the server describes its files and memory, or NULL */
 };
 
 struct trl_reader;

@@ -135,19 +135,15 @@ static int check_kept(const struct survey *survey, const struct trl_string *tens
 static int add_old_shards(const struct survey *survey, const char *index_name)
 {
     struct trl_model_file file = open_old(survey, index_name);
-    struct trl_index index;
-    char *json;
     int status = 0;
-    bool valid = !trl_model_read_index(&file, &json, &index);
-    for (size_t i = 0; valid && !status && i < index.count; i++) {
-        struct name name = from_text(index.weights[i].value.text);
-        status = check_kept(survey, &index.weights[i].key, index_name);
+    bool valid = !trl_model_read_index(&file);
+    for (size_t i = 0; valid && !status && i < file.index.count; i++) {
+        struct name name = from_text(file.index.weights[i].value.text);
+        status = check_kept(survey, &file.index.weights[i].key, index_name);
         if (!status && !strchr(name.text, '/') && trl_cli_ends_with(name.text, SUFFIX))
             status = add_leftover(survey, name.text);
     }
-    trl_index_free(&index);
-    free(json);
-    close(file.fd);
+    trl_model_file_close(&file);
     return status;
 }
 
@@ -160,8 +156,7 @@ static void spare(const struct survey *survey, struct trl_text name)
     }
 }
 
-typedef int index_visitor(const struct survey *survey, const char *name,
-                          const struct trl_index *index);
+typedef int index_visitor(const struct survey *survey, const struct trl_model_file *file);
 
 /* Calls `visit` for each valid index that stays in the folder, until it returns other than 0. */
 static int each_index(const struct survey *survey, index_visitor *visit)
@@ -176,22 +171,18 @@ static int each_index(const struct survey *survey, index_visitor *visit)
             find_leftover(survey, name))
             continue;
         struct trl_model_file file = open_old(survey, name);
-        struct trl_index index;
-        char *json;
-        if (!trl_model_read_index(&file, &json, &index))
-            status = visit(survey, name, &index);
-        trl_index_free(&index);
-        free(json);
-        close(file.fd);
+        if (!trl_model_read_index(&file))
+            status = visit(survey, &file);
+        trl_model_file_close(&file);
     }
     closedir(folder);
     return status;
 }
 
 /* A model that stays, such as a variant, may share shards with the one that is replaced. */
-static int protect_shards(const struct survey *survey, const char *name,
-                          const struct trl_index *index)
+static int protect_shards(const struct survey *survey, const struct trl_model_file *file)
 {
+    const struct trl_index *index = &file->index;
     for (size_t i = 0; i < index->count; i++)
         spare(survey, index->weights[i].value.text);
     for (size_t part = 0; part < survey->layout->count; part++) {
@@ -200,16 +191,16 @@ static int protect_shards(const struct survey *survey, const char *name,
             if (trl_text_is(index->weights[i].value.text, shard) && is_present(survey, shard))
                 return trl_cli_fail("the pull would overwrite %s, which belongs to the model of %s "
                                     "in %s; give -o another folder, or remove that model first",
-                                    shard, name, survey->folder);
+                                    shard, file->path, survey->folder);
     }
     return 0;
 }
 
 /* 1 if the one file that arrives has what the index expects of it, and is not a whole model. */
-static int is_repaired(const struct survey *survey, const char *name, const struct trl_index *index)
+static int is_repaired(const struct survey *survey, const struct trl_model_file *file)
 {
+    const struct trl_index *index = &file->index;
     bool named = false, complete = true;
-    (void)name;
     for (size_t i = 0; i < index->count; i++) {
         bool own = trl_text_is(index->weights[i].value.text, survey->entry);
         bool arrives = trl_layout_has(survey->layout, index->weights[i].key.text);
@@ -269,15 +260,11 @@ static int check_no_loss(const struct survey *survey, const char *name)
     if (!trl_cli_ends_with(name, SUFFIX))
         return 0;
     struct trl_model_file file = open_old(survey, name);
-    struct trl_header header;
-    char *json;
     int status = 0;
-    bool valid = !trl_model_read_header(&file, &json, &header);
-    for (size_t i = 0; valid && !status && i < header.count; i++)
-        status = check_kept(survey, &header.tensors[i].name, name);
-    trl_header_free(&header);
-    free(json);
-    close(file.fd);
+    bool valid = !trl_model_read_header(&file);
+    for (size_t i = 0; valid && !status && i < file.header.count; i++)
+        status = check_kept(survey, &file.header.tensors[i].name, name);
+    trl_model_file_close(&file);
     return status;
 }
 

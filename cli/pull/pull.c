@@ -151,7 +151,7 @@ static int read_with_others(struct pull *pull, struct trl_progress *progress)
     pull->kept = after.bytes_kept - before.bytes_kept;
     pull->from_pullers = after.bytes_from_pullers;
     pull->rejected = after.bytes_rejected;
-    /* Others go on reading while the disk catches up. */
+    /* Syncing now, before the confirm, lets other pullers go on reading meanwhile. */
     return status || (pull->writing && trl_output_sync(&pull->output)) ? -1 : 0;
 }
 

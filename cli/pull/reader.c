@@ -95,6 +95,21 @@ static int failed(struct trl_reader *reader, const struct trl_slot *slot, int st
     return -1;
 }
 
+/* Waits for the oldest op in flight. Gives 1 with its slot, 0 if there is none, or -1. When
+ * `comparing`, bytes that differ give 0 too, and end the other ops. */
+static int take(struct trl_reader *reader, bool comparing, const struct trl_slot **slot)
+{
+    if (reader->taken == reader->posted)
+        return 0;
+    *slot = &reader->slots[reader->taken++ % TRL_READER_SLOTS];
+    int status = trl_op_finish((*slot)->op, NULL);
+    if (comparing && status == TRL_ECHECKSUM) {
+        drain(reader);
+        return 0;
+    }
+    return status ? failed(reader, *slot, status) : 1;
+}
+
 int trl_reader_next(struct trl_reader *reader, bool want_bytes, struct trl_chunk *chunk)
 {
     /* A slow link is not a fault, and the node's timeout counts only while no byte arrives. */
@@ -108,12 +123,10 @@ int trl_reader_next(struct trl_reader *reader, bool want_bytes, struct trl_chunk
         if (status)
             return failed(reader, slot, status);
     }
-    if (reader->taken == reader->posted)
-        return 0;
-    struct trl_slot *slot = &reader->slots[reader->taken++ % TRL_READER_SLOTS];
-    int status = trl_op_finish(slot->op, NULL);
-    if (status)
-        return failed(reader, slot, status);
+    const struct trl_slot *slot;
+    int more = take(reader, false, &slot);
+    if (more <= 0)
+        return more;
     *chunk = slot->chunk;
     if (!want_bytes)
         return 1;
@@ -165,16 +178,10 @@ int trl_reader_compare(struct trl_reader *reader, const struct trl_part *part, i
             if (status)
                 return failed(reader, slot, status);
         }
-        if (reader->taken == reader->posted)
-            return 0;
-        struct trl_slot *slot = &reader->slots[reader->taken++ % TRL_READER_SLOTS];
-        int status = trl_op_finish(slot->op, NULL);
-        if (status == TRL_ECHECKSUM) {
-            drain(reader);
-            return 0;
-        }
-        if (status)
-            return failed(reader, slot, status);
+        const struct trl_slot *slot;
+        int more = take(reader, true, &slot);
+        if (more <= 0)
+            return more;
         *right += slot->chunk.size;
     }
 }

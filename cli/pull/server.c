@@ -8,7 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#define GLANCE_NS (50 * TRL_MSEC)
+#define POLL_NS (50 * TRL_MSEC)
 #define REDIAL_MS_MIN 10
 #define REDIAL_MS_MAX 250
 #define NOT_UP 1 /* nobody has answered at the address, so it is worth another try */
@@ -123,7 +123,7 @@ static int finish_open(trl_channel *notices, trl_op *open)
     trl_op *noticed = NULL;
     trl_recv(notices, TRL_ANY_TAG, NULL, notice, sizeof(notice) - 1,
              &TRL_INIT(trl_op_opts, .timeout_ns = TRL_FOREVER), &noticed);
-    while (trl_op_wait(open, GLANCE_NS, NULL) == TRL_EAGAIN)
+    while (trl_op_wait(open, POLL_NS, NULL) == TRL_EAGAIN)
         if (noticed && !trl_op_wait(noticed, 0, NULL))
             trl_op_cancel(open);
     int status = trl_cli_try(trl_op_finish(open, NULL), "cannot get the model");

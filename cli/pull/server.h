@@ -13,7 +13,7 @@ struct trl_server {
     trl_pull *pull;
     int64_t timeout_ns;
     bool silent;  /* a read failed because it died or timed out */
-    bool refused; /* it did not stand by the bytes that were read */
+    bool refused; /* it says that the bytes that were read may be wrong */
 };
 
 /* Opens the node, and dials until the server answers or the timeout passes. Close the server

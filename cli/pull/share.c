@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * A ring forgets its bytes before others can fetch them, so a puller that shares maps its files.
+ * The reader reuses its buffers before others could fetch from them, so this maps the files.
  * Pullers serve each other only if they ask for the same slices, so each asks for all of them, and
  * the library passes over those that are in place.
  */
@@ -13,7 +13,7 @@
 
 #include "pull/position.h"
 
-#define GLANCE_NS (100 * TRL_MSEC)
+#define POLL_NS (100 * TRL_MSEC)
 
 struct trl_shared_part {
     trl_region *region;
@@ -73,7 +73,7 @@ static int run(const struct trl_share *share, struct trl_server *server, uint32_
     trl_op *op = NULL;
     int status = trl_pull_read(server->pull, share->slices, share->slice_count, flags, NULL, &op);
     if (!status) {
-        while (trl_op_wait(op, GLANCE_NS, NULL) == TRL_EAGAIN) {
+        while (trl_op_wait(op, POLL_NS, NULL) == TRL_EAGAIN) {
             struct trl_pull_info info = TRL_INIT(trl_pull_info);
             trl_pull_describe(server->pull, &info);
             uint64_t done = info.bytes_from_ranks + info.bytes_from_pullers + info.bytes_kept;

@@ -27,8 +27,7 @@ static void listen_for_stray(trl_queue *strays, trl_peer *peer)
         trl_channel_close(channel);
 }
 
-/* Each of those receives ends with a request, which is too big for it, or when its client leaves.
- */
+/* Each of those receives ends with a request, which is too big, or when its client leaves. */
 static void turn_strays_away(trl_queue *strays)
 {
     static const char refusal[] = "{\"error\":\"this address belongs to `tensorrail serve`\"}";
