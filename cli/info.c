@@ -13,6 +13,9 @@
 
 #include "traffic.h"
 
+#define PREFIX "TENSORRAIL_"
+#define WIDTH 100
+
 struct survey {
     int cores;
     rlim_t memlock;
@@ -111,11 +114,16 @@ static json_t *settings_json(void)
 
 static void print_settings(void)
 {
-    puts("\nSettings; * marks those that the environment changes");
     struct trl_setting_info info = {.struct_size = sizeof(info)};
-    for (int i = 0; i < trl_setting_count() && !trl_setting_describe(i, &info); i++)
-        printf("%c %-27s %-6s %s\n", strcmp(info.value, info.default_value) ? '*' : ' ',
-               info.variable, info.value, info.meaning);
+    printf("\nSettings, as variables " PREFIX "NAME; * marks those that the environment changes");
+    for (int i = 0, column = WIDTH; i < trl_setting_count() && !trl_setting_describe(i, &info); i++) {
+        const char *name = info.variable + strlen(PREFIX);
+        if (column + strlen(name) + strlen(info.value) + strlen("  *=") > WIDTH)
+            column = printf("\n");
+        column += printf("  %s%s=%s", strcmp(info.value, info.default_value) ? "*" : "", name,
+                         info.value);
+    }
+    putchar('\n');
 }
 
 static json_t *survey_json(const struct survey *survey)
@@ -232,6 +240,6 @@ const struct trl_command trl_info_command = {
             "Shows this machine's GPUs and rails, and why any cannot be used.\n\n"
             "  --device D    show the NICs that a node for this GPU, cuda:N, keeps to\n"
             "  --rails LIST  auto, or some of shm, tcp[:NIC], verbs[:NIC], ofi[:PROVIDER]\n"
-            "  --json        print one JSON object\n",
+            "  --json        print one JSON object, which also says what each setting means\n",
     .run = run,
 };

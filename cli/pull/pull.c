@@ -215,24 +215,38 @@ static int report_json(const struct pull *pull)
     return trl_json_print(line);
 }
 
-static int report(const struct pull *pull)
+static void print_contents(const struct trl_layout *layout)
 {
-    const struct trl_options *options = pull->options;
-    const struct trl_layout *layout = &pull->layout;
-    if (options->given & OPTION(JSON))
-        return report_json(pull);
     size_t others = layout->count - layout->weight_count;
-    fputs("Pulled ", stdout);
     if (layout->weight_count)
         printf("%" PRIu64 " tensor%s%s", layout->tensors, layout->tensors == 1 ? "" : "s",
                others ? " and " : "");
     if (others)
         printf("%zu %sfile%s", others, layout->weight_count ? "other " : "",
                others == 1 ? "" : "s");
-    printf(", %s, in %.3f s: %.2f GB/s over ", trl_cli_size(layout->bytes).text, pull->seconds,
-           rate(pull));
+    printf(", %s", trl_cli_size(layout->bytes).text);
+}
+
+static int report(const struct pull *pull)
+{
+    const struct trl_options *options = pull->options;
+    char path[PATH_MAX];
+    if (options->given & OPTION(JSON))
+        return report_json(pull);
+    trl_cli_printable(path, sizeof(path), pull->writing ? options->output : "");
+    if (pull->kept && pull->kept == pull->layout.bytes) {
+        printf("%s is up to date: ", path);
+        print_contents(&pull->layout);
+        putchar('\n');
+        return 0;
+    }
+    fputs("Pulled ", stdout);
+    print_contents(&pull->layout);
+    printf(", in %.3f s: %.2f GB/s over ", pull->seconds, rate(pull));
     trl_traffic_print_rails(&pull->traffic, stdout);
-    printf(" into %s memory%s\n", options->device, pull->traffic.staged ? "" : ", not staged");
+    if (options->given & OPTION(DEVICE))
+        printf(" into %s memory%s", options->device, pull->traffic.staged ? "" : ", not staged");
+    putchar('\n');
     trl_traffic_print_notes(&pull->traffic);
     if (pull->catalog.version)
         printf("  version %" PRIu64 "\n", pull->catalog.version);
@@ -245,8 +259,6 @@ static int report(const struct pull *pull)
                trl_cli_size(pull->rejected).text);
     if (!(options->given & OPTION(NO_VERIFY)))
         puts("  verified: the checksums of every read matched");
-    char path[PATH_MAX];
-    trl_cli_printable(path, sizeof(path), pull->writing ? options->output : "");
     if (pull->writing)
         printf("  wrote %s\n", path);
     else

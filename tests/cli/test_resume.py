@@ -98,7 +98,9 @@ def test_files_that_are_right_stay(serve, large, out, share):
     assert tree(out) == tree(large)
     changed = {path.name for path in out.iterdir() if path.stat().st_ino != before[path.name]}
     assert changed == {"1.safetensors", "2.safetensors"}
-    assert "12.0 MiB was there already" in run("pull", address, "-o", out, *share).stdout
+    assert f"{out} is up to date: " in run("pull", address, "-o", out, *share).stdout
+    flip(out / "2.safetensors", 20)
+    assert "9.0 MiB was there already" in run("pull", address, "-o", out, *share).stdout
 
 
 def test_version_1_of_the_partial_folder_resumes(serve, large, out):

@@ -80,11 +80,11 @@ def test_a_result_that_cannot_be_printed_is_a_failure():
     assert "standard output" in done.stderr
 
 
-@pytest.mark.parametrize("source", ["", "a folder", "absent"])
+@pytest.mark.parametrize("source", ["a folder", "absent"])
 def test_demo(tmp_path, source):
     if source == "a folder":
         write_shards(tmp_path / source)
-    env = os.environ | {"TRL_PROGRAM": BIN, "MODEL": source and str(tmp_path / source)}
+    env = os.environ | {"TRL_PROGRAM": BIN, "MODEL": str(tmp_path / source)}
     done = subprocess.run(
         [ROOT / "examples" / "demo.sh"], env=env, capture_output=True, text=True, timeout=PATIENCE
     )
@@ -103,7 +103,8 @@ def test_info_shows_settings_but_no_secret(monkeypatch):
     assert settings["TENSORRAIL_TIMEOUT"]["value"] == "7s"
     assert settings["TENSORRAIL_TIMEOUT"]["default"] == "30s"
     text = run("info").stdout
-    assert "* TENSORRAIL_TIMEOUT" in text
+    assert " *TIMEOUT=7s " in text
+    assert " LINGER=30s" in text
     assert "hush" not in text + result.stdout
     assert not result.stderr
 

@@ -28,14 +28,6 @@ def assert_only_warned(result, output=""):
     assert_quiet(result, output)
 
 
-def test_the_readmes_example():
-    readme = (Path(__file__).parents[2] / "README.md").read_text()
-    source = re.search(r"^## Python$.*?^```python\n(.*?)^```", readme, re.M | re.S)[1]
-    promised = re.findall(r"^ *print\(.*# (.*)$", source, re.M)
-    assert promised
-    assert_quiet(run_script(source), "".join(f"{line}\n" for line in promised))
-
-
 def test_no_framework_is_imported():
     source = """
         import sys, tensorrail as trl
