@@ -16,14 +16,6 @@ static trl_op *start(struct side *s, trl_channel *channel, uint64_t tag, struct 
     return op;
 }
 
-static void expect_message(trl_op *op, uint64_t tag, uint64_t size)
-{
-    struct trl_result result = TRL_INIT(trl_result, .status = 0);
-    expect_ok(trl_op_finish(op, &result));
-    expect_eq(result.tag, tag);
-    expect_eq(result.size, size);
-}
-
 /* Returns at the client once it knows of all that the server has posted or cancelled. */
 static void catch_up(struct side *s, trl_channel *channel)
 {

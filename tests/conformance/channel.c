@@ -18,14 +18,6 @@ static trl_op *start(struct side *s, trl_channel *channel, uint64_t tag, struct 
     return op;
 }
 
-static void expect_message(trl_op *op, uint64_t tag, uint64_t size)
-{
-    struct trl_result result = TRL_INIT(trl_result, .status = 0);
-    expect_ok(trl_op_finish(op, &result));
-    expect_eq(result.tag, tag);
-    expect_eq(result.size, size);
-}
-
 static void expect_no_message(trl_channel *channel)
 {
     trl_op *op = NULL;

@@ -228,6 +228,17 @@ CASE(fenced_write_is_over_at_a_paused_peer, .settings = "link_timeout=200ms")
     fence_while_paused(s, PLAIN, bulk_size(s), true);
 }
 
+/* Posts the writes, and pauses the peer once the first has ended. */
+static void pause_amid_fenced_writes(struct side *s, const struct trl_transfer *what, trl_op **ops,
+                                     size_t count)
+{
+    struct trl_op_opts opts = TRL_INIT(trl_op_opts, .flags = TRL_OP_FENCED);
+    for (size_t i = 0; i < count; i++)
+        expect_ok(trl_write(s->peer, what, &opts, &ops[i]));
+    expect_ok(trl_op_wait(ops[0], PATIENCE, NULL));
+    pause_other();
+}
+
 CASE(fenced_write_leaves_nothing_of_a_released_region, .least = SCALE_SMALL,
      .settings = "link_timeout=2s")
 {
@@ -235,12 +246,8 @@ CASE(fenced_write_leaves_nothing_of_a_released_region, .least = SCALE_SMALL,
     size_t count = bulk_size(s) / KIB;
     struct trl_transfer what = transfer_of(pair, shuffled_blocks(count, KIB, KIB), count);
     trl_op *ops[4] = {0};
-    for (size_t i = 0; s->client && i < COUNT(ops); i++)
-        expect_ok(
-            trl_write(s->peer, &what, &TRL_INIT(trl_op_opts, .flags = TRL_OP_FENCED), &ops[i]));
     if (s->client) {
-        expect_ok(trl_op_wait(ops[0], PATIENCE, NULL));
-        pause_other();
+        pause_amid_fenced_writes(s, &what, ops, COUNT(ops));
         buffer_release(pair->buffer);
         fill(pair->buffer, MARKER_SEED);
         resume_other();
@@ -263,12 +270,8 @@ CASE(fenced_write_outlasts_a_pause, .least = SCALE_SMALL, .settings = "link_time
     struct buffer_pair *pair = pair_new(s, bulk_size(s), PLAIN);
     struct trl_transfer what = transfer_of(pair, NULL, 0);
     trl_op *ops[4] = {0};
-    for (size_t i = 0; s->client && i < COUNT(ops); i++)
-        expect_ok(
-            trl_write(s->peer, &what, &TRL_INIT(trl_op_opts, .flags = TRL_OP_FENCED), &ops[i]));
     if (s->client) {
-        expect_ok(trl_op_wait(ops[0], PATIENCE, NULL));
-        pause_other();
+        pause_amid_fenced_writes(s, &what, ops, COUNT(ops));
         nap(300 * TRL_MSEC);
         resume_other();
     }

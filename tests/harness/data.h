@@ -91,6 +91,8 @@ int send_now(trl_channel *channel, uint64_t tag, trl_region *region, const void 
              uint64_t size);
 int recv_now(trl_channel *channel, uint64_t tag, trl_region *region, void *data, uint64_t capacity,
              struct trl_result *result);
+/* Finishes a send or a receive, which must succeed with this tag and size. */
+void expect_message(trl_op *op, uint64_t tag, uint64_t size);
 
 /* The first `size` bytes of the destination hold `background`, but for the blocks. */
 void expect_landed(struct buffer *destination, uint64_t size, enum direction way,

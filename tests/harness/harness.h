@@ -148,6 +148,8 @@ void third_finish(void);
 
 /* Whether this side's rail list starts with `prefix`. */
 bool rails_are(const struct side *s, const char *prefix);
+/* On the software NIC, the nodes that this process opens from now on are on that host. */
+void move_to_host(unsigned host);
 /* A further node with this side's rails and settings. It is closed when the case ends. */
 trl_node *node_new(struct side *s);
 /* Both sides call it. */

@@ -106,6 +106,14 @@ int send_now(trl_channel *channel, uint64_t tag, trl_region *region, const void 
     return finish(posted, op, NULL);
 }
 
+void expect_message(trl_op *op, uint64_t tag, uint64_t size)
+{
+    struct trl_result result = TRL_INIT(trl_result, .status = 0);
+    expect_ok(trl_op_finish(op, &result));
+    expect_eq(result.tag, tag);
+    expect_eq(result.size, size);
+}
+
 int recv_now(trl_channel *channel, uint64_t tag, trl_region *region, void *data, uint64_t capacity,
              struct trl_result *result)
 {

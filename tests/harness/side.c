@@ -120,6 +120,13 @@ void connect_to_itself(struct side *s)
     defer(peer_release, s->peer);
 }
 
+void move_to_host(unsigned host)
+{
+    char text[16];
+    snprintf(text, sizeof(text), "%u", host);
+    setenv("SOFTNIC_HOST", text, 1);
+}
+
 void side_connect(struct side *s)
 {
     if (!s->node)

@@ -133,6 +133,21 @@ struct trl_rail_info rail_of(trl_peer *peer, int index)
     return info;
 }
 
+struct trl_rail_info node_rail(trl_node *node, int index)
+{
+    struct trl_rail_info info = TRL_INIT(trl_rail_info, .state = 0);
+    expect_ok(trl_node_rail(node, index, &info));
+    return info;
+}
+
+uint64_t resets_of(trl_node *node, trl_peer *peer)
+{
+    uint64_t resets = 0;
+    for (int i = 0; i < trl_node_rail_count(node); i++)
+        resets += rail_of(peer, i).resets;
+    return resets;
+}
+
 bool on_a_nic(const struct side *s)
 {
     for (int i = 0; i < trl_node_rail_count(s->node); i++) {

@@ -21,6 +21,9 @@ struct traffic *bystander_start(struct side *s);
 void bystander_stop(struct traffic *traffic);
 
 struct trl_rail_info rail_of(trl_peer *peer, int index);
+struct trl_rail_info node_rail(trl_node *node, int index);
+/* Of all the peer's rails. */
+uint64_t resets_of(trl_node *node, trl_peer *peer);
 /* Whether a rail other than shm and tcp is in use. */
 bool on_a_nic(const struct side *s);
 /* Waits until the rail is active and has carried more of this side's ops. */

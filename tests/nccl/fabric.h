@@ -10,7 +10,7 @@ static inline void fabric_start(struct side *s)
 {
     if (!softnic_present())
         skip_case("it needs the software NIC");
-    setenv("SOFTNIC_HOST", s->client ? "0" : "1", 1);
+    move_to_host(s->client ? 0 : 1);
     if (s->client)
         softnic("reset");
     net_configure(s);

@@ -1,13 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "nics.h"
 
-void move_to_host(unsigned host)
-{
-    char text[16];
-    snprintf(text, sizeof(text), "%u", host);
-    setenv("SOFTNIC_HOST", text, 1);
-}
-
 void start(struct side *s)
 {
     if (!softnic_present())
@@ -49,21 +42,6 @@ void pass_message(struct side *s)
     expect_ok(op ? trl_op_finish(op, NULL)
                  : send_now(channel, 0, buffer->region, buffer->addr, SIZE));
     expect_pattern(buffer, CLIENT_SEED);
-}
-
-struct trl_rail_info node_rail(trl_node *node, int index)
-{
-    struct trl_rail_info info = TRL_INIT(trl_rail_info, .state = 0);
-    expect_ok(trl_node_rail(node, index, &info));
-    return info;
-}
-
-uint64_t resets_of(trl_node *node, trl_peer *peer)
-{
-    uint64_t resets = 0;
-    for (int i = 0; i < trl_node_rail_count(node); i++)
-        resets += rail_of(peer, i).resets;
-    return resets;
 }
 
 void await_active(trl_peer *peer, int index)

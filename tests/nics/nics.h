@@ -17,8 +17,6 @@ enum host {
     OTHER_HOST
 };
 
-/* Nodes that this process opens from now on are on that host. */
-void move_to_host(unsigned host);
 /* Both sides call it. The client runs the command, while the server waits. */
 #define steer(s, ...) (meet(), (s)->client ? (void)softnic(__VA_ARGS__) : (void)0, meet())
 /* Both sides call it: restores the fabric, and puts each side on its host. */
@@ -30,9 +28,6 @@ uint32_t move_both_ways(struct side *s, struct buffer_pair *pair);
 /* Both sides call it: the client sends a message of SIZE bytes, which is checked. */
 void pass_message(struct side *s);
 
-struct trl_rail_info node_rail(trl_node *node, int index);
-/* Of all the peer's rails. */
-uint64_t resets_of(trl_node *node, trl_peer *peer);
 void await_active(trl_peer *peer, int index);
 /* Starts to connect. The peer is released when the case ends. */
 trl_peer *dial(trl_node *node, const char *address, int64_t timeout);

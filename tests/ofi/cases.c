@@ -42,13 +42,6 @@ static int try_open(const char *rails, const char *settings)
     return status;
 }
 
-static struct trl_rail_info node_rail(trl_node *node, int index)
-{
-    struct trl_rail_info info = TRL_INIT(trl_rail_info, .state = 0);
-    expect_ok(trl_node_rail(node, index, &info));
-    return info;
-}
-
 static void move_both_ways(struct side *s, struct buffer_pair *pair)
 {
     EACH_DIRECTION (way)

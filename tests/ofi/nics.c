@@ -18,13 +18,6 @@ enum host {
     OTHER_HOST
 };
 
-static void move_to_host(unsigned host)
-{
-    char text[16];
-    snprintf(text, sizeof(text), "%u", host);
-    setenv("SOFTNIC_HOST", text, 1);
-}
-
 /* Restores the fabric, gives its NICs these properties, and puts each side on its host. */
 static void start(struct side *s, const char *properties)
 {
@@ -36,13 +29,6 @@ static void start(struct side *s, const char *properties)
     if (s->client && properties)
         softnic("set * %s", properties);
     meet();
-}
-
-static struct trl_rail_info node_rail(trl_node *node, int index)
-{
-    struct trl_rail_info info = TRL_INIT(trl_rail_info, .state = 0);
-    expect_ok(trl_node_rail(node, index, &info));
-    return info;
 }
 
 static bool is_slingshot(const struct side *s)
@@ -62,14 +48,6 @@ static void join(struct side *s, const char *properties)
     side_connect(s);
     await_all_rails(s->node, s->peer);
     meet();
-}
-
-static uint64_t resets_of(trl_node *node, trl_peer *peer)
-{
-    uint64_t resets = 0;
-    for (int i = 0; i < trl_node_rail_count(node); i++)
-        resets += rail_of(peer, i).resets;
-    return resets;
 }
 
 /* Both sides call it. Returns the flags of the results. */

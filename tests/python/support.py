@@ -1,11 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 """A second process that runs the functions that a test hands it."""
 
+import contextlib
 import dis
 import importlib
 import marshal
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -91,6 +93,15 @@ class Other:
             return state.node.address
 
         return self(reopen)
+
+    @contextlib.contextmanager
+    def paused(self):
+        os.kill(self.process.pid, signal.SIGSTOP)
+        try:
+            os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
+            yield
+        finally:
+            os.kill(self.process.pid, signal.SIGCONT)
 
     def close(self):
         self._pipe.close()

@@ -2,8 +2,6 @@
 """Awaiting ops, notifications and peers."""
 
 import asyncio
-import os
-import signal
 import sys
 import threading
 import time
@@ -169,12 +167,8 @@ def test_a_task_outlasts_its_op_however_often_it_is_cancelled(node, peer, other)
         assert task.cancelled()
 
     peer.read(region, ticket).wait()
-    os.kill(other.process.pid, signal.SIGSTOP)
-    try:
-        os.waitid(os.P_PID, other.process.pid, os.WSTOPPED)
+    with other.paused():
         asyncio.run(main())
-    finally:
-        os.kill(other.process.pid, signal.SIGCONT)
 
 
 def test_waiters_may_share_an_op(peer, other):

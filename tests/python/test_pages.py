@@ -2,8 +2,6 @@
 """What moves a KV cache: many regions in one op, scattered grants, and strided blocks."""
 
 import gc
-import os
-import signal
 import time
 import weakref
 
@@ -116,15 +114,11 @@ def test_bad_transfers_move_nothing(node, peer, other):
 def test_many_tensors_are_kept_until_the_end_and_no_longer(node, peer, other):
     tickets, arrays = lend(other, 2), [np.ones(PAGE, np.uint8) for _ in range(2)]
     alive, memory = list(map(weakref.ref, arrays)), bytearray(PAGES * PAGE)
-    os.kill(other.process.pid, signal.SIGSTOP)
-    try:
-        os.waitid(os.P_PID, other.process.pid, os.WSTOPPED)
+    with other.paused():
         peer.write_many([(arrays[0], tickets[0]), (node.register(arrays[1]), tickets[1])])
         del arrays
         gc.collect()
         assert all(array() is not None for array in alive)
-    finally:
-        os.kill(other.process.pid, signal.SIGCONT)
     eventually(lambda: all(array() is None for array in alive))
     peer.read_many([(memory, tickets[0], None)]).wait()
     assert memory[:PAGE] == bytes([1]) * PAGE
@@ -139,16 +133,12 @@ def test_a_fenced_write_that_failed_never_lands(other, rails, many):
         peer = node.connect(other.open(rails=rails, settings=settings))
         (ticket,), region = lend(other), node.register(bytes(8))
         peer.read(bytearray(8), ticket, [(0, 0, 8)]).wait()
-        os.kill(other.process.pid, signal.SIGSTOP)
-        try:
-            os.waitid(os.P_PID, other.process.pid, os.WSTOPPED)
+        with other.paused():
             post, what = (
                 (peer.write_many, [[(region, ticket)]]) if many else (peer.write, [region, ticket])
             )
             with pytest.raises((trl.DeadlineError, trl.PeerLostError)):
                 post(*what, timeout=0.02, fenced=True).wait()
-        finally:
-            os.kill(other.process.pid, signal.SIGCONT)
         assert other(lambda state: time.sleep(0.1) or state.cache.min()) == 255
 
 

@@ -2,9 +2,6 @@
 """The revoke that does not block, and how long a grant's tensor lives."""
 
 import asyncio
-import contextlib
-import os
-import signal
 import weakref
 
 import numpy as np
@@ -82,20 +79,10 @@ def rdma_node(other):
         yield node
 
 
-@contextlib.contextmanager
-def stopped(other):
-    os.kill(other.process.pid, signal.SIGSTOP)
-    try:
-        os.waitid(os.P_PID, other.process.pid, os.WSTOPPED)
-        yield
-    finally:
-        os.kill(other.process.pid, signal.SIGCONT)
-
-
 @pytest.mark.parametrize("then", ["drop", "revoke", "close"])
 def test_the_tensor_lives_while_a_silent_peer_is_awaited(rdma_node, other, then):
     grant, tensor = used_grant(rdma_node, other)
-    with stopped(other):
+    with other.paused():
         op = grant.revoke_start()
         assert tensor() is not None or op.done()
         if then == "drop":
@@ -110,7 +97,7 @@ def test_the_tensor_lives_while_a_silent_peer_is_awaited(rdma_node, other, then)
 def test_starting_a_revoke_does_not_wait_for_a_silent_peer(rdma_node, other):
     def is_seen_running():
         grant, tensor = used_grant(rdma_node, other)
-        with stopped(other):
+        with other.paused():
             op = grant.revoke_start()
             running = tensor() is not None and not op.done()
             op.wait()

@@ -166,9 +166,5 @@ def test_a_cancelled_gather_outlasts_all_its_ops(node, peer, other):
         assert all(op.done() for op in ops)
 
     peer.read(region, ticket).wait()
-    os.kill(other.process.pid, signal.SIGSTOP)
-    try:
-        os.waitid(os.P_PID, other.process.pid, os.WSTOPPED)
+    with other.paused():
         asyncio.run(main())
-    finally:
-        os.kill(other.process.pid, signal.SIGCONT)
