@@ -74,7 +74,7 @@ void object_free(void *object);
 int to_u64(PyObject *object, void *out);
 int to_path(PyObject *object, void *out);     /* from bytes; None is NULL */
 int to_wait(PyObject *object, void *out);     /* None is forever */
-int to_deadline(PyObject *object, void *out); /* None is the node's default */
+int to_deadline(PyObject *object, void *out); /* None is the library's default */
 int to_topic(PyObject *object, void *out);    /* a number, or a name; None is 0 */
 
 #define PARAMETERS_MAX 9
@@ -291,10 +291,10 @@ struct op {
     bool receives;
     bool watches; /* for a peer's end; the queue then has no reference to it */
     bool cancel_asked;
-    bool relayed;       /* asyncio may look at it, so that done() is not the program's */
+    bool relayed;       /* a gather may call done(), which then does not count as reading it */
     bool abandoned;     /* by a cancelled asyncio.gather */
     PyObject *gatherer; /* a weak reference to the task that asyncio takes its value for */
-    bool may_fail;      /* the program knows, or need not */
+    bool may_fail;      /* its failure draws no warning if nobody reads it */
     bool may_lose;      /* a receive whose value is lost unless the program sees its end */
     struct {
         struct op *next, **link;

@@ -239,16 +239,6 @@ FUNCTION(arena_remove)
     return none_or_fail(status);
 }
 
-/* To the library, 0 is no end. */
-static int to_lifetime(PyObject *object, void *out)
-{
-    int64_t *lifetime = out;
-    int converted = to_deadline(object, lifetime);
-    if (*lifetime == TRL_FOREVER)
-        *lifetime = 0;
-    return converted;
-}
-
 static int create_grant(trl_region *region, const struct rows *ranges,
                         const struct trl_grant_opts *opts, trl_grant **grant)
 {
@@ -284,7 +274,7 @@ FUNCTION(grant)
     struct rows ranges = {0};
     PyObject *list, *ticket = NULL;
     if (!PyArg_ParseTuple(args, "O&OIO&O&OO&O", to_empty, &grant, &region, &opts.access, to_u64,
-                          &opts.offset, to_u64, &opts.size, &list, to_lifetime, &opts.lifetime_ns,
+                          &opts.offset, to_u64, &opts.size, &list, to_deadline, &opts.lifetime_ns,
                           &peer))
         return NULL;
     if (list == Py_None || rows_read(list, &range_rows, &ranges))
@@ -298,7 +288,7 @@ FUNCTION(renew)
     struct handle *grant;
     int64_t lifetime;
     int status = RAISED;
-    if (PyArg_ParseTuple(args, "OO&", &grant, to_lifetime, &lifetime) &&
+    if (PyArg_ParseTuple(args, "OO&", &grant, to_deadline, &lifetime) &&
         handle_of(grant, &grant_kind))
         ENTER(status = trl_grant_renew(grant->raw, lifetime));
     return none_or_fail(status);

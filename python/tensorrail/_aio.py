@@ -87,7 +87,7 @@ class _Cancel:
         self._handled = min(before, _cancelling(task) - 1)
 
     def stands(self) -> bool:
-        """A timeout takes its cancel back once its block has ended. On 3.10, nothing does."""
+        """False once asyncio.timeout has withdrawn its cancel, which 3.10 never does."""
         return _cancelling(self._task) > self._handled
 
     def put_off(self) -> None:

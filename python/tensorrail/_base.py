@@ -8,8 +8,18 @@ import threading
 from collections.abc import Callable
 
 from . import _core
+from ._errors import Error, PendingError
 
 Writer = tuple[int, Callable[[int], int]]  # a GPU or -1 for all, and what gives its current stream
+
+
+def has_ended(peer: _core.Peer) -> bool:
+    """A peer that is still connecting has not."""
+    try:
+        _core.peer_wait(peer, 0)
+    except Error as error:
+        return not isinstance(error, PendingError)
+    return False
 
 
 class NodeBase(_core.Node):

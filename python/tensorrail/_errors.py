@@ -131,7 +131,7 @@ class AbortedError(Error):
 
 
 class OverloadedError(Error):
-    """The other end has too much in hand; try again later."""
+    """The other end is at one of its limits; try again later."""
 
 
 class NoMethodError(Error):

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from . import _core, _cuda, _frameworks
-from ._base import NodeBase
-from ._errors import Error, InvalidError, PendingError, RangeError
+from ._base import NodeBase, has_ended
+from ._errors import InvalidError, RangeError
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer, Self
@@ -228,12 +228,7 @@ class Grant(_core.Handle):
         with self._lock:  # or it could miss a renewal that came just in time
             if self._expiry is not None and now >= self._expiry:
                 return True
-        try:
-            if peer := self._peer:
-                _core.peer_wait(peer, 0)
-        except Error as error:
-            return not isinstance(error, PendingError)
-        return False
+        return (peer := self._peer) is not None and has_ended(peer)
 
     def __enter__(self) -> Self:
         return self

@@ -15,7 +15,7 @@ from ._memory import Region
 from ._reaper import reaper
 
 # From 3.14 a call may borrow a variable's reference, so a named list counts as a temporary does.
-_COUNTS_TELL = sys.version_info < (3, 14)
+_REFCOUNTS_ARE_EXACT = sys.version_info < (3, 14)
 
 
 def is_immutable(tensor: object) -> bool:
@@ -41,7 +41,7 @@ def _torch_owns_memory(torch: Any, tensor: Any) -> bool:
 def owns_memory(tensor: Any) -> bool:
     """Of an object that nothing else refers to: whether it is the only way to its memory."""
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
-    if not _COUNTS_TELL or weakref.getweakrefcount(tensor):
+    if not _REFCOUNTS_ARE_EXACT or weakref.getweakrefcount(tensor):
         return False
     if torch and type(tensor) is torch.Tensor:
         return _torch_owns_memory(torch, tensor)

@@ -26,6 +26,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import tensorrail as trl
+from tensorrail._base import has_ended
 
 try:
     import ray
@@ -114,8 +115,8 @@ class _Transport(TensorTransportManager):
         node = self._node()
         with self._lock:
             peer = self._peers.get(address)
-            if peer is None or _has_ended(peer):
-                self._peers = {key: old for key, old in self._peers.items() if not _has_ended(old)}
+            if peer is None or has_ended(peer):
+                self._peers = {key: old for key, old in self._peers.items() if not has_ended(old)}
                 peer = self._peers[address] = node.connect(address, wait=False)
             return peer
 
@@ -254,14 +255,6 @@ class _Transport(TensorTransportManager):
             self._aborted.append(communicator_metadata.id)
             if reads := self._running.get(communicator_metadata.id):
                 reads.cancel()
-
-
-def _has_ended(peer: trl.Peer) -> bool:
-    try:
-        peer.wait_connected(0)
-    except trl.Error as error:
-        return not isinstance(error, trl.PendingError)
-    return False
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
