@@ -116,7 +116,8 @@ static void print_settings(void)
 {
     struct trl_setting_info info = {.struct_size = sizeof(info)};
     printf("\nSettings, as variables " PREFIX "NAME; * marks those that the environment changes");
-    for (int i = 0, column = WIDTH; i < trl_setting_count() && !trl_setting_describe(i, &info); i++) {
+    for (int i = 0, column = WIDTH; i < trl_setting_count() && !trl_setting_describe(i, &info);
+         i++) {
         const char *name = info.variable + strlen(PREFIX);
         if (column + strlen(name) + strlen(info.value) + strlen("  *=") > WIDTH)
             column = printf("\n");

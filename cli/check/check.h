@@ -25,7 +25,7 @@ struct trl_agent {
     trl_node *node;
     struct trl_talk talk;
     int64_t op_timeout_ns;
-    bool lost;             /* the conversation has broken down */
+    bool lost; /* the conversation has broken down */
 
     /* Of the trial in progress. */
     trl_channel *channel;

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * No single sign of a write is enough. A writer can put mtime back. It cannot put ctime back, but that moves with
- * every chown, link and rename too. inotify reports writes whatever the times say, but not those
- * of another host or through a mapping.
+ * No single sign of a write is enough. A writer can put mtime back. It cannot put ctime back, but
+ * that moves with every chown, link and rename too. inotify reports writes whatever the times say,
+ * but not those of another host or through a mapping.
  */
 #include "serve/watch.h"
 

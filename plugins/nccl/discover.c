@@ -45,7 +45,7 @@ static bool name_adapter(const char *rail, char name[RAIL_NAME_MAX])
     static const char *const without[] = {"ofi:tcp", "ofi:net", "ofi:sockets", "ofi:udp",
                                           "ofi:shm"};
     const char *start = after(rail, "ofi:") ? strrchr(rail, ':') + 1 : after(rail, "verbs:");
-    for (size_t i = 0; i < sizeof(without) / sizeof(*without); i++)
+    for (size_t i = 0; i < COUNT(without); i++)
         if (!start || after(rail, without[i]))
             return false;
     /* EFA's domains are named like rdmap16s27-rdm. */
@@ -77,8 +77,7 @@ static bool is_efa_or_cxi(const char *rail)
     return after(rail, "ofi:efa") || after(rail, "ofi:cxi");
 }
 
-/* aws-ofi-nccl does not read NCCL_IB_HCA, so scripts for it may name the NICs of another cluster.
- */
+/* aws-ofi-nccl does not read NCCL_IB_HCA, so scripts for it may name another cluster's NICs. */
 static bool hca_is_for_other_nics(trl_node *node)
 {
     const char *list = variable("NCCL_IB_HCA");
@@ -98,7 +97,7 @@ static bool hca_is_for_other_nics(trl_node *node)
 }
 
 /* Which of NCCL's variables is against the rail, or NULL. */
-static const char *veto(const struct survey *survey, const char *name)
+static const char *ruled_out_by(const struct survey *survey, const char *name)
 {
     /* Jobs on EFA and Slingshot often set this, to keep NCCL's own verbs transport away. */
     if (variable_number("NCCL_IB_DISABLE", 0) &&
@@ -117,8 +116,9 @@ static const char *objection(const struct survey *survey, const struct trl_rail_
         return rail->reason;
     if (!strcmp(name, "shm"))
         return "NCCL has its own paths within a host";
-    if (veto(survey, name))
-        return veto(survey, name);
+    const char *why = ruled_out_by(survey, name);
+    if (why)
+        return why;
     if (has_rail(survey, name))
         return "it is named twice";
     if (survey->count && !same_kind(survey->rails[0].rails, name))
@@ -238,7 +238,7 @@ static void warn_of_unusable(const struct survey *survey, trl_node *node, bool h
         struct trl_rail_info rail = TRL_INIT(trl_rail_info, .state = 0);
         char adapter[RAIL_NAME_MAX];
         if (!trl_node_rail(node, i, &rail) && rail.state == TRL_RAIL_UNUSABLE &&
-            name_adapter(rail.name, adapter) && !veto(survey, rail.name) &&
+            name_adapter(rail.name, adapter) && !ruled_out_by(survey, rail.name) &&
             (!has_rdma || is_efa_or_cxi(rail.name))) {
             warn("%s is unusable%s: %s", rail.name,
                  has_rdma ? "" : ", and no other RDMA NIC is left", rail.reason);

@@ -129,7 +129,7 @@ int find_interfaces(const char *list, struct interface found[TRL_RAILS_MAX])
     if (getifaddrs(&all))
         return 0;
     int count = list ? collect(all, list, found) : 0;
-    for (size_t i = 0; !list && !count && i < sizeof(preferences) / sizeof(*preferences); i++)
+    for (size_t i = 0; !list && !count && i < COUNT(preferences); i++)
         count = collect(all, preferences[i], found);
     freeifaddrs(all);
     return count;

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The one implementation behind every version of the ABI. docs/guides/nccl.md has the design. */
+/* The one implementation behind every version of the ABI. docs/internals/nccl.md has the design. */
 #pragma once
 
 #include <pthread.h>
@@ -156,8 +156,7 @@ void device_unlock(struct device *device);
 nccl_result device_enter(int index, struct device **device);
 /* Closes the node if nothing uses it, and unlocks the device. */
 void device_leave(struct device *device);
-/* Drives the rails, and runs the completions of the ops that have ended, whichever comm's they are.
- */
+/* Drives the rails, and runs the completions of every comm's ops that have ended. */
 void device_poll(struct device *device, int64_t timeout_ns);
 
 static inline struct trl_op_opts device_op(const struct device *device, uint32_t flags,
@@ -177,9 +176,10 @@ struct memory {
     trl_region *region;  /* the pin's */
     char *addr;
     size_t size;
-    bool on_host, holds_flags;
-    unsigned users; /* ops */
-    trl_region *shadow;
+    bool on_host;
+    bool holds_flags;   /* of the LL or LL128 protocol, which a kernel polls */
+    unsigned users;     /* ops */
+    trl_region *shadow; /* a bounce buffer, for flags that the rail may write before their data */
 };
 
 nccl_result memory_register(void *comm, void *data, size_t size, int type, void **out);
@@ -302,9 +302,9 @@ struct part {
     char *data;
     size_t size; /* a buffer's capacity, until the message has come */
     uint64_t tag;
-    unsigned running; /* ops */
-    bool awaited;     /* a receive whose message has yet to come */
-    bool shadowed;
+    unsigned running;     /* ops */
+    bool awaited;         /* a receive whose message has yet to come */
+    bool shadowed;        /* it lands in its memory's shadow first */
     trl_op *op;           /* of a receive that the spool may overtake */
     struct slot *spooled; /* it has, and the receive is being cancelled */
     uint64_t unflushed;   /* rails */
@@ -341,7 +341,7 @@ void part_ended(struct part *part);
 void part_fail(struct part *part, int status, const char *what, const char *why);
 void flusher_close(struct device *device);
 
-/* ---- spool.c: all need the device's lock ---------------------------------------------------- */
+/* ---- spool.c: spare receives, so that a sender can run ahead; all need the device's lock ---- */
 
 /* For a message that has no receive. TRL_EAGAIN if it has to go on waiting. */
 int spool_send(struct comm *comm, uint64_t tag, trl_region *region, const void *data, size_t size,

@@ -150,7 +150,7 @@ static bool is_obeyed(const char *name)
     return false;
 }
 
-static void warn_of_strays(void)
+static void warn_of_ignored(void)
 {
     for (char **entry = environ; *entry; entry++) {
         char name[64];
@@ -159,7 +159,8 @@ static void warn_of_strays(void)
         for (size_t i = 0; i < COUNT(families); i++)
             if (!strncmp(name, families[i], strlen(families[i])) && variable(name) &&
                 !is_obeyed(name))
-                warn("%s has no effect on this plugin; docs/guides/nccl.md lists the variables that do",
+                warn("%s has no effect on this plugin; docs/reference/nccl.md lists the variables "
+                     "that do",
                      name);
     }
 }
@@ -176,5 +177,5 @@ void tuning_load(void)
     /* Before version 9 of the ABI the library flushes, and has to know too. */
     if (is_on("NCCL_NET_FORCE_FLUSH"))
         choose("force_flush", "1", NULL);
-    warn_of_strays();
+    warn_of_ignored();
 }

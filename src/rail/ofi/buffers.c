@@ -6,8 +6,7 @@
 #include "rail/ofi/ofi.h"
 
 #define SENDS_IN_A_SLAB 256
-/* A NIC turns a message away until a buffer is posted. A software provider just leaves it queued.
- */
+/* A NIC refuses a message until a buffer is posted. A software provider leaves it queued. */
 #define NIC_RECEIVES 128
 #define SOFTWARE_RECEIVES 64
 
@@ -130,7 +129,7 @@ int trl_ofi_receives_post(struct ofi_ep_set *eps)
     return TRL_OK;
 }
 
-/* Sends to a silent peer keep their buffers, so half are only for flows that have none. */
+/* Sends to a silent peer keep their buffers, so half are kept for flows that hold none. */
 struct ofi_op *trl_ofi_buffer_next(struct ofi_link *link, const struct ofi_flow *flow)
 {
     struct ofi_ep_set *eps = link->eps;

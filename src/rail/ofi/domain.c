@@ -101,8 +101,7 @@ static void set_address(struct ofi_rail *rail, bool rdma, unsigned ordinal)
              efa ? info->fabric_attr->name : info->fabric_attr->prov_name);
     address->wire_protocol = info->ep_attr->protocol;
     address->address_format = info->addr_format;
-    /* EFA's names follow the PCI addresses, which instances give to a card's devices in any order.
-     */
+    /* EFA's names follow the PCI addresses, whose order on a card differs between instances. */
     address->domain_hash = efa ? 0 : (uint32_t)trl_hash(domain, strlen(domain), 0);
     address->function = (uint8_t)trl_ofi_nic_function(info);
     address->ordinal = (uint8_t)ordinal;

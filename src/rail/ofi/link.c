@@ -10,7 +10,7 @@ _Static_assert(sizeof(struct ofi_conn_params) <= sizeof(((struct trl_blob *)0)->
 
 /* ---- Connecting ----------------------------------------------------------------------------- */
 
-/* Ids come round again only after millions of links, so a late write never meets its own. */
+/* An id is reused only after millions of links, so a late write never reaches a new link. */
 static int attach(struct ofi_link *link, struct ofi_ep_set *eps)
 {
     struct ofi_rail *rail = link->rail;

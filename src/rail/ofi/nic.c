@@ -175,8 +175,8 @@ static bool emulates(struct fid_ep *endpoint, int name)
            value;
 }
 
-/* Its devices keep the order. They refuse the option only because they may deliver a write's bytes
- * twice before it completes, which harms no one who leaves them alone until then. */
+/* P5en's devices write in order. They refuse the option only because they may deliver a write's
+ * bytes twice before it completes, which harms no one who leaves them alone until then. */
 static bool is_p5en(void)
 {
     char product[64];

@@ -177,8 +177,7 @@ enum ofi_kind {
     OFI_DRAINED,          /* all mine has ended; post no more either */
 };
 
-/* Starts each message. One of a flow that has nothing more only returns credit, and has no number.
- */
+/* Starts each message. A flow's message with no body only returns credit, and has no number. */
 struct ofi_header {
     uint64_t secret;
     uint32_t link; /* the receiver's id, and above it an enum ofi_kind */
@@ -217,7 +216,7 @@ struct ofi_link {
     bool probed;   /* its data endpoint has heard from the peer's */
     bool verified; /* a packet has arrived */
     bool owes_writable;
-    bool refused; /* it has to try again, and nothing will say when */
+    bool refused; /* a post was refused, and no completion will say when to try again */
     struct ofi_shm_lock *shm_lock;
 
     struct ofi_flow flows[OFI_FLOWS];
@@ -464,7 +463,7 @@ int trl_ofi_answer(struct trl_rail *base, const struct trl_route *route,
                    const struct trl_blob *offer, struct trl_blob *answer, struct trl_link **out);
 int trl_ofi_join(struct trl_link *base, const struct trl_blob *answer);
 void trl_ofi_disconnect(struct trl_link *base);
-/* Has a link that the core has closed freed, once the provider holds nothing of it. */
+/* Queues the freeing of a link that the core has closed, if the provider holds nothing of it. */
 void trl_ofi_link_review(struct ofi_link *link);
 /* For a rail that closes: frees its sets, and the links that waited for their sends. */
 void trl_ofi_links_free(struct ofi_rail *rail);

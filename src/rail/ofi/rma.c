@@ -36,8 +36,7 @@ static bool send_imm(struct ofi_link *link, struct trl_work *work, bool landed)
     return true;
 }
 
-/* RMA to a silent peer stays in the send queue, so half of that is only for links that have none.
- */
+/* RMA to a silent peer stays in the send queue, so half of it is kept for links with no RMA yet. */
 static bool has_room(const struct ofi_link *link)
 {
     return !link->rma_count || (link->rma_count < OFI_RMA_DEPTH &&

@@ -7,7 +7,6 @@
 
 #include "base/abi.h"
 #include "base/log.h"
-#include "base/os.h"
 
 #define VERSION 2
 #define CHECK_EVERY (250 * TRL_MSEC)
@@ -146,8 +145,7 @@ static void set_connection(struct trl_directory *directory, uint64_t peer_id, in
     pthread_mutex_unlock(&directory->mutex);
 }
 
-/* Replaces a wildcard with this machine's address on the route to rank 0, unless that is here too.
- */
+/* Replaces a wildcard with this machine's address on the route to rank 0, unless it is loopback. */
 static int choose_own_address(const struct trl_directory *directory, struct trl_listing *own)
 {
     struct trl_endpoint targets[8], local;

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * What the rendezvous and RPC have in common: a lock, an ordered session of frames with each peer,
- * and the ops that their users wait for. A service has no thread. Its events arrive one at a time
+ * What the services have in common: a lock, an ordered session of frames with each peer, and the
+ * ops that their users wait for. A service has no thread. Its events arrive one at a time
  * on the thread that drives the node, and all of it runs under the service's lock, which is dropped
  * around user code. The node's lock is taken inside it.
  */

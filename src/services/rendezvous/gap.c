@@ -20,11 +20,10 @@ void trl_gap_unlist(struct trl_value *gap)
 static void forget_oldest(struct trl_rendezvous *rendezvous)
 {
     struct trl_value *gap = trl_container(rendezvous->gaps.next, struct trl_value, gap_entry);
-    trl_log(
-        TRL_LOG_WARN,
-        "%d keys have lost values, so no receive will be reported that \"%.256s\" of step %" PRIu64
-        " has; end the steps that are over",
-        GAPS_MAX, gap->key->name, gap->key->step->id);
+    trl_log(TRL_LOG_WARN,
+            "over %d lost values wait to be reported, so no receive will learn of the oldest, in "
+            "\"%.256s\" of step %" PRIu64 "; end the steps that are over",
+            GAPS_MAX, gap->key->name, gap->key->step->id);
     trl_value_free(gap);
 }
 

@@ -131,8 +131,7 @@ static void match(struct trl_key_queue *key)
            (value = trl_list_first(&key->values, struct trl_value, entry)) &&
            !value->op.awaits_stream &&
            (waiter = trl_list_first(&key->waiters, struct trl_waiter, entry))) {
-        /* A stalled receiver does not withdraw its request, and would keep the value from others.
-         */
+        /* A stalled receiver withdraws no request, and would keep the value from others. */
         if (waiter->deadline != TRL_NEVER && waiter->deadline <= trl_now())
             trl_waiter_refuse(waiter,
                               TRL_ERRORF(TRL_EDEADLINE,

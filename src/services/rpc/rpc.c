@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Opens and closes the RPC service, keeps its methods, and dispatches the frames that it receives.
- */
+/* Opens and closes the RPC service, keeps its methods, and dispatches its frames. */
 #include "services/rpc/rpc.h"
 
 #include <inttypes.h>
@@ -21,8 +20,7 @@ static bool on_frame(struct trl_session *session, struct trl_reader *frame)
     uint32_t kind = head.kind & ~TRL_FRAME_FLAGS;
     if (kind == TRL_FRAME_CALL)
         return trl_on_call(session, head.id, frame);
-    /* Each side's struct begins with its exchange. It is gone if this frame crossed our last one.
-     */
+    /* Both structs begin with their exchange. It is gone if this frame crossed our last one. */
     void *exchange =
         trl_map_get(&session->ids[kind == TRL_FRAME_REPLY ? TRL_OURS : TRL_THEIRS], head.id);
     switch (kind) {

@@ -132,7 +132,7 @@ void trl_on_receipt(struct trl_call *call, bool staged)
         end_delivery(call, staged);
 }
 
-/* A deadline gets no reply, since the caller keeps it too and can say better why it passed. */
+/* A deadline gets no reply, since the caller times it too, and knows more of the cause. */
 static void on_watch(struct trl_service_op *op, struct trl_error error)
 {
     bool late = error.status == TRL_EDEADLINE;
@@ -212,10 +212,7 @@ static int admit(struct trl_session *session, uint64_t id, int64_t timeout, uint
         .refs = 1,
         .watch.signal = on_watch,
         .client = client,
-        .request = {.bytes = bytes,
-
-                    .outcome = &call->outcome,
-                    .done = on_arrived},
+        .request = {.bytes = bytes, .outcome = &call->outcome, .done = on_arrived},
     };
     trl_list_init(&call->entry);
     status = trl_exchange_add(session, TRL_THEIRS, &call->exchange, id);
