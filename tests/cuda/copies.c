@@ -54,3 +54,38 @@ CASE(copies_on_other_generations_take_a_kernel, .start = APART)
 {
     expect_staged(s, 12, 16 * KIB, true);
 }
+
+#define FRAGMENTS 32
+
+/* Writes that many fragments of shuffled pages, which fit the window all at once. */
+static void write_while_busy(struct side *s, uint64_t page, bool local_in_order)
+{
+    size_t count = FRAGMENTS * (128 * KIB / page);
+    stand_in.pending_queries = 2 * FRAGMENTS;
+    s->rails = "tcp";
+    s->device = "cuda:0";
+    s->settings = "stage_size=128K tcp_streams=1";
+    side_connect(s);
+    struct buffer_pair *pair = pair_new(s, 2 * count * page, POOL);
+    struct trl_block *blocks = shuffled_blocks(count, page, 2 * page);
+    for (size_t i = 0; local_in_order && i < count; i++)
+        blocks[i].local = i * page;
+    /* The first write waits for its bounce buffers to be made. */
+    for (int i = 0; i < 2; i++) {
+        stand_in.gathers = stand_in.batched = 0;
+        move_checked(s, pair, WRITE, blocks, count, NULL);
+    }
+}
+
+CASE(copies_that_wait_for_a_busy_gpu_share_a_kernel, .start = APART)
+{
+    write_while_busy(s, 4 * KIB, false);
+    if (s->client)
+        expect(stand_in.gathers && stand_in.gathers <= FRAGMENTS / 2);
+}
+
+CASE(copies_of_pages_that_follow_one_another_here_are_one_range, .start = APART)
+{
+    write_while_busy(s, 16 * KIB, true);
+    expect_eq(stand_in.batched, s->client ? 0 : FRAGMENTS * 8);
+}

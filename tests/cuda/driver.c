@@ -107,11 +107,40 @@ SUCCEED(cuMemHostUnregister, void *addr)
 SUCCEED(cuMemRelease, uint64_t handle)
 SUCCEED(cuStreamCreateWithPriority, void **stream, unsigned flags, int priority)
 SUCCEED(cuStreamSynchronize, void *stream)
-SUCCEED(cuEventCreate, void **event, unsigned flags)
-SUCCEED(cuEventDestroy_v2, void *event)
-SUCCEED(cuEventRecord, void *event, void *stream)
-SUCCEED(cuEventQuery, void *event)
-SUCCEED(cuEventSynchronize, void *event)
+
+/* An event is the number of queries that will still find it pending. */
+int cuEventCreate(void **event, unsigned flags)
+{
+    *event = calloc(1, sizeof(unsigned));
+    return *event ? CU_OK : CU_INVALID_VALUE;
+}
+
+int cuEventDestroy_v2(void *event)
+{
+    free(event);
+    return CU_OK;
+}
+
+int cuEventRecord(void *event, void *stream)
+{
+    *(unsigned *)event = stand_in.pending_queries;
+    return CU_OK;
+}
+
+int cuEventQuery(void *event)
+{
+    unsigned *left = event;
+    if (!*left)
+        return CU_OK;
+    --*left;
+    return CU_NOT_READY;
+}
+
+int cuEventSynchronize(void *event)
+{
+    *(unsigned *)event = 0;
+    return CU_OK;
+}
 
 int cuDeviceGetCount(int *count)
 {
@@ -286,6 +315,7 @@ int cuMemcpyBatchAsync(char **to, char **from, size_t *sizes, size_t count,
 {
     int result =
         attribute_count == 1 && !*firsts && attributes->source_order ? CU_OK : CU_INVALID_VALUE;
+    stand_in.batched += (unsigned)count;
     for (size_t i = 0; !result && i < count; i++)
         result = cuMemcpyAsync(to[i], from[i], sizes[i], stream);
     return result;

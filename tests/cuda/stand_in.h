@@ -14,6 +14,8 @@ extern struct stand_in {
     unsigned flags;           /* of both contexts */
     unsigned exports[2];      /* of dma-bufs: the usual kind, and those over PCIe */
     unsigned synchronised;    /* times that an allocation's copies were made synchronous */
+    unsigned pending_queries; /* that find each event pending, as on a busy GPU */
+    _Atomic unsigned batched; /* ranges given to cuMemcpyBatchAsync */
     _Atomic unsigned gathers; /* launches of that kernel */
 } stand_in;
 
