@@ -6,7 +6,7 @@ project(tensorrail_examples LANGUAGES C)
 
 find_package(tensorrail 0.1 REQUIRED)
 find_package(Threads REQUIRED)
-foreach(example write parameter_server prefill)
+foreach(example write revoke parameter_server prefill)
   add_executable(${example} ${example}.c)
   target_link_libraries(${example} PRIVATE tensorrail::tensorrail Threads::Threads)
 endforeach()

@@ -1,9 +1,12 @@
 #!/usr/bin/env bash
 # SPDX-License-Identifier: Apache-2.0
 # Usage: [MODEL=path] examples/demo.sh
-# One process serves a model, another pulls it, and the copy is compared with the source.
+# Times transfers between two processes, and then shows a revoke that stops a writer.
+# With MODEL, one process serves that model instead, and another pulls a copy and compares it.
 set -euo pipefail
-tensorrail=${TRL_PROGRAM:-$(dirname "$0")/../build/tensorrail}
+root=$(cd "$(dirname "$0")/.." && pwd)
+tensorrail=${TRL_PROGRAM:-$root/build/tensorrail}
+library=$(dirname "$tensorrail")
 scratch=$(mktemp -d)
 server=
 
@@ -15,44 +18,59 @@ finish() {
 }
 trap finish EXIT
 
-# Writes 16 layers of 2048 x 2048 random BF16 weights: the header's length, the header, the data.
-generate() {
-    local layers=16 bytes=$((2048 * 2048 * 2)) header='{"__metadata__":{"format":"pt"}' i
-    for ((i = 0; i < layers; i++)); do
-        header+=",\"layers.$i.weight\":{\"dtype\":\"BF16\",\"shape\":[2048,2048],"
-        header+="\"data_offsets\":[$((i * bytes)),$(((i + 1) * bytes))]}"
-    done
-    header+='}'
-    local length=$(((${#header} + 7) / 8 * 8))
-    for ((i = 0; i < 8; i++)); do
-        printf %b "\\x$(printf %02x $((length >> 8 * i & 255)))"
-    done
-    printf '%-*s' "$length" "$header"
-    head -c $((layers * bytes)) /dev/urandom
+# measure WHAT KEY DIVISOR UNIT OPTION...: prints a line with that figure of `tensorrail bench`.
+measure() {
+    local what=$1 key=$2 divisor=$3 unit=$4 figure
+    shift 4
+    figure=$("$tensorrail" bench --json --seconds 0.4 "$@" | grep -oP "\"$key\": ?\K[-+.e0-9]+")
+    LC_ALL=C awk -v what="$what" -v figure="$figure" -v divisor="$divisor" -v unit="$unit" -v how="$*" \
+        'BEGIN { printf "  %-32s %6.2f %-5s %s\n", what, figure / divisor, unit, how }'
 }
 
-model=${MODEL:-}
-model=${model/#\~\//$HOME/} # make leaves a tilde as it is
-if [[ -z $model ]]; then
-    model=$scratch/model.safetensors
-    echo "Generating a model; MODEL=path uses your own."
-    generate >"$model"
+show_speed() {
+    echo "Speed between two processes on this machine ($(nproc) cores), with the bytes checked after each run."
+    echo "To repeat a line, give its options to build/tensorrail bench."
+    local rail
+    for rail in shm tcp; do
+        [[ $rail == shm ]] && printf '\nOver shared memory\n' || printf '\nOver TCP\n'
+        measure "a tensor of 64 MiB" gbytes_per_s 1 GB/s --rails $rail --size 64M
+        measure "16,384 scattered pages of 4 KiB" gbytes_per_s 1 GB/s --rails $rail --size 4K --blocks 16K
+        measure "messages of 8 bytes" ops_per_s 1e6 M/s --rails $rail --size 8 --op send
+    done
+}
+
+show_revoke() {
+    printf '\nA promise: memory that you take back is never written late (examples/revoke.c, over TCP).\n\n'
+    "${CC:-cc}" -O2 "$root/examples/revoke.c" -I"$root/include" -L"$library" -Wl,-rpath,"$library" \
+        -ltensorrail -o "$scratch/revoke"
+    TENSORRAIL_RAILS=tcp "$scratch/revoke" | sed -u 's/^/  /'
+    printf '\nVerified: after the revoke, the writer changed nothing.\n'
+    printf '\nNext: docs/tutorial.md. `make demo MODEL=path` copies a safetensors model of yours.\n'
+}
+
+copy_model() {
+    local model=$1 address folder name files=0
+    printf '\n$ tensorrail serve %q\n' "$model"
+    mkfifo "$scratch/address"
+    "$tensorrail" serve -- "$model" >"$scratch/address" &
+    server=$!
+    read -r address <"$scratch/address" || exit 1
+
+    printf '\n$ tensorrail pull ADDRESS -o %q\n' "$scratch/copy/"
+    "$tensorrail" pull "$address" -o "$scratch/copy/"
+
+    [[ -d $model ]] && folder=$model || folder=$(dirname -- "$model")
+    while IFS= read -r -d '' name; do
+        cmp -- "$folder/$name" "$scratch/copy/$name"
+        files=$((files + 1))
+    done < <(find "$scratch/copy" -type f -printf '%P\0')
+    ((files > 0))
+    printf '\nVerified: the copy is identical to the source, byte for byte.\n'
+}
+
+if [[ ${MODEL:-} ]]; then
+    copy_model "${MODEL/#\~\//$HOME/}" # make leaves a tilde as it is
+else
+    show_speed
+    show_revoke
 fi
-
-printf '\n$ tensorrail serve %q\n' "$model"
-mkfifo "$scratch/address"
-"$tensorrail" serve -- "$model" >"$scratch/address" &
-server=$!
-read -r address <"$scratch/address" || exit 1
-
-printf '\n$ tensorrail pull ADDRESS -o %q\n' "$scratch/copy/"
-"$tensorrail" pull "$address" -o "$scratch/copy/"
-
-[[ -d $model ]] && folder=$model || folder=$(dirname -- "$model")
-files=0
-while IFS= read -r -d '' name; do
-    cmp -- "$folder/$name" "$scratch/copy/$name"
-    files=$((files + 1))
-done < <(find "$scratch/copy" -type f -printf '%P\0')
-((files > 0))
-printf '\nVerified: the copy is identical to the source, byte for byte.\n'
