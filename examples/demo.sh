@@ -4,7 +4,7 @@
 # Times transfers between two processes, and then shows a revoke that stops a writer.
 # With MODEL, one process serves that model instead, and another pulls a copy and compares it.
 set -euo pipefail
-root=$(cd "$(dirname "$0")/.." && pwd)
+root=$(realpath "$(dirname "$0")/..")
 tensorrail=${TRL_PROGRAM:-$root/build/tensorrail}
 library=$(dirname "$tensorrail")
 scratch=$(mktemp -d)

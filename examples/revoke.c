@@ -55,8 +55,9 @@ static int write_until_refused(trl_node *node, trl_region *source, int pipe_fd)
     check(trl_connect(node, address, 30 * TRL_SEC, &owner));
     int size = check(trl_next_notification(node, ticket, sizeof(ticket), NULL, 30 * TRL_SEC));
 
-    struct trl_transfer transfer = TRL_INIT(trl_transfer, .flags = TRL_TRANSFER_WHOLE,
-                                            .region = source, .ticket = ticket, .ticket_size = size);
+    struct trl_transfer transfer =
+        TRL_INIT(trl_transfer, .flags = TRL_TRANSFER_WHOLE, .region = source, .ticket = ticket,
+                 .ticket_size = size);
     int status;
     do {
         trl_op *op;
@@ -81,7 +82,8 @@ static int lend_and_take_back(trl_node *node, trl_region *region, int pipe_fd, p
     printf("owner:  lent %zu MiB to the writer\n", BYTES / MIB);
     check(trl_notify(peer, ticket, size, NULL, NULL));
 
-    /* Only a demonstration looks at memory that is being written. A program awaits a notification. */
+    /* Only a demonstration looks at memory that is being written. A program awaits a notification.
+     */
     while (((volatile char *)memory)[BYTES / 4] != WRITERS_BYTE) {
         check(trl_peer_wait(peer, 0));
         usleep(100);

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +28,7 @@ def furnish(folder):
         (folder / name).symlink_to(ROOT / name)
 
 
-def environment(home):
+def environment(home, scratch):
     (home / "tensorrail.pc").write_text(
         "Name: tensorrail\nDescription: the build tree\nVersion: 0\n"
         f"Cflags: -I{ROOT}/include\nLibs: -L{BUILD} -Wl,-rpath,{BUILD} -ltensorrail\n"
@@ -40,7 +41,10 @@ def environment(home):
         "PKG_CONFIG_PATH": home,
         "PYTHONUNBUFFERED": 1,  # as at a terminal
         "OMP_NUM_THREADS": 1,
+        "TMPDIR": scratch,
         "RAY_USAGE_STATS_ENABLED": 0,
+        "RAY_enable_worker_prestart": 0,
+        "RAY_prestart_worker_first_driver": 0,
     }
     if path := os.environ.get("PYTHONPATH"):
         variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))
@@ -61,7 +65,7 @@ def follow(tmp_path):
         done = subprocess.run(
             [*UNSHARE, *HOSTS, *nics, sys.executable, Path(__file__).with_name("follow.py"), page],
             cwd=tmp_path / "work",
-            env=environment(tmp_path),
+            env=environment(tmp_path, scratch),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -69,4 +73,6 @@ def follow(tmp_path):
         )
         return f"status {done.returncode}: {done.stderr}" if done.returncode else None
 
-    return run
+    # Ray puts sockets there, whose paths must be shorter than pytest's.
+    with tempfile.TemporaryDirectory() as scratch:
+        yield run
