@@ -15,6 +15,10 @@
 #include "base/error.h"
 #include "mem/kinds.h"
 
+#ifndef F_SEAL_FUTURE_WRITE
+#define F_SEAL_FUTURE_WRITE 0x10 /* glibc 2.28 lacks it */
+#endif
+
 #define SIZE_LIMIT (UINT64_C(1) << 46)
 
 int trl_memfd_map(int fd, uint64_t size, int protection, char **addr)
