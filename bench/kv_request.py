@@ -150,7 +150,7 @@ class Products:
         self.thread.start()
         while len(self.ends) < 10 and self.thread.is_alive():
             time.sleep(0.01)
-        time.sleep(0.3)  # the GPU's clock falls until it has reached its power limit
+        time.sleep(2.5)  # the GPU's clock swings by a tenth until it settles at its power limit
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -177,7 +177,7 @@ class Products:
 
     def rate_alone(self) -> float:
         began = time.perf_counter()
-        time.sleep(0.15)
+        time.sleep(0.2)
         return self.rate_since(began)
 
 
