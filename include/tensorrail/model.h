@@ -70,7 +70,8 @@ struct trl_offer {
     /* Below 2^63, and above any that is on offer. One that the name has passed begins a new run. */
     uint64_t version;
     trl_manifest *manifest;
-    /* Lent whole, for reading. Their bytes must not change until the version has been retired. */
+    /* Lent whole, for reading. Their bytes must not change until the version has been retired or
+     * cut off. */
     trl_region *const *regions;
     size_t region_count;
     const void *about; /* copied, and given to pullers as it is */
@@ -81,8 +82,8 @@ struct trl_offer {
      */
     int (*check)(void *user, char *why, size_t capacity);
     void *user;
-    /* Optional: a number that all the trainer's ranks give, and that changes when it restarts. A
-     * pull never takes a version from two jobs. */
+    /* A number that all the trainer's ranks give, and that is new whenever any of them restarts. A
+     * pull never takes a version from two jobs. With 0, this rank can only be pulled alone. */
     uint64_t job;
 };
 
@@ -90,9 +91,14 @@ struct trl_offer {
 TRL_API int trl_model_publish(trl_models *models, const struct trl_offer *offer);
 /* Stops offering the versions from `first` to `last`, and lets their readers finish. The op ends,
  * always as a success, once no peer can read them. A deadline or a cancel only cuts the readers off
- * sooner. */
+ * sooner.
+ * With UINT64_MAX as `last`, it is a withdrawal. A pull combines only versions that follow equally
+ * many, so a trainer that goes back must withdraw on every rank, whatever each has published. */
 TRL_API int trl_model_retire(trl_models *models, const char *name, uint64_t first, uint64_t last,
                              const struct trl_op_opts *opts, trl_op **op);
+/* Stops offering the version and fails the pulls that hold it, with no wait. None can confirm it
+ * any more, so its bytes may change at once. Releasing its regions waits unless it is retired. */
+TRL_API int trl_model_cut_off(trl_models *models, const char *name, uint64_t version);
 /* How many pulls hold the version, less those that have been silent for a second. */
 TRL_API int trl_model_readers(trl_models *models, const char *name, uint64_t version);
 
@@ -134,13 +140,14 @@ struct trl_pull_opts {
 
 /*
  * The op ends once every rank holds one and the same version for this pull: the newest that all
- * have. While some are of another job, or have yet to go back with the others, it waits. Close the
- * pull however it ends.
+ * have. While some are of another job, or have withdrawn more often than others, it waits. Close
+ * the pull however it ends.
  *   TRL_EDEADLINE  no version that fits came in time; the message says what the ranks offer
  *   TRL_EREVOKED   with TRL_PULL_EXACT, a rank has passed that version
  *   TRL_EREMOTE    a rank refuses: it has several models, its check failed, or the model answers
  *                  to any name and so will never have the version
- *   TRL_EINVAL     two ranks disagree about a tensor's dtype or shape; such a buffer is left out
+ *   TRL_EINVAL     one of several ranks gives no job, or two disagree about a tensor's dtype or
+ *                  shape; a buffer that they disagree about is left out
  */
 TRL_API int trl_pull_open(trl_models *models, const struct trl_pull_opts *pull_opts,
                           const struct trl_op_opts *opts, trl_pull **pull, trl_op **op);
@@ -217,7 +224,7 @@ enum trl_pull_read_flags {
 };
 
 /* TRL_OK if the ranks hold all of these, TRL_ERANGE with a box that none does, or TRL_EINVAL with a
- * weight that two hold whole, with different bytes. Ignores the destinations. */
+ * weight of which two hold the same elements, with different bytes. Ignores the destinations. */
 TRL_API int trl_pull_covers(trl_pull *pull, const struct trl_slice *slices, size_t count);
 /* Reads each byte once, from a rank that has it. If the call fails, as it does where
  * trl_pull_covers would, nothing is written. Several may run at once. The op takes TRL_OP_CHECKSUM,

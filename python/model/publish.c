@@ -94,16 +94,27 @@ FUNCTION(publish)
     return status ? core->fail(status) : Py_NewRef(Py_None);
 }
 
-FUNCTION(readers)
+static PyObject *call_on_version(PyObject *args,
+                                 int (*function)(trl_models *, const char *, uint64_t))
 {
     struct handle *models;
     const char *name;
     uint64_t version;
-    int count;
+    int result;
     if (!PyArg_ParseTuple(args, "O&sk", to_models, &models, &name, &version))
         return NULL;
-    WITHOUT_GIL(models, count = trl_model_readers(raw, name, version));
-    return count < 0 ? core->fail(count) : PyLong_FromLong(count);
+    WITHOUT_GIL(models, result = function(raw, name, version));
+    return result < 0 ? core->fail(result) : PyLong_FromLong(result);
+}
+
+FUNCTION(readers)
+{
+    return call_on_version(args, trl_model_readers);
+}
+
+FUNCTION(cut_off)
+{
+    return call_on_version(args, trl_model_cut_off);
 }
 
 struct versions {
@@ -184,5 +195,6 @@ FUNCTION(workers)
 }
 
 PyMethodDef publish_functions[] = {
-    ROW(manifest), ROW(publish), ROW(readers), ROW(retire), ROW(await_workers), ROW(workers), {0},
+    ROW(manifest), ROW(publish),       ROW(readers), ROW(cut_off),
+    ROW(retire),   ROW(await_workers), ROW(workers), {0},
 };

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, SupportsIndex
 
@@ -94,6 +94,7 @@ class Node(GrantOwner, Receiver):
         self._trace: bytes | None = None
         self._server: Server | None = None
         self._arenas: dict[int, _core.Tensor] = {}
+        self._before_close: list[Callable[[], None]] = []  # run while it still serves its peers
 
         _observe.warn_of_unknown_variables()
         reaper.start()
@@ -138,6 +139,8 @@ class Node(GrantOwner, Receiver):
         if self._is_inherited():
             return
         try:
+            for finish in self._before_close:
+                finish()
             self._end_trace()
         finally:
             self._shut_down()

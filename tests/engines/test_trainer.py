@@ -44,7 +44,9 @@ class Source(WeightSource):
             yield name, piece
 
 
-def test_every_placement_on_a_mesh_of_two_axes():
+def test_every_placement_on_a_mesh_of_two_axes(monkeypatch):
+    """The ranks are in one process, so torch.distributed gives them no job."""
+    monkeypatch.setattr(weights, "publish", functools.partial(weights.publish, job="test"))
     with contextlib.ExitStack() as stack:
         worker, *nodes = (stack.enter_context(trl.Node()) for _ in range(1 + len(OWNERS)))
         for rank, node in enumerate(nodes):

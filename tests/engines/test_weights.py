@@ -27,15 +27,14 @@ def save_files(host, origin, folder):
 @contextlib.contextmanager
 def started_from(origin, name, model, folder, ranks=1):
     """`origin` has the variables that lead to the source."""
-    options = ["--load-format", "tensorrail", "--weight-transfer-config.backend", "tensorrail"]
+    options = ["--weight-transfer-config.backend", "tensorrail"]
     variables = origin | {"VLLM_SERVER_DEV_MODE": "1"}
     with Host() as host:
-        saved = save_files(host, origin, folder)
-        assert saved.returncode == 0, saved.stderr
-        assert not list(folder.glob("*.safetensors"))
-        empty = model._replace(path=folder)
-        with Vllm(name, host, empty, ranks=ranks, options=options, variables=variables) as server:
+        server = Vllm(name, host, model, ranks=ranks, options=options, variables=variables)
+        server.command[:3] = PROGRAMS / "python", "-m", "tensorrail.vllm", folder, "--serve"
+        with server:
             server.wait_until_up()
+            assert not list(folder.glob("*.safetensors"))
             yield server
 
 
@@ -145,18 +144,24 @@ class TestMistakes:
         assert_original(publisher.server, GPT2)
 
     def test_a_part_of_a_model_is_refused_unless_it_is_meant(self, publisher):
-        part = {name: tensor for name, tensor in publisher.tensors.items() if ".3.mlp." not in name}
+        def part(tensors):
+            return {name: tensor for name, tensor in tensors.items() if ".3.mlp." not in name}
+
         publisher.introduce()
-        with pytest.raises(RefusedError, match=r"do not resume.*h\.3\.mlp"):
-            publisher.update(part)
-        publisher.update(info={"strict": False})
+        with pytest.raises(RefusedError, match=r"h\.3\.mlp"):
+            publisher.update(part(publisher.halved))
+        assert_original(publisher.server, GPT2)
+        publisher.update(part(publisher.tensors), {"strict": False})
         assert_original(publisher.server, GPT2)
 
-    def test_an_update_mends_one_that_failed_halfway(self, publisher):
+    def test_an_update_that_fails_halfway_is_undone(self, publisher):
         name = "transformer.h.3.ln_1.weight"
         publisher.introduce()
-        with pytest.raises(RefusedError, match="do not resume"):
+        with pytest.raises(RefusedError):
             publisher.update(publisher.halved | {name: publisher.halved[name][:-1]})
+        assert_original(publisher.server, GPT2)
+        with pytest.raises(RefusedError, match="do not resume"):
+            publisher.update(info={"atomic": False})
         publisher.update(publisher.tensors)
         assert_original(publisher.server, GPT2)
 
@@ -164,7 +169,8 @@ class TestMistakes:
         embeddings = publisher.tensors["transformer.wte.weight"]
         publisher.introduce()
         with pytest.raises(RefusedError, match="tie_word_embeddings"):
-            publisher.update(publisher.tensors | {"lm_head.weight": embeddings * 0.5})
+            publisher.update(publisher.halved | {"lm_head.weight": embeddings})
+        assert_original(publisher.server, GPT2)
         publisher.update(publisher.tensors | {"lm_head.weight": embeddings})
         assert_original(publisher.server, GPT2)
 

@@ -125,7 +125,7 @@ static void put_answer(struct frame *frame, uint32_t kind, const struct trl_feed
         uint64_t id = trl_manifest_id((struct trl_bytes){manifest.bytes, manifest.size});
         put(frame,
             &(struct trl_wire_offer){take_number(), 1 + take_number() / 7, id, manifest.size, 1,
-                                     run & 3, run >> 2 & 1, run >> 3 & 1},
+                                     run & 3, run >> 2 & 1},
             sizeof(struct trl_wire_offer));
         put(frame, &ticket, sizeof(ticket));
     } else if (kind == TRL_MODEL_MANIFEST) {
@@ -253,8 +253,11 @@ static void post(uint8_t code)
         op_count += !read_slice(detail, op);
     else if (code % 4 == 2)
         op_count += !trl_pull_confirm(pull, detail % 4, NULL, op);
+    else if (detail & 8)
+        trl_model_cut_off(models, "m", detail % 8);
     else
-        op_count += !trl_model_retire(models, "m", 0, detail % 8, NULL, op);
+        op_count +=
+            !trl_model_retire(models, "m", 0, detail & 16 ? UINT64_MAX : detail % 8, NULL, op);
 }
 
 static void meddle(uint8_t code)

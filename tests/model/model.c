@@ -42,6 +42,7 @@ static void publish(trl_models *models, const struct trl_shard *shards, size_t c
     offer.regions = &region;
     offer.region_count = 1;
     offer.name = offer.name ? offer.name : "model";
+    offer.job = offer.job ? offer.job : 1;
     expect_ok(trl_model_publish(models, &offer));
     trl_manifest_release(offer.manifest);
 }

@@ -2,6 +2,8 @@
 /* What a puller sees of the ranks' manifests, and which bytes it reads. */
 #include <stdio.h>
 
+#include <tensorrail/observe.h>
+
 #include "model.h"
 
 #define MATRIX(text, ...)                                                                          \
@@ -56,6 +58,13 @@ CASE(slices_that_nobody_has_write_nothing, .start = APART)
     expect_range(buffer, 72, KIB - 72, CLIENT_SEED, 72);
 }
 
+static uint64_t received(trl_peer *peer)
+{
+    struct trl_stats stats = TRL_INIT(trl_stats);
+    expect_ok(trl_peer_stats(peer, TRL_ALL_RAILS, &stats));
+    return stats.bytes_received;
+}
+
 CASE(slices_spread_over_replicas, .start = APART)
 {
     struct ranks *ranks = ranks_new(s, 2);
@@ -66,19 +75,22 @@ CASE(slices_spread_over_replicas, .start = APART)
             shards[i].extent = part;
             shards[i].shape = taller;
         }
-        for (size_t i = 0; i < 2; i++) /* parts are not compared, so bytes show who was read */
+        for (size_t i = 0; i < 2; i++)
             publish_shards(ranks->models[i], 1, shards, 2,
-                           filled(s, ranks->nodes[i], KIB, 10 + i)->region);
+                           filled(s, ranks->nodes[i], KIB, SERVER_SEED)->region);
         return;
     }
     struct buffer *buffer = buffer_new(s, KIB, POOL);
     struct trl_slice slices[] = {
         TRL_INIT(trl_slice, .extent = part, .region = buffer->region),
         TRL_INIT(trl_slice, .weight = 1, .extent = part, .region = buffer->region, .offset = 192)};
-    char got[2][192];
-    expect_ok(read_slices(pull_new(ranks, 1), slices, 2, 0));
-    expect_ok(trl_region_load(buffer->region, 0, got, sizeof(got)));
-    expect(memcmp(got[0], got[1], sizeof(got[0])));
+    trl_pull *pull = pull_new(ranks, 1);
+    uint64_t before[] = {received(ranks->peers[0]), received(ranks->peers[1])};
+    expect_ok(read_slices(pull, slices, 2, 0));
+    for (size_t i = 0; i < 2; i++) {
+        expect_range(buffer, 192 * i, 192, SERVER_SEED, 0);
+        expect(received(ranks->peers[i]) - before[i] >= 192);
+    }
 }
 
 CASE(slices_of_unusual_weights, .start = APART)

@@ -116,15 +116,17 @@ CASE(version_in_a_new_run, .start = APART)
                   TRL_EDEADLINE);
 }
 
-CASE(version_of_two_runs_is_not_opened, .start = APART)
+/* Rank 0 is the first to go back. It has reached the abandoned version, or only rank 1 has. */
+static void go_back(struct side *s, bool both_reached)
 {
     struct ranks *ranks = ranks_new(s, 2);
     trl_pull *pull;
     if (!s->client) {
         for (size_t i = 0; i < 4; i++)
-            publish_on(s, ranks, i / 2, 1 + i % 2);
+            if (i != 1 || both_reached)
+                publish_on(s, ranks, i / 2, 1 + i % 2);
         for (size_t i = 0; i < 2; i++) {
-            retire(ranks->models[i], 2, 2);
+            retire(ranks->models[i], 2, both_reached ? 2 : UINT64_MAX);
             publish_on(s, ranks, i, 2);
             if (!i) {
                 meet();
@@ -135,14 +137,59 @@ CASE(version_of_two_runs_is_not_opened, .start = APART)
     }
     meet();
     expect_error(open_with(ranks->puller, OPTIONS(ranks), &pull), TRL_EDEADLINE,
-                 "ranks 1 and 0 have not both gone back");
-    expect_status(
-        open_with(ranks->puller, OPTIONS(ranks, .flags = TRL_PULL_EXACT, .min_version = 1), &pull),
-        TRL_EREVOKED);
+                 "ranks 0 and 1 had withdrawn the model 1 and 0 times");
     trl_op *op = begin_waiting(ranks, OPTIONS(ranks), &pull);
     meet();
     expect_ok(trl_op_finish(op, NULL));
     expect_version(s, pull, 2);
+}
+
+CASE(version_of_two_runs_is_not_opened, .start = APART)
+{
+    go_back(s, true);
+}
+
+CASE(version_that_one_rank_missed_is_not_opened, .start = APART)
+{
+    go_back(s, false);
+}
+
+CASE(version_of_ranks_with_no_job_is_refused, .start = APART)
+{
+    struct ranks *ranks = ranks_new(s, 2);
+    struct trl_offer offer = TRL_INIT(trl_offer, .name = "model");
+    trl_pull *pull;
+    if (!s->client) {
+        expect_ok(trl_manifest_create(&TRL_INIT(trl_shard, .name = "w"), 1, &offer.manifest));
+        for (size_t i = 0; i < 2; i++)
+            expect_ok(trl_model_publish(ranks->models[i], &offer));
+        trl_manifest_release(offer.manifest);
+        return;
+    }
+    expect_error(open_with(ranks->puller, OPTIONS(ranks, .wait_ns = PATIENCE), &pull), TRL_EINVAL,
+                 "publish with the same `job`");
+    ranks->count = 1;
+    pull_new(ranks, 0);
+}
+
+CASE(version_that_is_cut_off_is_never_confirmed, .start = APART)
+{
+    struct ranks *ranks = ranks_new(s, 1);
+    if (!s->client) {
+        publish_on(s, ranks, 0, 1);
+        meet();
+        pause_other();
+        expect_ok(trl_model_cut_off(ranks->models[0], "model", 1));
+        expect_eq(trl_model_readers(ranks->models[0], "model", 1), 0);
+        resume_other();
+        meet();
+        return;
+    }
+    trl_pull *pull = pull_new(ranks, 1);
+    expect_ok(read_buffer(pull, buffer_new(s, 4 * KIB, POOL), 0));
+    meet();
+    meet();
+    expect_status(confirm(pull, 0), TRL_EREVOKED);
 }
 
 CASE(version_by_name, .start = APART)

@@ -2,15 +2,17 @@
 """Every timeout is seconds from 0 to math.inf, and None is the same as leaving it out."""
 
 import asyncio
+import itertools
 import math
 import threading
 import time
 
+import numpy as np
 import pytest
 from support import PATIENCE
 
 import tensorrail as trl
-from tensorrail import distributed
+from tensorrail import distributed, weights
 
 BRIEF = 0.005
 NODES_DEFAULT = 0.02
@@ -114,3 +116,24 @@ def test_connecting(node):
     expect_refusals(node.drain)
     expect_refusals(lambda lifetime: node.register(bytearray(1)).grant(lifetime=lifetime))
     expect_refusals(lambda timeout: distributed.connect(timeout=timeout))
+
+
+def test_weights():
+    node = trl.Node()
+    peer, model = node.connect(node.address, PATIENCE), {"w": np.zeros(1)}
+    calls = [
+        lambda t: weights.publish(node, model, version=1, timeout=t),
+        lambda t: weights.pull(peer, model, timeout=t, wait=None),
+        lambda t: weights.pull(peer, model, wait=t),
+        lambda t: weights.open(peer, timeout=t, wait=None).close(),
+        lambda t: weights.open(peer, wait=t).close(),
+        lambda t: weights.wait_for_workers(node, 1, version=1, timeout=t),
+        lambda t: weights.withdraw(node, timeout=t),
+    ]
+    for call in calls:
+        expect_refusals(call)
+    for call, timeout in itertools.product(calls[1:-1], (0, BRIEF)):
+        expect_to_last(timeout, call, timeout)
+    for unlimited, call in itertools.product((None, math.inf), calls):
+        call(unlimited)
+    node.close()

@@ -2,6 +2,8 @@
 """Weight sync. The test's process holds one side, and other processes or the command the other."""
 
 import asyncio
+import contextlib
+import functools
 import json
 import math
 import multiprocessing
@@ -149,7 +151,7 @@ def test_tensors_of_every_kind(torch, publisher, peer, copy):
         target = assortment(torch, 2)
     device = torch.device("cpu") if copy else None
     weights.publish(publisher, source, version=1, copy=copy, device=device)
-    weights.pull(peer, target)
+    weights.pull(peer, target, atomic=copy)
     assert listed(target) == listed(source)
     assert target["every other"].stride() == (10, 2)
 
@@ -167,12 +169,13 @@ def test_numpy_and_pytorch_mix(torch, publisher, peer, copy):
 
 
 @BOTH_WAYS
-@pytest.mark.parametrize("size", [1000, 100_000], ids=["through_a_buffer", "in_place"])
+@pytest.mark.parametrize("size", [1000, 100_000])
 def test_adjacent_tensors_keep_their_neighbours(torch, publisher, peer, copy, size):
     source, target = torch.arange(size), torch.zeros(size + 2, dtype=int)
     views = {str(i): view for i, view in enumerate(source.chunk(500))}
     weights.publish(publisher, views, version=1, copy=copy)
-    weights.pull(peer, {str(i): view for i, view in enumerate(target[1:-1].chunk(500))})
+    views = {str(i): view for i, view in enumerate(target[1:-1].chunk(500))}
+    weights.pull(peer, views, atomic=copy)
     assert target.tolist() == [0, *source.tolist(), 0]
 
 
@@ -285,7 +288,7 @@ def test_what_cannot_be_synced_is_refused(torch, publisher, peer):
     model.register_state_dict_post_hook(lambda _, state, *__: state.update(bias=state["bias"] + 0))
     with pytest.raises(trl.InvalidError, match="a copy of 'bias'"):
         weights.pull(peer, model)
-    for options in ({"version": -1}, {"name": ""}, {"timeout": math.nan}):
+    for options in ({"version": -1}, {"name": ""}):
         with pytest.raises(trl.InvalidError, match=next(iter(options))):
             weights.publish(publisher, filled(1), **{"version": 1} | options)
 
@@ -373,7 +376,7 @@ def test_publishing_from_a_coroutine_does_not_need_its_loop(publisher, peer, thr
 # ---- Publishing during a pull ----
 
 
-def test_a_pull_keeps_its_snapshot_until_both_are_read(torch, publisher, peer):
+def test_the_first_pull_keeps_its_snapshot_for_the_timeout(torch, publisher, peer):
     def advance(version, timeout):
         for array in state.values():
             array[:] = version
@@ -386,10 +389,27 @@ def test_a_pull_keeps_its_snapshot_until_both_are_read(torch, publisher, peer):
             advance(version, math.inf)
         assert first_value(slow) == 1
         with weights.open(peer) as later:
-            advance(5, 0)
+            advance(5, math.inf)
+            with pytest.raises(trl.RevokedError):
+                first_value(later)
+            assert first_value(slow) == 1
+        with weights.open(peer) as later:
+            advance(6, 0)
             with pytest.raises(trl.RevokedError):
                 first_value(slow)
-            assert first_value(later) == 4
+            assert first_value(later) == 5
+
+
+def test_withdrawn_snapshots_serve_their_pulls_and_count_among_the_two(torch, publisher, peer):
+    with contextlib.ExitStack() as stack:
+        sources = []
+        for version in 1, 2, 3:
+            weights.publish(publisher, filled(version), version=version)
+            sources.append(stack.enter_context(weights.open(peer)))
+            weights.withdraw(publisher)
+        with pytest.raises(trl.RevokedError):
+            first_value(sources[0])
+        assert [first_value(source) for source in sources[1:]] == [2, 3]
 
 
 @pytest.mark.parametrize("end", ["close", "leave"])
@@ -402,6 +422,16 @@ def test_withdraw_waits_for_a_pull(torch, publisher, peer, thread, end):
         assert not withdrawal.done()
         (source if end == "close" else peer).close()
         withdrawal.result(PATIENCE)
+
+
+def test_closing_a_node_waits_for_the_pulls_that_a_withdrawal_left(torch, publisher, peer, thread):
+    weights.publish(publisher, filled(1), version=1)
+    with weights.open(peer) as source:
+        weights.withdraw(publisher)
+        closing = thread(publisher.close)
+        time.sleep(0.1)
+        assert first_value(source) == 1
+    closing.result(PATIENCE)
 
 
 def test_forgetting_to_withdraw_is_caught(torch, publisher, peer):
@@ -446,10 +476,18 @@ def test_a_pull_that_is_cut_short_starts_again_or_says_so(torch, publisher, peer
         weights.withdraw(publisher)
         lent = {name: torch.from_numpy(array) for name, array in filled(1).items()}
         weights.publish(publisher, lent, version=1, copy=False)
-        pulled = weights.pull(peer, target := filled(0), rename=before_the_read(spoil), **options)
+        target.update(filled(0))
+        pulled = weights.pull(peer, target, rename=before_the_read(spoil), **options)
         return pulled.version, values(target)
 
+    target = {}
     assert pull(filled(2)) == (2, {2})
+    assert pull(filled(2, count=2), strict=False) == (2, {0, 2})
+    with pytest.raises(trl.RevokedError, match="version 1 is gone"):
+        pull(filled(2), version=1)
+    assert values(target) == {0}
+
+    pull = functools.partial(pull, atomic=False)
     assert pull(filled(2), wait=0) == (2, {2}), "once it has written, it outlasts `wait`"
     with pytest.raises(trl.RevokedError, match="partly overwritten"):
         pull(filled(2), version=1)
@@ -478,7 +516,7 @@ def keep_pulling(address, rails, times):
 @pytest.mark.parametrize("timeout", [0, PATIENCE], ids=["hasty", "patient"])
 def test_no_pull_ends_on_a_mix_of_versions(publisher, others, copy, timeout):
     state, version, chance = filled(0, **RACED), 0, random.Random(0)
-    times = 100 if timeout else 25  # most attempts on a hasty publisher are cut short
+    times = 25 if copy or not timeout else 100  # most attempts are cut short, unless it waits
     pulls = [others.submit(keep_pulling, publisher.address, RAILS[i], times) for i in (0, -1)]
     while not all(pull.done() for pull in pulls):
         version += 1
@@ -487,7 +525,9 @@ def test_no_pull_ends_on_a_mix_of_versions(publisher, others, copy, timeout):
         for array in state.values():
             array[:] = version
         weights.publish(publisher, state, version=version, copy=copy, timeout=timeout)
-        if not timeout:  # some pauses are long enough for a pull, however loaded the machine
+        if (
+            copy or not timeout
+        ):  # some pauses are long enough for a pull, however loaded the machine
             time.sleep(min(0.0005 * chance.paretovariate(0.7), 0.02) * (1 + version // 1000))
     assert all(times <= pull.result() <= version for pull in pulls)
 

@@ -185,6 +185,16 @@ def a_rank_of_another_job_is_refused(job, meshes):
             weights.pull(peers, {"w": torch.zeros(2), "x": torch.zeros(2)}, name="job", wait=0)
 
 
+def replicas_that_have_drifted_apart_are_refused(job, meshes):
+    trainer = fully_shard(network(1), mesh=meshes["square"])
+    if job.rank == RANKS - 1:
+        trainer[1].weight.data.to_local()[-1, -1] += 1
+    weights.publish(job.node, trainer, name="drifted", version=1)
+    with pytest.raises(weights.MismatchError, match=r"ranks 1 and 3 .* '1\.weight'"):
+        weights.pull(job.peers, model := network(0), name="drifted")
+    assert all(map(torch.equal, model.parameters(), network(0).parameters()))
+
+
 CASES = [
     random_shardings_agree_with_full_tensor,
     every_layout_of_a_module_goes_to_every_other,
@@ -193,6 +203,7 @@ CASES = [
     what_is_no_part_of_the_whole_is_refused,
     changes_to_a_dtensor_are_noticed,
     a_rank_of_another_job_is_refused,
+    replicas_that_have_drifted_apart_are_refused,
 ]
 
 
@@ -223,7 +234,7 @@ def be_eight_ranks():
         for name, value in values.items():
             shard = distribute_tensor(value, mesh[tp], [Shard(0)], src_data_rank=None)
             model.register_parameter(name, nn.Parameter(shard))
-        weights.publish(node, fully_shard(model, mesh=mesh[dp]), version=1)
+        weights.publish(node, fully_shard(model, mesh=mesh[dp]), version=1, job="fake")
         dist.destroy_process_group()
     target = {name: torch.zeros_like(value) for name, value in values.items()}
     weights.pull([nodes[0].connect(node.address) for node in nodes], target)

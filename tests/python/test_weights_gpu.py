@@ -31,7 +31,16 @@ def train(there, version, options):
                 there.states[rank].setdefault(name, empty)
                 torch.cuda._sleep(10_000_000)
                 there.states[rank][name].tensor.copy_(rows)
-            weights.publish(node, there.states[rank], version=version, **options)
+            weights.publish(node, there.states[rank], version=version, job="gpu", **options)
+
+
+def publish_overlapping(there, version):
+    """They agree only in version 1."""
+    whole = whole_model(1)["matrix"].cuda()
+    weights.publish(there.ranks[0], {"w": whole}, version=version, job="gpu")
+    whole[-1, 9] += version - 1
+    part = weights.Slice(whole[:, 5:40], (0, 5), whole.shape)
+    weights.publish(there.ranks[1], {"w": part}, version=version, job="gpu")
 
 
 @pytest.fixture(params=["shm", "tcp"])
@@ -66,6 +75,34 @@ def test_rows_become_columns(node, ranks, other, rails, options, dtype):
             for name, tensor in whole_model(version).items():
                 assert model[name].tensor.cpu().equal(tensor[..., 3:].to(dtype)), name
     assert (got.size, got.rails) == (sum(s.tensor.nbytes for s in model.values()), (rails,))
+
+
+@pytest.mark.parametrize("rails", ["tcp"])
+@pytest.mark.parametrize("case", ["room", "large", "no room", "not atomic"])
+def test_the_second_copy(node, ranks, other, monkeypatch, case):
+    if case == "no room":
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1 << 20, 80 << 30))
+    if case == "large":
+        monkeypatch.setattr(weights._room, "POOL_KEEP", 0)
+    model = {name: torch.zeros_like(tensor).cuda() for name, tensor in whole_model(0).items()}
+    with weights.Puller(node, model, atomic=case != "not atomic") as puller:
+        for version in 1, 2:
+            other(lambda there: train(there, version, {}))  # noqa: B023
+            puller.pull(ranks, version=version)
+            assert all(model[name].cpu().equal(t) for name, t in whole_model(version).items())
+            kept = [buffer.memory.device for buffer in puller._plan._pack.buffers.values()]
+            assert kept == {"large": [], "no room": ["cpu"]}.get(case, ["cuda:0"])
+
+
+@pytest.mark.parametrize("rails", ["tcp"])
+def test_shards_that_overlap_are_compared_on_the_gpu(ranks, other):
+    model = {"w": torch.zeros(1030, 768).cuda()}
+    other(lambda there: publish_overlapping(there, 1))
+    weights.pull(ranks, model)
+    other(lambda there: publish_overlapping(there, 2))
+    with pytest.raises(weights.MismatchError, match="the same elements"):
+        weights.pull(ranks, model)
+    assert model["w"].cpu().equal(whole_model(1)["matrix"])
 
 
 def test_a_stream_lands_on_the_gpu(ranks, other):

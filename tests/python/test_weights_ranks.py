@@ -2,10 +2,11 @@
 """Slices, names, several ranks and several workers. The ranks are nodes of another process."""
 
 import asyncio
+import functools
 import gc
+import math
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -17,7 +18,7 @@ import pytest
 from support import PATIENCE, Other, eventually
 
 import tensorrail as trl
-from tensorrail import _model, weights
+from tensorrail import weights
 from tensorrail.weights import Slice
 
 MATRIX = np.arange(96.0 * 80).reshape(96, 80)
@@ -39,6 +40,7 @@ def ranks(node, other):
 @pytest.fixture
 def publish(other):
     def publish(rank, state, version=1, **options):
+        options = {"job": "first"} | options
         other(lambda there: weights.publish(there.ranks[rank], state, version=version, **options))
 
     return publish
@@ -126,11 +128,34 @@ def test_plain_shards_do_not_pass_for_replicas(ranks, publish, size):
             assert weights.pull(ranks, model, strict="model").version == 1
         shard[-1] = 1
     model["same"][:] = 0
-    with pytest.raises(weights.MismatchError, match=r"ranks 0 and 1 .* whole of 'w'.*Slice"):
+    with pytest.raises(weights.MismatchError, match=r"ranks 0 and 1 .* elements of 'w'.*Slice"):
         weights.pull(ranks, model, strict="model")
     assert not any(array.any() for array in model.values())
     weights.pull(ranks, {"same": model["same"]}, strict="model")
     assert np.array_equal(model["same"], same)
+
+
+@pytest.mark.parametrize(
+    "box",
+    [np.s_[:48, 0:], np.s_[40:, 0:], np.s_[10:60, 30:50], np.s_[0:, 0:]],
+    ids=["the same rows", "some rows", "a box", "the whole"],
+)
+def test_shards_that_overlap_must_agree_there(ranks, publish, box):
+    def publish_with(change, version):
+        theirs = MATRIX.copy()
+        theirs[47, 49] += change
+        offset = [part.start or 0 for part in box]
+        publish(0, rows(0), version)
+        publish(1, {"w": Slice(theirs[box], offset, MATRIX.shape)}, version)
+
+    model = {"w": Slice(half := np.zeros((48, 80)), (0, 0))}
+    publish_with(1, version=1)
+    with pytest.raises(weights.MismatchError, match="the same elements of 'w'"):
+        weights.pull(ranks, model)
+    assert not half.any()
+    publish_with(0, version=2)
+    weights.pull(ranks, model)
+    assert np.array_equal(half, MATRIX[:48])
 
 
 def test_a_buffer_of_each_ranks_own_is_kept(node):
@@ -144,8 +169,8 @@ def test_a_buffer_of_each_ranks_own_is_kept(node):
         return model
 
     with trl.Node() as second:
-        weights.publish(node, module(1), version=1)
-        weights.publish(second, module(2), version=1)
+        weights.publish(node, module(1), version=1, job="a")
+        weights.publish(second, module(2), version=1, job="a")
         weights.pull([node.connect(rank.address) for rank in (node, second)], model := module(3))
     assert model.slope.tolist() == [3, 3]
 
@@ -254,7 +279,8 @@ def test_ranks_that_race_never_mix(node, ranks, other):
         def train(rank):
             for version in range(1, 200):
                 step.wait()
-                weights.publish(there.ranks[rank], rows(rank, MATRIX * version), version=version)
+                state = rows(rank, MATRIX * version)
+                weights.publish(there.ranks[rank], state, version=version, job="a")
 
         step = threading.Barrier(2)
         there.threads = [threading.Thread(target=train, args=(rank,)) for rank in (0, 1)]
@@ -280,27 +306,62 @@ def test_the_loop_follows_ranks_that_roll_back(ranks, publish, other):
     assert np.array_equal(model["w"], -MATRIX)
 
 
-def test_a_pull_waits_until_every_rank_has_rolled_back(ranks, publish, other):
-    def roll_back(rank):
+@pytest.mark.parametrize(
+    ("ahead", "behind", "again"),
+    [
+        ([4, 5], [4, 5], [5]),
+        ([4, 5], [4], [5]),
+        ([4, 5], [4], [4, 5]),
+        ([3, 4, 5], [3], [4, 5]),
+        ([5], [], [5]),
+    ],
+    ids=str,
+)
+def test_a_pull_waits_until_every_rank_has_gone_back(ranks, publish, other, ahead, behind, again):
+    def go_back(rank):
         other(lambda there: weights.withdraw(there.ranks[rank]))
-        publish(rank, rows(rank, -MATRIX), 4)
+        for version in again:
+            publish(rank, rows(rank, -MATRIX), version)
 
-    for rank in 0, 1:
-        publish(rank, rows(rank), 4)
-    roll_back(0)
-    with pytest.raises(weights.NotReadyError, match="have not both gone back"):
+    for rank, versions in enumerate([ahead, behind]):
+        for version in versions:
+            publish(rank, rows(rank), version)
+    go_back(1)
+    with pytest.raises(weights.NotReadyError, match="withdraw on every rank"):
         weights.pull(ranks, model := {"w": np.zeros_like(MATRIX)}, wait=0)
     assert not model["w"].any()
     with ThreadPoolExecutor() as pool:
-        pulling = pool.submit(weights.pull, ranks, model, timeout=PATIENCE)
-        time.sleep(0.1)
-        roll_back(1)
-    assert pulling.result().version == 4
+        pulling = pool.submit(weights.pull, ranks, model, min_version=5, timeout=PATIENCE)
+        time.sleep(0.02)
+        go_back(0)
+    assert pulling.result().version == 5
     assert np.array_equal(model["w"], -MATRIX)
-    roll_back(0)
+
+
+def test_a_new_job_mends_ranks_that_withdrew_unequally(ranks, publish, other):
+    other(lambda there: weights.withdraw(there.ranks[0]))
+    for version in 1, 2:
+        for rank in 0, 1:
+            publish(rank, rows(rank), version)
+        with pytest.raises(weights.NotReadyError, match=r"1 and 0 times.*new `job`"):
+            weights.pull(ranks, model := {"w": np.zeros_like(MATRIX)}, wait=0)
     for rank in 0, 1:
-        publish(rank, rows(rank), 5)
-    assert weights.pull(ranks, model, wait=0).version == 5, "no older run had that one"
+        publish(rank, rows(rank), 3, job="second")
+    assert weights.pull(ranks, model, wait=0).version == 3
+
+
+@pytest.mark.parametrize("jobs", [(None, None), ("first", None)])
+def test_ranks_with_no_job_are_refused(ranks, publish, jobs):
+    """One of them may have restarted from another checkpoint."""
+    for rank, job in enumerate(jobs):
+        publish(rank, rows(rank), job=job)
+    model = {"w": np.zeros_like(MATRIX)}
+    for take in lambda: weights.pull(ranks, model), lambda: weights.open(ranks):
+        with pytest.raises(trl.InvalidError, match=rf"rank {jobs.index(None)} .* same `job`"):
+            take()
+    assert not model["w"].any()
+    weights.pull([ranks[1], ranks[1]], rows(1, model["w"]))
+    assert np.array_equal(model["w"][48:], MATRIX[48:])
 
 
 def test_two_jobs_are_never_mixed(ranks, publish):
@@ -314,43 +375,104 @@ def test_two_jobs_are_never_mixed(ranks, publish):
     assert weights.pull(ranks, model, wait=0).version == 2
 
 
-def test_a_worker_notices_that_only_one_rank_has_restarted(node, ranks, publish):
+def test_a_worker_notices_a_rank_that_restarts_with_its_old_job(node, ranks, publish):
     publish(0, rows(0), 4)
     with trl.Node() as rank:
-        weights.publish(rank, rows(1), version=4)
+        weights.publish(rank, rows(1), version=4, job="first")
         peers, place = [ranks[0], node.connect(rank.address)], rank.address.partition("/")[0]
         weights.pull(peers, model := {"w": np.zeros_like(MATRIX)})
     eventually(lambda: not peers[1].connected)
     with trl.Node(listen=place) as rank:
-        weights.publish(rank, rows(1, -MATRIX), version=4)
+        weights.publish(rank, rows(1, -MATRIX), version=4, job="first")
         peers[1] = node.connect(rank.address)
         for options in {}, {"version": 4}, {"min_version": 4}:
             with pytest.raises(weights.NotReadyError):
                 weights.pull(peers, model, wait=0, **options)
         assert np.array_equal(model["w"], MATRIX)
         publish(0, rows(0, -MATRIX), 5)
-        weights.publish(rank, rows(1, -MATRIX), version=5)
+        weights.publish(rank, rows(1, -MATRIX), version=5, job="first")
         assert weights.pull(peers, model, wait=0).version == 5
 
 
-@pytest.mark.parametrize("replica", [True, False])
-def test_a_rank_dies_after_the_first_write(ranks, publish, other, monkeypatch, replica):
-    def read_and_lose_a_rank(*arguments):
-        op = read(*arguments)
-        other(lambda there: there.ranks[1].close())
-        return op
+@pytest.fixture
+def lone_rank(node):
+    """A rank in a process of its own, and a `rename` that freezes it as a pull is about to read."""
+    process = Other()
 
-    state = {name: MATRIX + i for i, name in enumerate("ab")}
-    for rank in 0, 1:
-        publish(rank, state | ({"w": MATRIX} if replica else rows(rank)))
-    read, model = _model.read, {name: np.zeros_like(MATRIX) for name in "abw"}
-    monkeypatch.setattr(_model, "read", read_and_lose_a_rank)
-    if replica:
-        assert weights.pull(ranks, model).version == 1
-        assert all(np.array_equal(model[name], state.get(name, MATRIX)) for name in model)
-    else:
-        with pytest.raises(trl.PeerLostError, match="partly overwritten"):
-            weights.pull(ranks, model)
+    def freeze(name):
+        os.kill(process.process.pid, signal.SIGSTOP)
+        return name
+
+    yield process, node.connect(process.open()), freeze
+    process.process.kill()
+    process.close()
+
+
+@pytest.mark.parametrize("rails", ["tcp"])
+@pytest.mark.parametrize("case", ["dies", "freezes", "has a replica", "is not atomic"])
+def test_a_rank_is_lost_in_mid_read(ranks, publish, lone_rank, case):
+    def kill_once_the_other_has_been_read():
+        eventually(lambda: ranks[0].stats().bytes_received >= MATRIX.nbytes)
+        process.process.kill()
+
+    process, lost, freeze = lone_rank
+    publish(0, {"a": MATRIX} | ({"w": MATRIX} if case == "has a replica" else rows(0)))
+    process(lambda there: weights.publish(there.node, rows(1, MATRIX), version=1, job="first"))
+    model = {name: np.zeros_like(MATRIX) for name in "aw"}
+    with ThreadPoolExecutor() as pool:
+        if case != "freezes":
+            pool.submit(kill_once_the_other_has_been_read)
+        pull = functools.partial(weights.pull, [ranks[0], lost], model, rename=freeze)
+        if case == "has a replica":
+            assert pull().version == 1
+            assert all(np.array_equal(array, MATRIX) for array in model.values())
+        elif case == "is not atomic":
+            with pytest.raises(trl.PeerLostError, match="partly overwritten"):
+                pull(atomic=False)
+            assert model["a"].any()
+        else:
+            with pytest.raises(trl.PeerLostError if case == "dies" else weights.NotReadyError):
+                pull(timeout=PATIENCE if case == "dies" else 0.5)
+            assert not any(array.any() for array in model.values())
+
+
+def test_a_lost_rank_is_never_left_out(ranks, publish, other):
+    def lose_it(name):
+        other(lambda there: there.ranks[1].close())
+        return name
+
+    for rank, name in enumerate("ab"):
+        publish(rank, {name: MATRIX})
+    model = {name: np.zeros_like(MATRIX) for name in "ab"}
+    with pytest.raises(trl.PeerLostError):
+        weights.pull(ranks, model, strict=False, rename=lose_it)
+    assert not any(array.any() for array in model.values())
+
+
+def test_a_host_with_no_room_for_a_second_copy(ranks, publish, monkeypatch):
+    monkeypatch.setattr(weights._room, "POOL_KEEP", 0)
+    assert weights._room._free_on_host() > 1 << 20
+    monkeypatch.setattr(weights._room, "_free_on_host", lambda: MATRIX.nbytes - 1)
+    publish(0, {"w": MATRIX})
+    with pytest.raises(trl.OutOfMemoryError, match="atomic=False"):
+        weights.pull(ranks[0], model := {"w": np.zeros_like(MATRIX)})
+    weights.pull(ranks[0], model, atomic=False)
+    assert np.array_equal(model["w"], MATRIX)
+
+
+def test_ctrl_c_never_leaves_a_part_of_a_version(ranks, publish):
+    def interrupt(frame, event, _):
+        if event == "line" and model["a"].any():
+            raise KeyboardInterrupt
+        return interrupt
+
+    publish(0, dict.fromkeys("abc", MATRIX))
+    model, tracer = {name: np.zeros_like(MATRIX) for name in "abc"}, sys.gettrace()
+    sys.settrace(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        weights.pull(ranks[0], model)
+    sys.settrace(tracer)
+    assert all(np.array_equal(array, MATRIX) for array in model.values())
 
 
 def test_a_dead_rank_leaves_the_model_untouched(ranks, publish, other):
@@ -410,32 +532,31 @@ def test_the_trainer_learns_who_has_what(node, other):
     eventually(lambda: not weights.workers(node))
 
 
-@pytest.mark.parametrize("state", ["waiting", "reading"])
-def test_frozen_workers_do_not_stall_the_trainer(node, state):
-    script = f"""if True:
-        import sys, threading, tensorrail as trl
-        from tensorrail import weights
-        peer = trl.Node().connect(sys.stdin.readline().strip())
-        source = weights.open(peer)
-        threading.Timer(0.1, peer.notify, [b"ready"]).start()
-        if {state == "waiting"}:
-            source.close()
-            weights.open(peer, min_version=1)
-        sys.stdin.read()
-    """
-    weights.publish(node, {"w": MATRIX}, version=0)
-    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE) as worker:
-        try:
-            worker.stdin.write(f"{node.address}\n".encode())
-            worker.stdin.flush()
-            node.next_notification(PATIENCE)
-            os.kill(worker.pid, signal.SIGSTOP)
-            for version in 1, 2, 3:
-                weights.publish(node, {"w": MATRIX}, version=version, timeout=float("inf"))
-            weights.withdraw(node, timeout=float("inf"))
-            assert node.peers(), "it was not the end of the connection that let them return"
-        finally:
-            worker.kill()
+@pytest.mark.parametrize("frozen", [True, False])
+def test_no_worker_stalls_the_trainer(node, other, frozen):
+    """It holds both snapshots. If it is not frozen, it does so for ever."""
+
+    def advance(version):
+        state["w"][:] = version
+        weights.publish(node, state, version=version, timeout=math.inf)
+
+    state, address = {"w": MATRIX.copy()}, node.address
+    other.open()
+    other(lambda there: vars(there).update(peer=there.node.connect(address), held=[]))
+    for version in 1, 2:
+        advance(version)
+        other(lambda there: there.held.append(weights.open(there.peer)))
+    os.kill(other.process.pid, signal.SIGSTOP if frozen else signal.SIGCONT)
+    try:
+        for version in 3, 4, 5:
+            advance(version)
+            assert weights.pull(node.connect(address), state, wait=0).version == version
+        weights.withdraw(node)
+        advance(1)
+        assert weights.pull(node.connect(address), state, wait=0).version == 1
+    finally:
+        os.kill(other.process.pid, signal.SIGCONT)
+        other.open()
 
 
 def test_pullers_that_share_spare_the_publisher(node):
@@ -510,7 +631,8 @@ def test_a_pull_is_awaited(node, ranks, publish):
     asyncio.run(main())
 
 
-def test_a_cancel_never_leaves_a_part_of_a_version(ranks, publish):
+@pytest.mark.parametrize("atomic", [True, False])
+def test_a_cancel_never_leaves_a_part_of_a_version(ranks, publish, atomic):
     publish(0, {"large": np.ones(1 << 22), "small": np.ones(2)})
     model = {"large": np.zeros(1 << 22), "small": np.zeros(2)}
 
@@ -519,8 +641,21 @@ def test_a_cancel_never_leaves_a_part_of_a_version(ranks, publish):
         return name
 
     with pytest.raises(asyncio.CancelledError):
-        asyncio.run(weights.pull_async(ranks[0], model, rename=cancel_soon))
-    assert all(array.all() for array in model.values())
+        asyncio.run(weights.pull_async(ranks[0], model, rename=cancel_soon, atomic=atomic))
+    assert len({value for array in model.values() for value in (array.min(), array.max())}) == 1
+
+
+def test_other_tasks_see_one_version_throughout_a_pull(ranks, publish):
+    async def main():
+        pulling = asyncio.ensure_future(weights.pull_async(ranks[0], model))
+        while not pulling.done():
+            assert len({array[end] for array in model.values() for end in (0, -1)}) == 1
+            await asyncio.sleep(0)
+        return pulling.result()
+
+    publish(0, {"large": np.ones(1 << 22), "small": np.ones(2)})
+    model = {"large": np.zeros(1 << 22), "small": np.zeros(2)}
+    assert asyncio.run(main()).version == 1
 
 
 def test_closing_the_node_ends_a_wait(node, ranks):

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""vLLM's load format and weight transfer backend, both named "tensorrail". See docs/guides/serving.md."""
+"""vLLM's load format and weight transfer backend, both named "tensorrail"."""
 
 import functools
 import logging

@@ -1,8 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Saves a source's config and tokenizer, which vLLM reads before it asks for any weights."""
+"""Saves a source's config and tokenizer, which vLLM reads before it asks for any weights.
+
+With --serve, it then starts vLLM, which takes its weights from the same source.
+"""
 
 import argparse
 import contextlib
+import json
+import os
 import sys
 from pathlib import Path
 
@@ -29,15 +34,32 @@ def save_files(origin: Origin, folder: Path) -> None:
             path.write_bytes(content)
 
 
+def serve(origin: Origin, folder: Path, options: list[str]) -> None:
+    """vLLM logs its arguments, so the addresses and their tokens go in the environment."""
+    os.environ["TENSORRAIL_ADDRESS"] = " ".join(origin.addresses)
+    config = json.dumps({"name": origin.name, "timeout": origin.timeout})
+    vllm = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(folder)]
+    loader = ["--load-format", "tensorrail", "--model-loader-extra-config", config]
+    os.execv(sys.executable, [*vllm, *loader, *options])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m tensorrail.vllm", description=__doc__)
     parser.add_argument("folder", type=Path, help="to give to `vllm serve` as the model")
     parser.add_argument("address", nargs="*", help="by default TENSORRAIL_ADDRESS")
     parser.add_argument("--name", help="the published name, if there are several")
     parser.add_argument("--timeout", type=float, default=Origin.timeout, metavar="SECONDS")
+    parser.add_argument(
+        "--serve",
+        nargs=argparse.REMAINDER,
+        help="run `vllm serve`, with all the options that follow",
+    )
     arguments = parser.parse_args()
     try:
-        save_files(Origin(arguments.address, arguments.name, arguments.timeout), arguments.folder)
+        origin = Origin(arguments.address, arguments.name, arguments.timeout)
+        save_files(origin, arguments.folder)
+        if arguments.serve is not None:
+            serve(origin, arguments.folder, arguments.serve)
     except (Error, OSError) as error:
         sys.exit(f"{parser.prog}: {error}")
 

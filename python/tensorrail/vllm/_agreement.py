@@ -4,14 +4,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch.distributed as dist
 from vllm.config import ModelConfig
 from vllm.distributed import get_pp_group, get_tp_group
 
-from .. import weights
+from .. import RevokedError, weights
 from ._origin import Connections
 
 _T = TypeVar("_T")
@@ -31,26 +31,43 @@ def _gather(value: _T, config: ModelConfig) -> list[_T]:
 
 @contextlib.contextmanager
 def together(config: ModelConfig) -> Iterator[None]:
-    """Raises in every worker if the block does in any."""
+    """Raises in every worker if the block does in any, and RevokedError in all or in none."""
+    own = None
     try:
         yield
     except Exception as error:
-        _gather(repr(error), config)
-        raise
-    if failure := max(_gather("", config)):
-        raise RuntimeError(f"another worker has failed: {failure}")
+        own = error
+    revoked = isinstance(own, RevokedError)
+    failures = list(filter(None, _gather(None if own is None else (revoked, repr(own)), config)))
+    if not failures:
+        return
+    only_revoked, failure = min(failures)
+    if own is not None and revoked == only_revoked:
+        raise own
+    raise (RevokedError if only_revoked else RuntimeError)(f"another worker has failed: {failure}")
 
 
-def open_one_version(
-    connections: Connections, version: int | None, config: ModelConfig
-) -> weights.Source:
-    """Opens it in every worker. The latest may change between one worker's call and another's."""
+def take_one_version(
+    connections: Connections,
+    version: int | None,
+    config: ModelConfig,
+    take: Callable[[weights.Source], None],
+    repeatable: bool,
+) -> None:
+    """Has every worker take it. The trainer may move on between their calls, or in mid-read."""
     for _ in range(_ATTEMPTS):
-        with contextlib.ExitStack() as undo:
+        with contextlib.ExitStack() as stack:
             with together(config):
-                source = undo.enter_context(connections.open(version))
-            versions = sorted(set(_gather(source.version, config)))
-            if len(versions) == 1:
-                undo.pop_all()
-                return source
-    raise RuntimeError(f"the workers keep finding different versions, last {versions}: name one")
+                source = stack.enter_context(connections.open(version))
+            if len(set(_gather(source.version, config))) > 1:
+                continue
+            try:
+                take(source)
+                return
+            except RevokedError:
+                if version is not None or not repeatable:
+                    raise
+    raise RuntimeError(
+        f"the trainer moved on {_ATTEMPTS} times before the workers had one version: have it wait "
+        "for them, with weights.wait_for_workers"
+    )

@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from .. import InvalidError, Node, Peer, weights
+from .. import InvalidError, Node, Peer, _core, weights
 
 
 @dataclasses.dataclass
@@ -32,8 +32,9 @@ class Origin:
             raise InvalidError('"address" must be a string, or a list of strings')
         if not self.addresses:
             raise InvalidError('the weights have no source: give "address" or TENSORRAIL_ADDRESS')
-        if not isinstance(self.timeout, int | float) or not self.timeout > 0:
-            raise InvalidError(f'"timeout" must be a positive number, not {self.timeout!r}')
+        if not isinstance(self.timeout, int | float | None):
+            raise InvalidError(f'"timeout" must be a number of seconds, not {self.timeout!r}')
+        self.timeout = _core.seconds(self.timeout, Origin.timeout)
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> Origin:

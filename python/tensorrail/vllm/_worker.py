@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,7 +22,8 @@ from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.platforms import current_platform
 
 from .. import InvalidError, weights
-from ._agreement import open_one_version, together
+from ._agreement import take_one_version, together
+from ._backup import Backup
 from ._origin import Connections, Origin
 
 # vLLM shows only the loggers below its own.
@@ -74,19 +76,26 @@ class ModelLoader(BaseModelLoader):
         """Nothing is stored on the disk."""
 
     def load_weights(self, model: torch.nn.Module, model_config: ModelConfig) -> None:
-        with (
-            contextlib.closing(Connections(self._origin, near=_gpu())) as connections,
-            open_one_version(connections, None, model_config) as source,
-        ):
-            _require_all(model, model_config, _feed(model, model_config, source))
+        def take(source: weights.Source) -> None:
+            with together(model_config):
+                _require_all(model, model_config, _feed(model, model_config, source))
+
+        # A layer that is quantized as it loads ignores a second set of weights.
+        repeatable = model_config.quantization is None
+        with contextlib.closing(Connections(self._origin, near=_gpu())) as connections:
+            take_one_version(connections, None, model_config, take, repeatable)
 
 
 @dataclasses.dataclass
 class Update:
-    """version: by default the latest. strict: whether it must have all of the model's weights."""
+    """version: by default the latest.
+    strict: whether it must have all of the model's weights.
+    atomic: whether to keep a copy of the old weights meanwhile, so that a failure can be undone.
+    """
 
     version: int | None = None
     strict: bool = True
+    atomic: bool = True
 
 
 class TransferEngine(WeightTransferEngine):
@@ -108,31 +117,48 @@ class TransferEngine(WeightTransferEngine):
     def receive_weights(self, update_info: Update) -> None:
         if self._connections is None:
             raise InvalidError("no trainer is known: call init_weight_transfer_engine first")
-        with open_one_version(self._connections, update_info.version, self.model_config) as source:
-            try:
-                with together(self.model_config):
-                    self._reload(source, update_info.strict)
-            except Exception as error:
-                raise RuntimeError(
-                    f"version {source.version} may have overwritten a part of the model, so do not "
-                    f"resume until an update has succeeded: {error}"
-                ) from error
+        take = functools.partial(self._take, update_info)
+        version, atomic = update_info.version, update_info.atomic
+        take_one_version(self._connections, version, self.model_config, take, repeatable=atomic)
 
-    def _reload(self, source: weights.Source, strict: bool) -> None:
-        initialize_layerwise_reload(self.model)
+    def _take(self, update: Update, source: weights.Source) -> None:
+        model, config = self.model, self.model_config
+        workers = self.vllm_config.parallel_config.local_world_size
+        with together(config):
+            backup = (
+                Backup(model, _gpu() or torch.device("cpu"), workers) if update.atomic else None
+            )
         try:
-            loaded = _feed(self.model, self.model_config, source)
-            finalize_layerwise_reload(self.model, self.model_config)
-        except Exception:
-            # vLLM would keep a bad tensor for the next update, and fill an incomplete layer with
-            # whatever is in fresh memory. A layer that has received nothing keeps its old weights.
-            for layer in map(get_layerwise_info, self.model.modules()):
-                layer.loaded_weights.clear()
-                layer.load_numel = 0
-            finalize_layerwise_reload(self.model, self.model_config)
-            raise
-        if strict:
-            _require_all(self.model, self.model_config, loaded)
+            with together(config):
+                initialize_layerwise_reload(model)
+                loaded = _feed(model, config, source)
+                finalize_layerwise_reload(model, config)
+                if update.strict:
+                    _require_all(model, config, loaded)
+        except Exception as error:
+            self._abandon(backup)
+            if backup:
+                raise
+            raise RuntimeError(
+                f"version {source.version} may have overwritten a part of the model, so do not "
+                f"resume until an update has succeeded: {error}"
+            ) from error
+
+    def _abandon(self, backup: Backup | None) -> None:
+        """Ends a reload in which no layer has received anything, and so each keeps its tensors.
+
+        vLLM would otherwise keep a bad tensor for the next update, and fill an incomplete layer
+        with whatever is in fresh memory.
+        """
+        initialize_layerwise_reload(self.model)
+        for layer in map(get_layerwise_info, self.model.modules()):
+            layer.loaded_weights.clear()
+            layer.load_numel = 0
+        if backup:
+            backup.restore_tensors()  # first, since attention layers derive theirs from these
+        finalize_layerwise_reload(self.model, self.model_config)
+        if backup:
+            backup.restore_attributes()
 
     def finish_weight_update(self) -> None:
         """Each update is a whole model, and has been finished already."""

@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 import array
+import contextlib
 import functools
 import itertools
 import math
@@ -25,6 +26,7 @@ from ._waiting import Blocking
 Peers = trl.Peer | Iterable[trl.Peer]
 
 _COMPARE_STEP = 1 << 24
+_REPORT = 2.0  # seconds, of which a pull that shares may give one to those who read from it
 
 
 class MismatchError(trl.InvalidError):
@@ -209,16 +211,21 @@ class Hold:
     async def finish(self, read: trl.Op[int]) -> None:
         """Waits for a read. RevokedError means that the version was withdrawn or replaced."""
         try:
-            await self._waiter.finish(read)
+            await self._waiter.wait(read)
         except (trl.RevokedError, trl.DeadlineError, trl.PeerLostError, trl.StoppedError):
             raise
         except trl.Error:
-            await self.confirm(keep=True)  # the publisher may know the cause
+            await self.confirm()  # the publisher may know the cause
             raise
 
-    async def confirm(self, *, applied: bool = False, keep: bool = False) -> None:
+    async def confirm(self) -> None:
         """Raises unless the version has stood so far."""
-        await self._waiter.finish(_model.confirm(self._pull, applied, keep, self._left()))
+        await self._waiter.wait(_model.confirm(self._pull, False, True, self._left()))
+
+    async def report(self, *, keep: bool = False) -> None:
+        """Tells the ranks that this worker has the version. That is so whatever they answer."""
+        with contextlib.suppress(trl.Error):
+            await self._waiter.wait(_model.confirm(self._pull, True, keep, _REPORT))
 
     async def fetch(self, wants: Sequence[Want]) -> list[bytearray]:
         """Reads each into host memory."""

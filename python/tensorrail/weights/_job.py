@@ -30,7 +30,7 @@ def _of_torch() -> str | None:
 
 
 def number(job: str | None) -> int:
-    """As trl_offer.job."""
+    """As trl_offer.job, so 0 if there is none."""
     if not isinstance(job, str | None):
         raise TypeError(f"job is {job!r:.200}; give a string")
     name = _of_torch() if job is None else job

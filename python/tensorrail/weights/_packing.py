@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -61,12 +61,12 @@ class Pack:
     """Copies of weights, end to end in one buffer on each device. It refers to no weight."""
 
     def __init__(self) -> None:
-        self.buffers: dict[str, Buffer] = {}  # by device
+        self.buffers: dict[str, Buffer] = {}  # by the device that each was asked for
         self._batches: dict[Hashable, _Batch] = {}
 
     def lay_out(
         self,
-        node: trl.Node,
+        allocate: Callable[[int, str], trl.Tensor],
         weights: Iterable[Weight],
         first_region: int,
         device: str | None = None,
@@ -91,7 +91,7 @@ class Pack:
         self._batches = {}
         self.buffers = {d: b for d, b in self.buffers.items() if b.memory.nbytes == sizes.get(d)}
         for where in sizes.keys() - self.buffers.keys():
-            self.buffers[where] = Buffer(node.alloc(sizes[where], device=where))
+            self.buffers[where] = Buffer(allocate(sizes[where], where))
         for weight, offset in offsets.items():
             key = weight.copier()
             batch = self._batches.get(key) or self._batches.setdefault(key, _Batch(key[0], [], []))

@@ -3,12 +3,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import tensorrail as trl
 
-from . import _overlap, _packing, _placement, _survey
+from . import _overlap, _packing, _placement, _room, _survey
 from ._hold import Entry, Hold, Table, Want
 from ._packing import Addresses, Pack
 from ._service import Kind
@@ -35,14 +36,14 @@ def _misfit(weight: Weight, label: Label, entry: Entry) -> str:
 
 
 class Destination:
-    """A model's weights, with the larger ones registered."""
+    """A model's weights. Unless the pull is atomic, the larger ones are read into directly."""
 
-    def __init__(self, node: trl.Node, weights: list[Weight]) -> None:
-        self.node, self.weights = node, weights
+    def __init__(self, node: trl.Node, weights: list[Weight], atomic: bool) -> None:
+        self.node, self.weights, self.atomic = node, weights, atomic
         self.strided_groups = list(_overlap.strided_groups(weights))
         self.regions: list[trl.Region] = []
         self.addresses: Addresses = {}
-        for run in _packing.runs(weight for weight in weights if weight.size and weight.plain):
+        for run in () if atomic else _packing.runs(w for w in weights if w.size and w.plain):
             if run.size >= _REGION_MIN:
                 self.addresses |= {w: (len(self.regions), run.offset(w)) for w in run.weights}
                 self.regions.append(node.register(run.memory()))
@@ -68,7 +69,7 @@ class Plan:
         self.wants: dict[Weight, Want] = {}  # each under the first of its names that is published
         self.misfits: list[str] = []
         self._agreements: list[_Agreement] = []
-        self._groups = destination.strided_groups
+        self._destination = destination
 
         absent = [weight for weight in destination.weights if not self._choose(weight)]
         own = {label.name for weight in destination.weights for label in weight.labels}
@@ -76,12 +77,18 @@ class Plan:
         self.unexpected = [name for name in self.tensors if name not in own]
         self.devices = {weight.device for weight in self.wants}
 
-        self.table = Table()
+        # No byte of the model is read into twice: a view that overlaps another lands in a buffer.
+        covered = {} if self.misfits else _overlap.covered(self.wants)
+        for weight, (other, offset, size) in covered.items():
+            problem = f"{other.name!r} and {weight.name!r} overlap here and differ there"
+            wants = self.wants[weight], self.wants[other]
+            self._agreements.append(_Agreement(*wants, offset, size, problem))
+        self._read = [w for w in self.wants if w.size > (covered[w].size if w in covered else 0)]
+        self._bounced = [w for w in self._read if w in covered or w not in destination.addresses]
+        self._values = {weight.index: weight.value for weight in self._bounced}
         self._pack = Pack()
-        self._bounced: dict[int, object] = {}
-        self.regions = destination.regions
-        if not self.misfits:
-            self._place(destination)
+        self._regions: list[trl.Region] = []  # of the pack
+        self._table: Table | None = None
 
     def _choose(self, weight: Weight) -> bool:
         """Whether the weight is published."""
@@ -102,32 +109,43 @@ class Plan:
                     self._agreements.append(_Agreement(first, want, 0, weight.size, problem))
         return published
 
-    def _place(self, destination: Destination) -> None:
-        """No byte of the model is read twice: a view that overlaps another lands in a buffer."""
-        covered = _overlap.covered(self.wants)
-        for weight, (other, offset, size) in covered.items():
-            problem = f"{other.name!r} and {weight.name!r} overlap here and differ there"
-            wants = self.wants[weight], self.wants[other]
-            self._agreements.append(_Agreement(*wants, offset, size, problem))
-        read = [w for w in self.wants if w.size > (covered[w].size if w in covered else 0)]
-        bounced = [w for w in read if w in covered or w not in destination.addresses]
-        node, first = destination.node, len(self.regions)
-        addresses = destination.addresses | self._pack.lay_out(node, bounced, first)
-        self.regions = self.regions + [node.register(b.memory) for b in self._pack.buffers.values()]
-        self._bounced = {weight.index: weight.value for weight in bounced}
-        for weight in read:
-            self.table.add(self.wants[weight], *addresses[weight])
+    @_survey.collector_paused()
+    def place(self) -> tuple[Table, list[trl.Region]]:
+        """What to read, and where to. It makes the buffers if there are none."""
+        node, direct = self._destination.node, self._destination.regions
+        if not self._table:
+            allocate = functools.partial(_room.allocate, node)
+            addresses = self._pack.lay_out(allocate, self._bounced, len(direct))
+            addresses = self._destination.addresses | addresses
+            self._regions = [node.register(buffer.memory) for buffer in self._pack.buffers.values()]
+            table = Table()
+            for weight in self._read:
+                table.add(self.wants[weight], *addresses[weight])
+            self._table = table
+        return self._table, direct + self._regions
 
     def load(self) -> None:
         """Copies what has landed in a buffer to its tensors."""
-        self._pack.load(self._bounced)
+        self._pack.load(self._values)
+
+    def release(self) -> None:
+        """Frees the buffers."""
+        self._pack, self._table = Pack(), None
+        while self._regions:
+            self._regions.pop().release()
+
+    def spare_gpus(self) -> None:
+        """Between pulls the model is in use, and may need all the memory that it had before."""
+        memories = (buffer.memory for buffer in self._pack.buffers.values())
+        if any(memory.device != "cpu" and memory.nbytes > _room.POOL_KEEP for memory in memories):
+            self.release()
 
     async def disagreements(self, hold: Hold) -> AsyncIterator[str]:
         """Where this version has different values for the same memory of the model."""
         for one, other, offset, size, problem in self._agreements:
             if not await hold.equal(one, other, offset, size):
                 yield problem
-        for group in self._groups:
+        for group in self._destination.strided_groups:
             if chosen := [weight for weight in group if weight in self.wants]:
                 values = await hold.fetch([self.wants[weight] for weight in chosen])
                 for weight in _overlap.spoilt(dict(zip(chosen, values, strict=True))):
@@ -135,7 +153,7 @@ class Plan:
                     yield f"{weight.name!r} overlaps here among {names}, which differ there"
 
     def name_problems(
-        self, strict: bool | str, unexpected: list[str], written: Iterable[Plan]
+        self, strict: bool | str, unexpected: list[str], owed: Iterable[Plan]
     ) -> Iterator[str]:
         if self.only_files:
             yield "the peer serves only files; serve the sub-folder that has the model"
@@ -146,6 +164,6 @@ class Plan:
         if not strict and not self.wants and (self.missing or unexpected):
             ours, theirs = self.missing[:1], unexpected[:1]
             yield f"no name is on both sides, with {ours} here and {theirs!r:.200} there"
-        for plan in written:
+        for plan in owed:
             for weight in plan.wants.keys() - self.wants.keys():
                 yield f"{weight.name!r} was only in the version before"

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, TypedDict
 
 import tensorrail as trl
+from tensorrail import _core
 
-from . import _history, _hold, _service, _survey, _tensors, _waiting
+from . import _history, _hold, _survey, _tensors, _waiting
 from ._buffers import Buffers
 from ._history import Origin
 from ._hold import Hold, MismatchError, NotReadyError, Peers, Request
@@ -40,8 +41,8 @@ class Options(TypedDict, total=False):
     share: bool
     label: str | None
     checksum: bool
-    wait: float
-    timeout: float
+    wait: float | None
+    timeout: float | None
 
 
 @dataclass(frozen=True)
@@ -84,14 +85,16 @@ def _warn_if_unreachable(peers: tuple[trl.Peer, ...]) -> None:
 
 
 class Puller:
-    """Pulls into one model again and again. It registers its memory, and matches names, only once.
+    """Pulls into one model again and again. It matches names and prepares memory only once.
 
     Make a new one if the model's tensors are replaced, as by `model.to()`; a pull refuses to go on
     without that. It runs one pull at a time.
     """
 
     @_survey.collector_paused()
-    def __init__(self, node: trl.Node, model: Model, *, rename: Rename | None = None) -> None:
+    def __init__(
+        self, node: trl.Node, model: Model, *, rename: Rename | None = None, atomic: bool = True
+    ) -> None:
         parts = Parts(_survey.state_of(model))
         weights = parts.survey()
         for name in _survey.detached(model, weights):
@@ -105,9 +108,10 @@ class Puller:
         self._model, self._rename = model, rename
         self._signature = parts.signature()
         self._identity = next((weight.identity() for weight in weights if weight.size), None)
-        self._destination = Destination(node, weights)
+        self._destination = Destination(node, weights, atomic)
         self._plan: Plan | None = None
-        self._written: set[Plan] = set()  # by this pull's attempts
+        self._begun: set[Plan] = set()  # this pull's attempts that have posted their read
+        self._owed: set[Plan] = set()  # those whose every tensor a later attempt must bring
         self._closed = self._busy = False
 
     def __enter__(self) -> Puller:
@@ -119,10 +123,16 @@ class Puller:
     def close(self) -> None:
         """Lets go of the model."""
         self._closed = True
-        for region in (self._plan or self._destination).regions:
+        if self._plan:
+            self._plan.release()
+        for region in self._destination.regions:
             region.release()
-        self._destination = Destination(self._destination.node, [])
-        self._model, self._plan, self._written = {}, None, set()
+        self._destination = Destination(self._destination.node, [], atomic=True)
+        self._model, self._plan = {}, None
+
+    @property
+    def _torn(self) -> bool:
+        return bool(self._begun) and not self._destination.atomic
 
     def pull(self, peer: Peers, **options: Unpack[Options]) -> Pulled:
         """As `tensorrail.weights.pull`, from peers of this puller's node."""
@@ -144,8 +154,8 @@ class Puller:
         share: bool = False,
         label: str | None = None,
         checksum: bool = False,
-        wait: float = math.inf,
-        timeout: float = 300.0,
+        wait: float | None = None,
+        timeout: float | None = None,
     ) -> Pulled:
         if self._closed or self._busy:
             raise trl.InvalidError(f"this Puller is {'closed' if self._closed else 'pulling'}")
@@ -155,8 +165,7 @@ class Puller:
         if isinstance(strict, str) and strict != "model":
             raise trl.InvalidError(f"strict is {strict!r}; give True, False or 'model'")
         strict = "model" if strict == "model" else bool(strict)
-        _service.check_seconds(wait, "wait")
-        _service.check_seconds(timeout, "timeout")
+        wait, timeout = _core.seconds(wait, math.inf), _core.seconds(timeout, 300)
         if share:
             _warn_if_unreachable(asked.peers)
         last = _history.origin(self._destination.node, name, self._identity)
@@ -178,18 +187,19 @@ class Puller:
             self._busy = True
             return await self._fail_over(waiter, asked, last, strict, share, wait, timeout)
         except trl.Error as error:
-            if not self._written:
+            if not self._torn:
                 waiter.raise_cancel()
                 raise
             kind = trl.DeadlineError if isinstance(error, NotReadyError) else type(error)
             raise kind(f"{error}; {_OVERWRITTEN}") from error
         except asyncio.CancelledError as cancel:
-            if not self._written:
+            if not self._torn:
                 raise
             raise trl.CancelledError(f"the pull was cancelled; {_OVERWRITTEN}") from cancel
         finally:
-            self._written.clear()
-            self._busy = False
+            self._begun, self._owed, self._busy = set(), set(), False
+            if self._plan:
+                self._plan.spare_gpus()
 
     async def _fail_over(
         self,
@@ -201,7 +211,7 @@ class Puller:
         wait: float,
         timeout: float,
     ) -> Pulled:
-        """If a rank dies after the first write, the others mend the model if they have it all."""
+        """If a rank dies in mid-read, the others take its place if they have all that it had."""
         deadline = time.monotonic() + timeout
         lost = None
         while True:
@@ -209,9 +219,10 @@ class Puller:
                 return await self._attempts(waiter, asked, last, strict, share, wait, deadline)
             except trl.PeerLostError as error:
                 alive = tuple(peer for peer in asked.peers if peer.connected)
-                if not self._written or len(alive) in (0, len(asked.peers)):
+                if not self._begun or len(alive) in (0, len(asked.peers)):
                     raise
                 asked, lost = asked._replace(peers=alive), error
+                self._owed |= self._begun
             except MismatchError:
                 if lost:
                     raise lost from None
@@ -239,7 +250,7 @@ class Puller:
                 except NotReadyError as error:
                     if glance and time.monotonic() < give_up:
                         continue
-                    if last and not self._written:
+                    if last and not self._torn:
                         await _check_origin(waiter, asked, last, error)
                     raise
                 runs = hold.runs()
@@ -247,13 +258,15 @@ class Puller:
                     pulled = await self._transfer(waiter, hold, strict, share)
                 except (trl.RevokedError, trl.DeadlineError) as error:
                     waiter.raise_cancel()
-                    if self._written:
+                    if self._torn:
                         give_up = deadline  # only another version can mend the model
                     if time.monotonic() >= deadline:
                         raise NotReadyError(f"the time is up: {error}") from None
                     continue
-            self._written.clear()
-            _history.record(asked.peers, asked.name, self._identity, pulled.version, runs)
+                self._begun.clear()
+                _history.record(asked.peers, asked.name, self._identity, hold.version, runs)
+                waiter.put_off_cancels()
+                await hold.report()
             waiter.raise_cancel()
             return pulled
 
@@ -273,13 +286,16 @@ class Puller:
         state = _survey.state_of(self._model)
         self._check_unchanged(parts := Parts(state))
         if not self._plan or self._plan.manifest_id != hold.manifest_id:
+            self._plan, old = None, self._plan
+            if old:
+                old.release()
             self._plan = Plan(self._destination, hold, self._rename)
         plan = self._plan
         found = _survey.non_persistent(self._model, state)
         buffers = Buffers(found, self._destination.weights, plan, hold)
         unexpected = [name for name in plan.unexpected if name not in buffers.names]
         problems = list(plan.misfits) or [text async for text in plan.disagreements(hold)]
-        problems += plan.name_problems(strict, unexpected, self._written - {plan})
+        problems += plan.name_problems(strict, unexpected, self._owed - {plan})
         problems += buffers.problems(parts)
         if problems:
             await hold.confirm()  # what was compared may have been changing
@@ -289,23 +305,39 @@ class Puller:
             raise MismatchError(f"version {hold.version} does not fit the model: {listed}")
         buffers.warn()
         await buffers.fetch(hold)
-        waiter.raise_cancel()
-
-        # Kernels may still use the old values. One wait costs less than an event for each read.
-        _tensors.synchronize(plan.devices)
-        read = hold.read(plan.table, plan.regions, share)
-        self._written.add(plan)
-        _tensors.mark_edited(tensor for _, tensor in parts.tensors(frozenset(plan.missing)))
+        table, regions = plan.place()
+        edited = [tensor for _, tensor in parts.tensors(frozenset(plan.missing))]
+        if not self._destination.atomic:
+            # Kernels may still use the old values. One wait costs less than an event for each read.
+            _tensors.synchronize(plan.devices)
+        read = hold.read(table, regions, share)
+        self._begun.add(plan)
+        if self._torn:
+            self._owed.add(plan)
+            waiter.put_off_cancels()
+            _tensors.mark_edited(edited)
         await hold.finish(read)
+        await hold.confirm()
+        _commit(plan, buffers, edited)
+        size, rails = table.size + buffers.size, tuple(sorted(read.rails))
         shared = hold.shared() if share else 0
-        await hold.confirm(applied=True)
-        plan.load()
-        buffers.load()
-        _tensors.synchronize(plan.devices | buffers.devices)
-        size, rails = plan.table.size + buffers.size, tuple(sorted(read.rails))
         return Pulled(
             hold.version, size, rails, read.staged, tuple(plan.missing), tuple(unexpected), shared
         )
+
+
+def _commit(plan: Plan, buffers: Buffers, edited: list[object]) -> None:
+    def copy() -> None:
+        _tensors.mark_edited(edited)
+        plan.load()
+        buffers.load()
+        _tensors.synchronize(plan.devices | buffers.devices)
+
+    try:
+        copy()
+    except BaseException:  # Ctrl-C must not leave half of it
+        copy()
+        raise
 
 
 def _hints(plan: Plan, strict: Strict, unexpected: list[str]) -> list[str]:
@@ -329,18 +361,25 @@ async def _check_origin(waiter: Blocking, asked: Request, last: Origin, why: Exc
 
 
 def pull(
-    peer: Peers, model: Model, *, rename: Rename | None = None, **options: Unpack[Options]
+    peer: Peers,
+    model: Model,
+    *,
+    rename: Rename | None = None,
+    atomic: bool = True,
+    **options: Unpack[Options],
 ) -> Pulled:
     """Overwrites a model's tensors with the latest version, waiting for one if need be.
 
-    It reads only the slices that the model holds, from whichever ranks have them. On success, every
-    byte is from one version. If that is withdrawn in mid-pull, the pull starts again on the next.
-    Do not use the model meanwhile. An error that leaves it partly overwritten says so.
+    It reads only the slices that the model holds, from whichever ranks have them, into a second
+    copy. Once all of one version has arrived, it copies that into the model. After an error the
+    model is as it was. If the version is withdrawn in mid-pull, the pull starts again on the next.
 
     Args:
         peer: The publisher, or a list of all the ranks that publish.
         model: A Module, or a mapping of names to tensors, DTensors and Slices.
         rename: Gives the model's name for each published one, or None to ignore a tensor.
+        atomic: False saves the second copy, and reads into the model itself. An error may then
+            leave that partly overwritten, and says so.
         name: Needed only if the peer publishes several models.
         version: Take only this version. RevokedError means that the publisher has passed it.
         min_version: Take this version or a later one. If it is one more than the last that this
@@ -356,24 +395,30 @@ def pull(
         timeout: Seconds for all of it, waiting included, or math.inf; by default 300.
 
     Raises:
-        NotReadyError: No such version came in time. The model is as it was.
+        NotReadyError: No such version came in time.
         RevokedError: As NotReadyError, but the publisher of the model's last version has gone.
-        MismatchError: Names, dtypes, shapes or ties differ, or no rank has some slice. Nothing of
-            that version was written.
+        MismatchError: Names, dtypes, shapes or ties differ, no rank has some slice, or ranks
+            differ about one.
     """
     ranks = _hold.ranks_of(peer)
-    with Puller(ranks[0].node, model, rename=rename) as puller:
+    with Puller(ranks[0].node, model, rename=rename, atomic=atomic) as puller:
         return puller.pull(ranks, **options)
 
 
 async def pull_async(
-    peer: Peers, model: Model, *, rename: Rename | None = None, **options: Unpack[Options]
+    peer: Peers,
+    model: Model,
+    *,
+    rename: Rename | None = None,
+    atomic: bool = True,
+    **options: Unpack[Options],
 ) -> Pulled:
     """Like `pull`, for asyncio.
 
-    A cancel that comes after the first write waits for the last, so the model is of one version.
-    If that fails, the task gets tensorrail.CancelledError, which says that it is not.
+    The model changes between two turns of the loop, so other tasks may use it meanwhile. A cancel
+    leaves it wholly old or wholly new. With atomic=False that takes a wait for the last byte, and
+    if the read fails the task gets tensorrail.CancelledError, which says so.
     """
     ranks = _hold.ranks_of(peer)
-    with Puller(ranks[0].node, model, rename=rename) as puller:
+    with Puller(ranks[0].node, model, rename=rename, atomic=atomic) as puller:
         return await puller.pull_async(ranks, **options)

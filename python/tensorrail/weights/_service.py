@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 from typing import Any
 
@@ -24,6 +25,14 @@ class Service:
     def __init__(self, node: trl.Node) -> None:
         self.handle = _model.models_open(node)
         self.published: dict[str, Any] = {}  # by name, what the offers need kept alive
+        self.withdrawals: dict[str, trl.Op[int]] = {}  # by name, the last
+
+    def finish_withdrawals(self) -> None:
+        """The pulls that had begun were promised their time."""
+        for op in list(self.withdrawals.values()):
+            with contextlib.suppress(trl.StoppedError):
+                op.wait()
+        self.withdrawals.clear()
 
 
 _services: dict[trl.Node, Service] = {}
@@ -43,6 +52,7 @@ def of(node: trl.Node) -> Service:
         if node not in _services:
             node._on_close.add(lambda: _close(node))
             _services[node] = Service(node)
+            node._before_close.append(_services[node].finish_withdrawals)
         return _services[node]
 
 
@@ -58,11 +68,6 @@ def check_count(count: object, argument: str) -> int:
     if not 0 <= number < 1 << 63:
         raise trl.InvalidError(f"{argument} is {number}; give one from 0 to 2**63 - 1")
     return number
-
-
-def check_seconds(seconds: float, argument: str) -> None:
-    if not seconds >= 0:
-        raise trl.InvalidError(f"{argument} is {seconds}; give seconds, or math.inf for no limit")
 
 
 def is_relative_path(name: object) -> bool:

@@ -93,10 +93,13 @@ class Snapshot:
         self.regions.append(self._node.register(memory, read_only=True))
         return len(self.regions) - 1
 
+    def _allocate(self, size: int, device: str) -> trl.Tensor:
+        return self._node.alloc(size, device=device)
+
     def _pack(
         self, pack: Pack, weights: list[Weight], device: str | None, dtype: str | None
     ) -> Addresses:
-        addresses = pack.lay_out(self._node, weights, len(self.regions), device, dtype)
+        addresses = pack.lay_out(self._allocate, weights, len(self.regions), device, dtype)
         for buffer in pack.buffers.values():
             self._register(buffer.memory)
         self._devices |= pack.buffers.keys()
@@ -104,7 +107,8 @@ class Snapshot:
 
     @_survey.collector_paused()
     def _lay_out(self, tensors: Parts, buffers: Parts, options: Options) -> None:
-        self.release()
+        self._made_for = self.check = None
+        self.regions = []  # the last version's retirement may still hold the old ones
         copy, device, dtype, files = options
         weights, extras = tensors.survey(), buffers.survey()
         self._devices = {weight.device for weight in (*weights, *extras)}

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import tensorrail as trl
+from tensorrail import _core
 
 from . import _hold, _service, _tensors
 from ._hold import Entry, Hold, MismatchError, Peers, Table, Want
@@ -98,7 +99,7 @@ class Source:
         if self._files[name].size > _FILE_MAX:
             raise trl.LimitError(f"{name!r} is larger than 1 GiB; use `tensorrail pull`")
         (data,) = run(self._timed().fetch([_whole(self._files[name])]))
-        run(self._hold.confirm(keep=True))
+        run(self._hold.confirm())
         return bytes(data)
 
     def _batches(self, torch: Any, names: Iterable[str], limit: int) -> list[_Batch]:
@@ -146,7 +147,7 @@ class Source:
                 assert ahead
                 flat = torch.from_dlpack(ahead[0])
                 run(self._timed().finish(ahead[1]))
-                run(self._hold.confirm(keep=True))
+                run(self._hold.confirm())
                 ahead = self._start(following, device) if following else None
                 for name in batch.names:
                     info, offset = self.tensors[name], batch.offsets[self._entries[name].same_as]
@@ -156,9 +157,7 @@ class Source:
         finally:
             if ahead:
                 ahead[1].cancel()
-        # Every batch has been confirmed, so a version that has gone since is no error.
-        with contextlib.suppress(trl.RevokedError, trl.PeerLostError):
-            run(self._timed().confirm(applied=True, keep=True))
+        run(self._hold.report(keep=True))
 
 
 def open(
@@ -169,8 +168,8 @@ def open(
     min_version: int | None = None,
     label: str | None = None,
     checksum: bool = False,
-    wait: float = math.inf,
-    timeout: float = 300.0,
+    wait: float | None = None,
+    timeout: float | None = None,
 ) -> Source:
     """Opens the latest version, waiting for one if need be. Close it soon: it keeps a snapshot.
 
@@ -178,8 +177,7 @@ def open(
     read by itself, and `min_version` is taken as it is.
     """
     asked = _hold.request(peer, name, version, min_version, label, checksum)
-    _service.check_seconds(wait, "wait")
-    _service.check_seconds(timeout, "timeout")
+    wait, timeout = _core.seconds(wait, math.inf), _core.seconds(timeout, 300)
     with contextlib.ExitStack() as undo:
         hold = Hold(asked, [], min(wait, timeout), time.monotonic() + timeout, Blocking())
         run(undo.enter_context(hold).open())

@@ -18,24 +18,24 @@ class Blocking:
     async def wait(self, op: trl.Op[int]) -> None:
         op.wait()
 
-    async def finish(self, op: trl.Op[int]) -> None:
-        """As wait, for an op that should not be cut short."""
-        op.wait()
-
     async def call(self, function: Callable[[], T]) -> T:
         return function()
 
+    def put_off_cancels(self) -> None:
+        """From now on, no wait is cut short."""
+
     def raise_cancel(self) -> None:
-        """Raises the cancel that `finish` has put off, if there is one."""
+        """Raises the cancel that has been put off, if there is one."""
 
 
 class Awaiting(Blocking):
+    _puts_off = False
     _cancel: asyncio.CancelledError | None = None
 
     async def wait(self, op: trl.Op[int]) -> None:
-        await op
-
-    async def finish(self, op: trl.Op[int]) -> None:
+        if not self._puts_off:
+            await op
+            return
         task = asyncio.ensure_future(op)
         while not task.done():
             try:
@@ -47,7 +47,11 @@ class Awaiting(Blocking):
     async def call(self, function: Callable[[], T]) -> T:
         return await asyncio.to_thread(function)
 
+    def put_off_cancels(self) -> None:
+        self._puts_off = True
+
     def raise_cancel(self) -> None:
+        self._puts_off = False
         if self._cancel:
             raise self._cancel
 

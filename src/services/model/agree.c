@@ -1,40 +1,44 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * Whether ranks that offer one version number make one model. They must be in one run. And a shard
- * that was published as if it were the whole looks like a replica, so before a pull opens, the
- * ranks digest each whole weight that several of them have.
+ * Whether ranks that offer one version number make one model. They must be in one run. And where
+ * several have the same elements they must have the same bytes, so before a pull opens, each
+ * digests its part of those.
  */
 #include <inttypes.h>
 #include <stdio.h>
 
 #include "services/model/puller.h"
 
-static bool disagree(struct trl_pull *pull, const struct trl_rank *one,
-                     const struct trl_rank *other, const char *fault)
+int trl_ranks_check_run(struct trl_pull *pull)
 {
-    snprintf(pull->reason, TRL_ERROR_MAX,
-             "version %" PRIu64 " may be of two runs, since ranks %td and %td %s; restart or roll "
-             "back all ranks together, or if they are one run have each publish with one new `job`",
-             one->offer.version, one - pull->ranks, other - pull->ranks, fault);
-    return false;
-}
-
-/* Past the versions that were published before a rollback, no old one is left to mistake. So ranks
- * whose counts differ for good, as when one restarts and the others go back, agree again there. */
-bool trl_ranks_are_one_run(struct trl_pull *pull)
-{
-    const struct trl_rank *named = NULL, *least = pull->ranks;
-    const struct trl_rank *end = pull->ranks + pull->rank_count;
-    for (const struct trl_rank *rank = pull->ranks; rank < end; rank++) {
-        if (named && rank->offer.job && rank->offer.job != named->offer.job)
-            return disagree(pull, named, rank, "are of different jobs");
-        named = rank->offer.job ? rank : named;
-        least = rank->offer.rollbacks < least->offer.rollbacks ? rank : least;
+    const struct trl_wire_offer *first = &pull->ranks[0].offer;
+    for (size_t i = 1; i < pull->rank_count; i++) {
+        const struct trl_wire_offer *offer = &pull->ranks[i].offer;
+        if (offer->run == first->run) /* the same rank again */
+            continue;
+        if (!first->job || !offer->job)
+            return trl_fail(TRL_EINVAL,
+                            "rank %zu publishes with no `job`, so nothing shows that the ranks are "
+                            "of one run; have them all publish with the same `job`, and with a new "
+                            "one whenever any of them restarts",
+                            first->job ? i : 0);
+        if (offer->job != first->job) {
+            snprintf(pull->reason, TRL_ERROR_MAX,
+                     "version %" PRIu64 " may be of two runs, since ranks 0 and %zu are of "
+                     "different jobs; restart them together, or have all publish with one `job`",
+                     first->version, i);
+            return TRL_EAGAIN;
+        }
+        if (offer->withdrawals != first->withdrawals) {
+            snprintf(pull->reason, TRL_ERROR_MAX,
+                     "version %" PRIu64 " may be of two runs, since ranks 0 and %zu had withdrawn "
+                     "the model %" PRIu64 " and %" PRIu64 " times; withdraw on every rank or on "
+                     "none, or have all publish with one new `job`",
+                     first->version, i, first->withdrawals, offer->withdrawals);
+            return TRL_EAGAIN;
+        }
     }
-    for (const struct trl_rank *rank = pull->ranks; rank < end; rank++)
-        if (rank->offer.repeats && rank->offer.rollbacks != least->offer.rollbacks)
-            return disagree(pull, least, rank, "have not both gone back");
-    return true;
+    return TRL_OK;
 }
 
 static bool hear(struct trl_talk *talk, uint32_t kind, struct trl_reader *frame)
@@ -69,9 +73,6 @@ static int ask(struct trl_rank *rank, const struct trl_catalog_rank *held,
                void (*heard)(struct trl_pull *pull))
 {
     struct trl_replicas *replicas = &rank->replicas;
-    if (held->replica_count > TRL_STREAM_RUNS_MAX)
-        return trl_fail(TRL_ELIMIT, "the ranks have over %u whole weights in common; name fewer",
-                        TRL_STREAM_RUNS_MAX);
     *replicas = (struct trl_replicas){.talk = {.hear = hear, .ended = on_ended},
                                       .digests = calloc(held->replica_count, sizeof(uint64_t)),
                                       .count = held->replica_count,
@@ -84,25 +85,17 @@ static int ask(struct trl_rank *rank, const struct trl_catalog_rank *held,
     return status;
 }
 
-static uint64_t digest_of(const struct trl_pull *pull, const struct trl_holding *holding)
-{
-    return pull->ranks[holding->rank].replicas.digests[holding->replica - 1];
-}
-
 static int compare(struct trl_pull *pull, const struct trl_catalog *catalog)
 {
-    for (size_t i = 0; i < catalog->weight_count; i++) {
-        const struct trl_holding *at = catalog->holdings + catalog->weights[i].first, *first = NULL;
-        for (const struct trl_holding *end = at + catalog->weights[i].count; at < end; at++) {
-            first = first || !at->replica ? first : at;
-            if (!at->replica || digest_of(pull, at) == digest_of(pull, first))
-                continue;
-            if (!pull->rivals &&
-                !(pull->rivals = calloc(catalog->weight_count, sizeof(*pull->rivals))))
-                return trl_fail_memory();
-            pull->rivals[i] = (struct trl_rivals){true, {first->rank, at->rank}};
-            break;
-        }
+    for (size_t i = 0; i < catalog->overlap_count; i++) {
+        const struct trl_overlap *overlap = &catalog->overlaps[i];
+        const struct trl_replica *one = &overlap->one, *other = &overlap->other;
+        if (pull->ranks[one->rank].replicas.digests[one->index] ==
+            pull->ranks[other->rank].replicas.digests[other->index])
+            continue;
+        if (!pull->rivals && !(pull->rivals = calloc(catalog->weight_count, sizeof(*pull->rivals))))
+            return trl_fail_memory();
+        pull->rivals[overlap->weight] = (struct trl_rivals){true, {one->rank, other->rank}};
     }
     return TRL_OK;
 }
@@ -133,9 +126,9 @@ int trl_replicas_check(const struct trl_pull *pull, const struct trl_slice *slic
             return status;
         if (slice.weight < pull->catalog->weight_count && pull->rivals[slice.weight].differ)
             return trl_fail(TRL_EINVAL,
-                            "ranks %u and %u both publish the whole of '%s', with different bytes; "
-                            "publish a shard as a Slice with its place in the whole, and a value "
-                            "of each rank's own from only one of them",
+                            "ranks %u and %u publish the same elements of '%s', with different "
+                            "bytes; publish a shard as a Slice with its own place in the whole, "
+                            "and a value of each rank's own from only one of them",
                             pull->rivals[slice.weight].ranks[0],
                             pull->rivals[slice.weight].ranks[1],
                             trl_shard_quote(pull->catalog->weights[slice.weight].shard));

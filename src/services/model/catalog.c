@@ -27,6 +27,7 @@ void trl_catalog_free(struct trl_catalog *catalog)
     trl_list_remove(&catalog->entry);
     free(catalog->weights);
     free(catalog->holdings);
+    free(catalog->overlaps);
     free(catalog->table);
     free(catalog);
 }
@@ -119,8 +120,7 @@ static int add(struct trl_catalog *catalog, const struct trl_wire_shard *shard, 
             trl_words_of_name(trl_shard_dtype(shard), 24).text,
             trl_words_of_dims(shard->dims, shard->ndim).text, rank);
     if (!is_empty(shard)) {
-        catalog->holdings[catalog->holding_count++] =
-            (struct trl_holding){shard, rank, *slot - 1, 0};
+        catalog->holdings[catalog->holding_count++] = (struct trl_holding){shard, rank, *slot - 1};
         weight->count++;
     }
     return TRL_OK;
@@ -229,33 +229,6 @@ static void find_ties(struct trl_catalog *catalog)
     }
 }
 
-static bool is_whole(const struct trl_wire_shard *shard)
-{
-    return !memcmp(shard->dims, trl_shard_extent(shard), shard->ndim * sizeof(uint64_t));
-}
-
-static int list_replicas(struct trl_catalog *catalog, const struct trl_entry *weight)
-{
-    struct trl_holding *holdings = catalog->holdings + weight->first;
-    size_t wholes = 0;
-    for (uint32_t i = 0; i < weight->count; i++)
-        wholes += is_whole(holdings[i].shard);
-    for (uint32_t i = 0; wholes > 1 && i < weight->count; i++) {
-        const struct trl_wire_shard *shard = holdings[i].shard;
-        struct trl_catalog_rank *rank = &catalog->ranks[holdings[i].rank];
-        if (!is_whole(shard))
-            continue;
-        int status = trl_array_grow(&rank->replicas, rank->replica_count, &rank->replica_capacity,
-                                    sizeof(*rank->replicas));
-        if (status)
-            return status;
-        rank->replicas[rank->replica_count++] =
-            (struct trl_wire_run){{shard->region, shard->offset, 0}, shard->size, 1};
-        holdings[i].replica = (uint32_t)rank->replica_count;
-    }
-    return TRL_OK;
-}
-
 int trl_catalog_merge(struct trl_catalog *catalog)
 {
     int status = prepare(catalog);
@@ -269,9 +242,8 @@ int trl_catalog_merge(struct trl_catalog *catalog)
     }
     if (!status)
         status = sort_holdings(catalog);
-    if (!status)
-        find_ties(catalog);
-    for (size_t i = 0; !status && i < catalog->weight_count; i++)
-        status = list_replicas(catalog, &catalog->weights[i]);
-    return status;
+    if (status)
+        return status;
+    find_ties(catalog);
+    return trl_overlaps_list(catalog);
 }

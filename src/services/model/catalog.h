@@ -68,7 +68,7 @@ int trl_shard_read(struct trl_bytes manifest, size_t *at, const struct trl_wire_
 bool trl_shard_is_flat(const struct trl_wire_shard *shard);
 static inline unsigned trl_grid_ndim(const struct trl_wire_shard *shard)
 {
-    return trl_shard_is_flat(shard) ? 1 : shard->ndim;
+    return shard->ndim < 2 || trl_shard_is_flat(shard) ? 1 : shard->ndim;
 }
 /* A box of the weight's elements, in its grid. Either array may be NULL. */
 int trl_box_from(const struct trl_wire_shard *weight, const uint64_t *start, const uint64_t *extent,
@@ -86,7 +86,6 @@ struct trl_words trl_words_of_dims(const uint64_t *dims, unsigned ndim);
 struct trl_holding {
     const struct trl_wire_shard *shard;
     uint32_t rank, weight;
-    uint32_t replica; /* its index among its rank's replicas plus one, or 0 */
 };
 
 struct trl_entry {
@@ -100,8 +99,18 @@ struct trl_catalog_rank {
     uint64_t id;
     struct trl_bytes manifest;
     uint64_t region_count;
-    struct trl_wire_run *replicas; /* of the weights that it holds whole, and not alone */
+    struct trl_wire_run *replicas; /* the elements that it does not hold alone */
     size_t replica_count, replica_capacity;
+};
+
+struct trl_replica {
+    uint32_t rank, index; /* among that rank's */
+};
+
+/* Two replicas of the same elements. */
+struct trl_overlap {
+    uint32_t weight;
+    struct trl_replica one, other;
 };
 
 struct trl_catalog {
@@ -112,6 +121,8 @@ struct trl_catalog {
     size_t weight_count;
     struct trl_holding *holdings; /* by weight, then by box; none is empty */
     size_t holding_count;
+    struct trl_overlap *overlaps;
+    size_t overlap_count, overlap_capacity;
     uint32_t *table; /* by name: a weight's index plus one */
     uint64_t mask, seed;
     size_t rank_count;
@@ -126,6 +137,9 @@ void trl_catalog_free(struct trl_catalog *catalog);
 int trl_catalog_find(const struct trl_catalog *catalog, uint32_t kind, const char *name,
                      size_t size);
 bool trl_holdings_are_replicas(const struct trl_holding *a, const struct trl_holding *b);
+
+/* overlap.c. Fills in the overlaps, and the ranks' replicas. */
+int trl_overlaps_list(struct trl_catalog *catalog);
 
 /* plan.c. A rank's runs, end to end and row by row, are a stream of bytes. */
 struct trl_run {
@@ -164,6 +178,10 @@ int trl_schedule_make(const struct trl_catalog *catalog, const struct trl_slice 
                       size_t count, enum trl_plan_goal goal, uint64_t turn,
                       struct trl_schedule *schedule);
 void trl_schedule_free(struct trl_schedule *schedule);
+/* The runs that would copy what two holdings have in common, from the one to the other. Free
+ * `runs->at` even if this fails. */
+int trl_runs_between(const struct trl_holding *from, const struct trl_holding *to,
+                     struct trl_runs *runs);
 
 /* array.c. Makes room for one more element. */
 int trl_array_grow(void *array, size_t count, size_t *capacity, size_t size);

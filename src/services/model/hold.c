@@ -127,8 +127,7 @@ static void offer(struct trl_hold *hold)
                                   .manifest_size = version->manifest->bytes.size,
                                   .region_count = version->loan.count,
                                   .job = version->job,
-                                  .rollbacks = version->rollbacks,
-                                  .repeats = version->repeats};
+                                  .withdrawals = version->withdrawals};
     hold->offered = true;
     hold->expires = trl_now() + (hold->parked_once ? FIRST_LEASE_PARKED : FIRST_LEASE);
     trl_ledger_note(hold, false);

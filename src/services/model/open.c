@@ -265,8 +265,9 @@ static int advance(struct trl_pull *pull, int64_t now)
         return TRL_OK;
     if (low != high)
         return align(pull, pull->aligning ? high : low);
-    if (!trl_ranks_are_one_run(pull))
-        return rest(pull, now);
+    int status = trl_ranks_check_run(pull);
+    if (status)
+        return status == TRL_EAGAIN ? rest(pull, now) : status;
     /* Only now is the version worth the ranks' waiting. */
     for (size_t i = 0; i < pull->rank_count; i++)
         trl_rank_renew(&pull->ranks[i], now);

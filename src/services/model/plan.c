@@ -124,7 +124,8 @@ static int emit(struct planner *planner, const struct trl_holding *holding,
     unsigned outer = fold(&run, part->extent, planner->ndim, strides, planner->strides);
     for (;;) {
         int status = add_run(planner, &run);
-        planner->schedule->streams[run.rank].bytes += run.size * run.count;
+        if (planner->schedule->streams)
+            planner->schedule->streams[run.rank].bytes += run.size * run.count;
         unsigned i = outer;
         for (; i && ++index[i - 1] == part->extent[i - 1]; i--) {
             index[i - 1] = 0;
@@ -182,13 +183,17 @@ static const struct trl_holding *least_busy(const struct planner *planner,
     return best;
 }
 
+static int box_of(const struct trl_holding *holding, struct trl_box *box)
+{
+    const struct trl_wire_shard *shard = holding->shard;
+    uint64_t bytes;
+    return trl_box_from(shard, trl_shard_start(shard), trl_shard_extent(shard), box, &bytes);
+}
+
 static int take_from(struct planner *planner, const struct trl_holding *replicas, size_t count)
 {
-    const struct trl_wire_shard *shard = replicas->shard;
     struct trl_box held, part;
-    uint64_t bytes;
-    int status =
-        trl_box_from(shard, trl_shard_start(shard), trl_shard_extent(shard), &held, &bytes);
+    int status = box_of(replicas, &held);
     planner->left.count = 0;
     for (size_t i = 0; !status && i < planner->wanted.count; i++) {
         struct trl_box *box = &planner->wanted.at[i];
@@ -399,4 +404,27 @@ void trl_schedule_free(struct trl_schedule *schedule)
     free(schedule->all.at);
     free(schedule->streams);
     free(schedule->regions.at);
+}
+
+int trl_runs_between(const struct trl_holding *from, const struct trl_holding *to,
+                     struct trl_runs *runs)
+{
+    struct trl_schedule schedule = {0};
+    struct planner planner = {.goal = TRL_PLAN_STREAM,
+                              .schedule = &schedule,
+                              .ndim = trl_grid_ndim(to->shard),
+                              .region = to->shard->region,
+                              .origin = to->shard->offset};
+    struct trl_box source, target, both;
+    int status = box_of(from, &source);
+    if (!status)
+        status = box_of(to, &target);
+    if (!status && intersect(&source, &target, planner.ndim, &both)) {
+        row_major(target.extent, planner.ndim, planner.strides);
+        for (unsigned i = 0; i < planner.ndim; i++)
+            planner.origin -= target.start[i] * planner.strides[i];
+        status = emit(&planner, from, &source, &both);
+    }
+    *runs = schedule.all;
+    return status;
 }

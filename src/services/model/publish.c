@@ -157,18 +157,16 @@ static int fill_version(struct trl_version *version, const struct trl_offer *off
     return status;
 }
 
-/* Notes on the version what tells it from one of the same number before a restart or a rollback. */
-static void count_rollbacks(struct trl_name *name, struct trl_version *version)
+/* A rank that had not reached a version cannot see from its number that the trainer has gone back,
+ * so it is the withdrawals that count. Going back with none counts as one. */
+static void count_withdrawals(struct trl_name *name, struct trl_version *version)
 {
-    if (!name->run || name->job != version->job) {
-        name->job = version->job;
-        name->reached = name->rollbacks = 0;
-    } else if (name->run != version->run) {
-        name->reached = trl_max(name->reached, name->last);
-        name->rollbacks++;
-    }
-    version->rollbacks = name->rollbacks;
-    version->repeats = name->rollbacks && version->number <= name->reached;
+    if (name->job != version->job)
+        name->withdrawals = 0;
+    name->withdrawals += trl_max(name->new_withdrawals, name->run && name->run != version->run);
+    name->new_withdrawals = 0;
+    name->job = version->job;
+    version->withdrawals = name->withdrawals;
 }
 
 static int publish(struct trl_name *name, const struct trl_offer *offer)
@@ -200,7 +198,7 @@ static int publish(struct trl_name *name, const struct trl_offer *offer)
         free_version(version);
         return status;
     }
-    count_rollbacks(name, version);
+    count_withdrawals(name, version);
     name->run = version->run;
     name->last = version->number;
     name->serial = version->serial;
@@ -250,6 +248,7 @@ static int retire(struct trl_name *name, uint64_t first, uint64_t last,
         return status;
     }
     trl_list_append(&name->retirements, &retirement->entry);
+    name->new_withdrawals += last == UINT64_MAX;
     trl_list_each (version, &name->versions, struct trl_version, entry)
         if (concerns(retirement, version) && version->state == TRL_VERSION_OFFERED)
             version->state = TRL_VERSION_DRAINING;
@@ -268,6 +267,21 @@ int trl_model_retire(trl_models *models, const char *text, uint64_t first, uint6
     struct trl_name *name = trl_name_get(models, text, true);
     return trl_service_unlock(&models->service,
                               name ? retire(name, first, last, opts, op) : trl_fail_memory());
+}
+
+int trl_model_cut_off(trl_models *models, const char *text, uint64_t number)
+{
+    int status = trl_name_enter(models, &text);
+    if (status)
+        return status;
+    struct trl_name *name = trl_name_get(models, text, false);
+    if (name) {
+        trl_list_each (version, &name->versions, struct trl_version, entry)
+            if (version->number == number)
+                cut_off(version);
+        trl_name_settle(name);
+    }
+    return trl_service_unlock(&models->service, TRL_OK);
 }
 
 int trl_model_readers(trl_models *models, const char *text, uint64_t number)

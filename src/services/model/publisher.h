@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
  * The publisher's side. A pull holds its version from the offer to the confirmation. A version's
- * memory changes only once it has been retired, and retiring it ends its holds first. That is why
- * no pull is confirmed on a mix of versions.
+ * memory changes only once it has been cut off, which ends its holds. That is why no pull is
+ * confirmed on a mix of versions.
  */
 #pragma once
 
@@ -18,18 +18,16 @@ struct trl_name {
     uint64_t last; /* version, even if it has been retired */
     uint64_t serial;
     uint64_t job;
-    uint64_t reached;   /* the highest version of the job's earlier runs */
-    uint32_t rollbacks; /* the number of those runs */
-    char text[];        /* empty for the one that answers to any name */
+    uint64_t withdrawals;     /* from the last version of another job to the last version */
+    uint64_t new_withdrawals; /* since the last version */
+    char text[];              /* empty for the one that answers to any name */
 };
 
 struct trl_version {
     struct trl_list entry;
     struct trl_name *name;
     uint64_t number, run, serial;
-    uint64_t job;
-    uint32_t rollbacks;
-    bool repeats; /* an earlier run of the job had reached its number */
+    uint64_t job, withdrawals;
     enum {
         TRL_VERSION_OFFERED,
         TRL_VERSION_DRAINING, /* its readers may finish */

@@ -10,7 +10,7 @@
 
 #define TRL_WINDOW 8
 
-/* A rank's digests of the whole weights that others have too, in the catalog's order. */
+/* A rank's digests of the elements that others have too, in the catalog's order. */
 struct trl_replicas {
     struct trl_talk talk;
     uint64_t *digests;
@@ -18,7 +18,7 @@ struct trl_replicas {
     void (*heard)(struct trl_pull *pull); /* more digests have come */
 };
 
-/* Two ranks that have different bytes for the whole of a weight. */
+/* Two ranks that have different bytes for the same elements of a weight. */
 struct trl_rivals {
     bool differ;
     uint32_t ranks[2];
@@ -165,8 +165,8 @@ int trl_manifests_learn(struct trl_pull *pull);
 /* False if the frame is malformed. */
 bool trl_manifest_take(struct trl_rank *rank, const struct trl_reader *frame);
 
-/* agree.c. If they are not, the pull's reason says why. */
-bool trl_ranks_are_one_run(struct trl_pull *pull);
+/* agree.c. TRL_EAGAIN, and the pull's reason, if their offers may be of two runs. */
+int trl_ranks_check_run(struct trl_pull *pull);
 /* TRL_EAGAIN until the ranks have sent their digests. */
 int trl_replicas_compare(struct trl_pull *pull, const struct trl_catalog *catalog,
                          void (*heard)(struct trl_pull *pull));

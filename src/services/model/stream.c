@@ -139,9 +139,9 @@ static int read_runs(const struct trl_manifest *manifest, struct trl_reader fram
     for (size_t i = 0; trl_read_into(&frame, &run, sizeof(run)); i++) {
         if (!is_lent(manifest, &run))
             return trl_fail(TRL_ERANGE, "a stream leaves the version's memory");
-        /* Rows may overlap, so one piece of them could keep the service's thread for hours. */
-        if (by_run && run.count != 1)
-            return trl_fail(TRL_EPROTO, "a run that is one piece has several rows");
+        /* One piece of rows that overlap could keep the service's thread for hours. */
+        if (by_run && run.count > 1 && run.place.stride < run.size)
+            return trl_fail(TRL_EPROTO, "a run that is one piece has rows that overlap");
         if (!trl_within(rows, run.count, TRL_BLOCKS_MAX) ||
             __builtin_mul_overflow(run.size, run.count, &bytes) ||
             !trl_within(runs->bytes, bytes, STREAM_MAX))

@@ -4,7 +4,7 @@
 
 #include "base/util.h"
 
-#define TRL_MODEL_PROTOCOL 2
+#define TRL_MODEL_PROTOCOL 3
 #define TRL_MANIFEST_MAX TRL_GIB
 #define TRL_MANIFEST_CHUNK (8 * TRL_MIB)
 #define TRL_LABEL_MAX 128
@@ -52,9 +52,7 @@ struct trl_wire_offer {
     uint64_t version, run;
     uint64_t manifest_id, manifest_size;
     uint64_t region_count;
-    uint64_t job;
-    uint32_t rollbacks; /* of this name, in this job */
-    uint32_t repeats;   /* 1 if it had reached this version before one of them */
+    uint64_t job, withdrawals;
 };
 
 /* A puller that serves others, or zeros. Its key admits them to one stream. */
