@@ -28,7 +28,7 @@ measure() {
 }
 
 show_speed() {
-    echo "Speed between two processes on this machine ($(nproc) cores), with the bytes checked after each run."
+    echo "Speed between two processes on this machine (cores: $(nproc)). The bytes are checked after each run."
     echo "To repeat a line, give its options to build/tensorrail bench."
     local rail
     for rail in shm tcp; do

@@ -79,7 +79,7 @@ static int lend_and_take_back(trl_node *node, trl_region *region, int pipe_fd, p
     check(trl_accept(node, 30 * TRL_SEC, &peer));
     check(trl_grant_create(region, &TRL_INIT(trl_grant_opts, .access = TRL_WRITE), &grant));
     int size = check(trl_grant_ticket(grant, ticket, sizeof(ticket)));
-    printf("owner:  lent %zu MiB to the writer\n", BYTES / MIB);
+    printf("owner:  granted the writer %zu MiB\n", BYTES / MIB);
     check(trl_notify(peer, ticket, size, NULL, NULL));
 
     /* Only a demonstration looks at memory that is being written. A program awaits a notification.
@@ -95,7 +95,7 @@ static int lend_and_take_back(trl_node *node, trl_region *region, int pipe_fd, p
     double began = milliseconds();
     trl_grant_revoke(grant);
     double took = milliseconds() - began;
-    printf("owner:  revoked the loan in %.2f ms, when %zu MiB had landed\n", took,
+    printf("owner:  revoked the grant in %.2f ms, when %zu MiB had landed\n", took,
            count(memory, WRITERS_BYTE) / MIB);
     memset(memory, OWNERS_BYTE, BYTES);
     printf("owner:  filled the memory with new data, and let the writer go on\n");
