@@ -17,6 +17,8 @@
 #define TURN_RECEIVES 32
 /* Lets payload of a round size share its system call with the framing around it. */
 #define CALL_BYTES (TURN_BYTES + 16 * TRL_KIB)
+#define LOW_WATER_MIN (32 * TRL_KIB)
+#define LOW_WATER_MAX (512 * TRL_KIB)
 
 /* ---- A socket's turn ------------------------------------------------------------------------ */
 
@@ -69,6 +71,19 @@ static int64_t io_failure(struct trl_tcp_sock *sock, bool *ready)
     return 0;
 }
 
+/* A worker that woke for each segment would spend more on waking than on copying. So it sleeps
+ * until a good part of the payload has come, and never for bytes that the peer does not owe it. */
+static void set_low_water(struct trl_tcp_sock *sock)
+{
+    const struct trl_tcp_stream *stream = &sock->stream;
+    uint64_t size = stream->phase == TRL_TCP_AT_PAYLOAD ? stream->incoming->header.size : 0;
+    uint64_t part = trl_min(size / 4, LOW_WATER_MAX);
+    int bytes = part < LOW_WATER_MIN ? 1 : (int)trl_min(part, size + 1 - stream->received);
+    if (bytes != sock->low_water)
+        setsockopt(sock->watch.fd, SOL_SOCKET, SO_RCVLOWAT, &bytes, sizeof(bytes));
+    sock->low_water = bytes;
+}
+
 static bool sock_receive(struct trl_tcp_sock *sock)
 {
     struct trl_tcp_io_scratch *io = &sock->engine->io;
@@ -85,6 +100,8 @@ static bool sock_receive(struct trl_tcp_sock *sock)
         if (trl_tcp_stream_received(&sock->stream, result))
             sock_break(sock);
         total += result > 0 ? (uint64_t)result : 0;
+        if (!sock->readable && sock->engine->threaded)
+            set_low_water(sock);
         if (result < (int64_t)wanted)
             break;
     }
@@ -320,6 +337,7 @@ struct trl_tcp_sock *trl_tcp_sock_open(struct trl_tcp_engine *engine, struct trl
         return NULL;
     sock->engine = engine;
     sock->fd = -1;
+    sock->low_water = 1;
     sock->watch = (struct trl_watch){-1, sock_ready};
     trl_list_init(&sock->kick_entry);
     trl_list_init(&sock->events_entry);
@@ -367,16 +385,19 @@ void trl_tcp_sock_resume(struct trl_tcp_sock *sock, const struct trl_tcp_events 
 }
 
 /* Counts what the peer's kernel has acknowledged, since a slow link takes many seconds to empty a
- * socket's buffer, and meanwhile no send succeeds. */
+ * socket's buffer, and meanwhile no send succeeds. Likewise it counts what waits below the
+ * low-water mark. */
 uint64_t trl_tcp_sock_progress(struct trl_tcp_sock *sock)
 {
     uint64_t sent = sock->sent;
-    int queued = 0;
+    int queued = 0, unread = 0;
     if (sent != sock->acked) {
         ioctl(sock->fd, TIOCOUTQ, &queued);
         sock->acked = sent - (uint64_t)queued;
     }
-    return sock->acked + sock->received;
+    if (sock->low_water > 1)
+        ioctl(sock->fd, FIONREAD, &unread);
+    return sock->acked + sock->received + (uint64_t)unread;
 }
 
 void trl_tcp_sock_detach(struct trl_tcp_sock *sock, struct trl_tcp_frame *frame)

@@ -66,6 +66,7 @@ struct trl_tcp_sock {
     atomic_bool wanted; /* the node wants `busy`, or has closed the sock */
     atomic_uint imms_taken;
     _Atomic uint64_t sent, received; /* bytes, ever */
+    atomic_int low_water;            /* its SO_RCVLOWAT */
     struct trl_list run_entry;
     struct trl_watch watch;
     bool readable, writable, broken;
