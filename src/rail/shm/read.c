@@ -10,6 +10,8 @@
 #define INLINE_ALWAYS (256 * TRL_KIB)
 /* A backlog this large would only push everything else out of the cache. */
 #define STREAM_BACKLOG (16 * TRL_MIB)
+/* A destination that comes round again within so many bytes is still in the cache. */
+#define CACHED (8 * TRL_MIB)
 
 static inline uint64_t host_bytes(const struct trl_work *work)
 {
@@ -101,12 +103,40 @@ static int test_device(struct trl_work *work, bool wait)
     return status == TRL_EAGAIN ? status : trl_shm_copied(work, status, work->bytes);
 }
 
+/* The bytes of the large reads since the last one to the same place, this one included. */
+static uint64_t reuse_distance(struct trl_shm_rail *rail, const struct trl_work *work)
+{
+    const char *addr = work->local.addr + work->blocks->local;
+    uint64_t distance = UINT64_MAX, bytes = 0;
+    for (unsigned age = 1; age <= TRL_SHM_RECENT && distance == UINT64_MAX; age++) {
+        unsigned i = (rail->recent_count - age) % TRL_SHM_RECENT;
+        bytes += rail->recent[i].bytes;
+        if (rail->recent[i].addr == addr)
+            distance = trl_max(bytes, work->bytes);
+    }
+    unsigned next = rail->recent_count++ % TRL_SHM_RECENT;
+    rail->recent[next].addr = addr;
+    rail->recent[next].bytes = work->bytes;
+    return distance;
+}
+
+/* For a large read. Also decides whether it bypasses the cache. */
+static bool prefers_a_worker(struct trl_shm_rail *rail, struct trl_work *work)
+{
+    struct trl_shm_read *read = trl_shm_read_of(work);
+    uint64_t distance = reuse_distance(rail, work);
+    read->host.stream = rail->backlog >= STREAM_BACKLOG && distance > CACHED;
+    /* One core that copies within its cache beats a few that pass the lines among them. */
+    bool warm = read->source.share && distance <= CACHED / rail->base.caps.host.concurrency;
+    return !warm && rail->backlog > INLINE_BACKLOG;
+}
+
 /* Returns the bytes that it copied on this thread. */
 static uint64_t start_host(struct trl_shm_rail *rail, struct trl_work *work)
 {
     uint64_t bytes = work->bytes;
-    trl_shm_read_of(work)->host.stream = rail->backlog >= STREAM_BACKLOG && bytes > INLINE_ALWAYS;
-    if (bytes > INLINE_ALWAYS && rail->backlog > INLINE_BACKLOG &&
+    trl_shm_read_of(work)->host.stream = false;
+    if (bytes > INLINE_ALWAYS && prefers_a_worker(rail, work) &&
         trl_shm_copy_pool_submit(rail, work)) {
         rail->base.offloaded++;
         return 0;

@@ -37,6 +37,8 @@ struct trl_shm_unmapper {
     pthread_t thread;
 };
 
+#define TRL_SHM_RECENT 16
+
 struct trl_shm_rail {
     struct trl_rail base;
     /* Every poll visits the hot links, and only the next few of the cold ones. */
@@ -46,6 +48,11 @@ struct trl_shm_rail {
     struct trl_list queued;  /* reads that have not started */
     struct trl_list copying; /* reads on a device's copy engine */
     uint64_t backlog;        /* bytes of host reads that are posted and have not ended */
+    struct {
+        const char *addr;
+        uint64_t bytes;
+    } recent[TRL_SHM_RECENT]; /* the destinations of the last large host reads */
+    unsigned recent_count;
     struct trl_shm_copy_pool copy_pool;
     struct trl_shm_unmapper unmapper;
 
