@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "mem/kinds.h"
 #include "mem/mapped.h"
+#include "mem/prefetch.h"
 
 const struct trl_mem_kind *trl_mem_kinds[TRL_MEM_KINDS] = {
     [TRL_MEM_HOST] = &trl_mem_host,
@@ -86,6 +87,10 @@ void trl_copy_now(const struct trl_copy *copy, char *local, char *other)
     uint64_t packed = 0;
     for (uint32_t i = 0; i < copy->count; i++) {
         const struct trl_block *block = &copy->blocks[i];
+        if (i + TRL_PREFETCH_BLOCKS < copy->count) {
+            const struct trl_block *ahead = block + TRL_PREFETCH_BLOCKS;
+            trl_prefetch_block(local + ahead->local, ahead->size);
+        }
         char *near = local + block->local;
         char *far = other + (copy->packed ? packed : block->remote);
         memmove(copy->to_local ? near : far, copy->to_local ? far : near, block->size);

@@ -76,6 +76,7 @@ TRL_HOT void trl_frag_detach(struct trl_frag *frag)
     trl_list_remove(&frag->owner_entry);
     (*(frag->served ? &load->served_count : &load->own_count))--;
     load->in_flight -= frag->served ? 0 : frag->bytes;
+    load->packed_count -= !frag->served && frag->route & TRL_ROUTE_PACKED;
     load->bulk -= frag->bulk ? frag->bytes : 0;
     /* Only what waits for room, or for an orphan, can go on now. */
     if (--rma->frag_count || frag->orphan || !trl_list_empty(&rma->ready[0]) ||
@@ -344,8 +345,7 @@ static TRL_COLD void fail(struct trl_frag *frag, int status, const char *message
 {
     const struct trl_xfer *xfer = frag->xfer;
     bool lapsed = status == TRL_EDEADLINE && xfer && frag->lease;
-    if (lapsed ? extend_lease(xfer->group, frag->lease)
-               : status == TRL_ENOTSUP && xfer && trl_route_fall_back(frag))
+    if (lapsed ? extend_lease(xfer->group, frag->lease) : xfer && trl_route_fall_back(frag, status))
         redo(frag);
     else
         finish(frag, status,

@@ -18,9 +18,10 @@ struct trl_rma_path {
     struct trl_list pending; /* fragments that the rail has yet to take */
     struct trl_list keys;    /* that grants have exported on its link */
     uint32_t own_count, served_count;
-    uint64_t in_flight; /* bytes of our own fragments */
-    uint64_t bulk;      /* those of them that are not of small transfers */
-    uint64_t used_at;   /* in turns */
+    uint32_t packed_count; /* of our own */
+    uint64_t in_flight;    /* bytes of our own fragments */
+    uint64_t bulk;         /* those of them that are not of small transfers */
+    uint64_t used_at;      /* in turns */
     struct {
         int64_t since, time;
         uint64_t bytes;
@@ -79,7 +80,7 @@ struct trl_rkey {
     struct trl_list entry, waiting;
     struct trl_path_key {
         uint32_t epoch; /* of the link that it was asked for */
-        bool known, staged, flush, far;
+        bool known, staged, flush, packs, far;
         struct trl_key key;
         int64_t asked_at, until; /* by this side's clock; `until` is 0 if the grant never expires */
     } keys[];                    /* by path */
@@ -96,6 +97,9 @@ enum trl_step {
     TRL_STEP_DIGEST = 1U << 6,  /* sum this side's bytes */
     TRL_STEP_CHECK = 1U << 7,   /* compare with the peer's sum */
     TRL_STEP_HOLD = 1U << 8,    /* keep the bounce buffer until the peer has read it */
+    /* Not a step. Both ends are host memory on one host, and their CPUs take turns at a few small
+     * bounce buffers, which stay in the cache. */
+    TRL_ROUTE_PACKED = 1U << 9,
 };
 
 /* What it waits for. */
@@ -209,6 +213,12 @@ static inline bool trl_view_is_direct(const struct trl_view *view, const struct 
     return view->arena->direct & trl_bit(path->slot->index);
 }
 
+/* A peer maps pool memory, and only the kernel may touch a mapped file. */
+static inline bool trl_view_gains_by_packing(const struct trl_view *view)
+{
+    return trl_view_is_plain(view) && !trl_view_is_pooled(view);
+}
+
 static inline struct trl_span trl_view_span(const struct trl_view *view,
                                             const struct trl_path *path)
 {
@@ -243,6 +253,7 @@ void trl_scatter_answered(struct trl_peer *peer);
 bool trl_scatter_learn(struct trl_peer *peer, struct trl_rkey *rkey,
                        const struct trl_wire_ranges *answer);
 uint32_t trl_scatter_count(const struct trl_range_map *map);
+uint64_t trl_scatter_mean_size(const struct trl_range_map *map);
 /* Whether the transfer's blocks lie in those ranges. */
 int trl_scatter_check(const struct trl_xfer *xfer);
 /* How many of the next `limit` bytes make at most `pieces` blocks in the span; and how many those
@@ -265,8 +276,8 @@ void trl_route_limits(const struct trl_xfer *xfer, const struct trl_path *path, 
                       uint64_t *bytes, uint32_t *blocks);
 /* For a fragment that serves the request. Fails if the peer has to ask in another way. */
 int trl_route_serve(struct trl_frag *frag, const struct trl_wire_remote *request);
-/* The reader cannot map the source after all. False if that was staged already. */
-bool trl_route_fall_back(struct trl_frag *frag);
+/* The fragment has failed. True if its transfer has another route, which it takes from now on. */
+bool trl_route_fall_back(struct trl_frag *frag, int status);
 /* A rail that only pulls has ended a work. If it cannot map the peer's device memory and never
  * could, and a NIC reaches this side's, the connection moves to the NICs. */
 void trl_route_pulled(const struct trl_frag *frag, int status);

@@ -82,7 +82,8 @@ static unsigned flags_of(const struct key *key)
     unsigned far = view->arena->near & trl_bit(key->path->slot->index) ? 0 : TRL_WIRE_FAR;
     if (key->state != VALID)
         return far | TRL_WIRE_STAGED;
-    return trl_grant_needs_flush(key->grant, key->path) ? far | TRL_WIRE_FLUSH : far;
+    return far | (trl_grant_needs_flush(key->grant, key->path) ? TRL_WIRE_FLUSH : 0) |
+           (trl_view_gains_by_packing(view) ? TRL_WIRE_PACK : 0);
 }
 
 static void send_key(struct trl_path *path, uint64_t id)

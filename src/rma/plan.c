@@ -28,11 +28,12 @@ static int fail_block(size_t index, const struct trl_block *block)
 static int fill(struct trl_plan *plan, const char *blocks, size_t count)
 {
     uint64_t bytes = 0, local_end = 0, remote_end = 0, local_next = 0, remote_next = 0;
-    size_t kept = 0;
+    size_t kept = 0, local_runs = 0, remote_runs = 0;
     for (size_t i = 0; i < count; i++) {
         struct trl_block block;
         memcpy(&block, blocks + i * sizeof(block), sizeof(block));
-        bool adjacent = kept && block.local == local_next && block.remote == remote_next;
+        bool local_gap = !kept || block.local != local_next;
+        bool remote_gap = !kept || block.remote != remote_next;
         uint64_t local, remote;
         if (trl_unlikely(__builtin_add_overflow(block.local, block.size, &local) ||
                          __builtin_add_overflow(block.remote, block.size, &remote) ||
@@ -42,14 +43,18 @@ static int fill(struct trl_plan *plan, const char *blocks, size_t count)
         remote_end = trl_max(remote_end, remote);
         if (!block.size)
             continue;
-        if (adjacent)
-            plan->blocks[kept - 1].size += block.size;
-        else
+        if (local_gap || remote_gap)
             plan->blocks[kept++] = block;
+        else
+            plan->blocks[kept - 1].size += block.size;
+        local_runs += local_gap;
+        remote_runs += remote_gap;
         local_next = local;
         remote_next = remote;
     }
     plan->count = kept;
+    plan->runs[0] = remote_runs;
+    plan->runs[1] = local_runs;
     plan->bytes = plan->given_bytes = bytes;
     plan->local_end = local_end;
     plan->remote_end = remote_end;

@@ -53,6 +53,11 @@ uint32_t trl_scatter_count(const struct trl_range_map *map)
     return map->count;
 }
 
+uint64_t trl_scatter_mean_size(const struct trl_range_map *map)
+{
+    return map->size / map->count;
+}
+
 bool trl_scatter_is_known(struct trl_peer *peer, struct trl_rkey *rkey)
 {
     if (!rkey->asked_for_ranges)

@@ -73,7 +73,8 @@ static unsigned flags_of(const struct trl_frag *frag, enum trl_step step)
     bool more = step == TRL_STEP_PULL && !frag->last && !frag->bounce &&
                 trl_xfer_is_launched_whole(frag->xfer, frag->path);
     return (frag->route & TRL_STEP_CHECK ? TRL_WIRE_CHECKSUM : 0) |
-           (frag->batched ? TRL_WIRE_BATCH : 0) | (more ? TRL_WIRE_MORE : 0);
+           (frag->batched ? TRL_WIRE_BATCH : 0) | (more ? TRL_WIRE_MORE : 0) |
+           (frag->route & TRL_ROUTE_PACKED ? TRL_WIRE_PACK : 0);
 }
 
 int trl_remote_send(struct trl_frag *frag, enum trl_step step)
@@ -293,7 +294,7 @@ static int serve(struct trl_path *path, const struct trl_wire_remote *request,
         frag->lease = trl_until(peer->core->ctx.now, lease);
     }
     frag->batched = request->head.flags & TRL_WIRE_BATCH;
-    frag->steps = frag->route;
+    frag->steps = frag->route & ~TRL_ROUTE_PACKED;
     frag->work.key = (struct trl_key){request->id, request->base};
     frag->request = request->request;
     frag->grant = grant;

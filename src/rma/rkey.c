@@ -175,6 +175,7 @@ void trl_on_key(struct trl_peer *peer, const struct trl_wire_key *key)
             .known = true,
             .staged = key->head.flags & TRL_WIRE_STAGED,
             .flush = key->head.flags & TRL_WIRE_FLUSH,
+            .packs = key->head.flags & TRL_WIRE_PACK,
             .far = key->head.flags & TRL_WIRE_FAR,
             .key = {key->id, key->base},
             .until = life > 0 ? trl_until(asked_at, life - life / TRL_DRIFT_SHARE) : 0,

@@ -198,6 +198,7 @@ struct trl_plan {
     size_t count;
     uint64_t serial; /* of its first block, among all in this process; 0 if it serves one op */
     uint64_t bytes, local_end, remote_end;
+    size_t runs[2]; /* of blocks that lie end to end: in its remote ranges, and its local ones */
     uint64_t given_bytes; /* before any overlap was dropped */
     struct trl_block blocks[];
 };
@@ -224,6 +225,7 @@ struct trl_xfer {
     bool source_pooled;
     bool may_read;     /* the grant allows it */
     bool stage_source; /* the reader could not map it */
+    bool unpacked;     /* there was no bounce buffer to pack its blocks in */
     bool unannounced;  /* a send whose receive may not have heard of it yet */
     bool flushed;      /* a fragment of it needed a flush */
     bool scattered;    /* its grant is */

@@ -5,6 +5,12 @@
 /* Staged transfers are cut finer, so that their copies and their work overlap. */
 #define STAGE_OVERLAP 4
 #define CUT_ALIGN 128
+/* process_vm_readv pins each run of the source apart, which takes as long as copying this much.
+ * But all of a rail's workers can do that, while only one core packs. */
+#define PIN_COST (8 * TRL_KIB)
+/* Fewer runs would not pay for the round trip. */
+#define PACK_RUNS_MIN 32
+#define PACK_SIZE (256 * TRL_KIB)
 
 /* Such a rail reads, and only between memory of one kind. */
 static bool only_pulls(const struct trl_path *path)
@@ -30,11 +36,33 @@ bool trl_route_writes_by_key(const struct trl_path *path)
     return !only_pulls(path);
 }
 
+static bool is_host_to_host(const struct trl_xfer *xfer, const struct trl_path *path)
+{
+    return only_pulls(path) && xfer->remote_kind == TRL_MEM_HOST &&
+           trl_view_is_host(&xfer->op.view);
+}
+
+/* Whether the source's owner should gather the blocks, though the other end could read them. */
+static bool is_worth_packing(const struct trl_xfer *xfer, const struct trl_path *path)
+{
+    bool read = xfer->op.type == TRL_OP_READ;
+    if (trl_likely(!xfer->plan && !xfer->scattered) || xfer->unpacked ||
+        !is_host_to_host(xfer, path) ||
+        !(read ? xfer->rkey->keys[path->index].packs : trl_view_gains_by_packing(&xfer->op.view)))
+        return false;
+    uint64_t runs = xfer->plan ? xfer->plan->runs[!read] : 1;
+    if (read && xfer->scattered)
+        runs = trl_max(runs, xfer->op.size / trl_scatter_mean_size(xfer->rkey->map));
+    uint64_t workers = trl_max(trl_path_pace(path, false)->concurrency, 2);
+    return runs >= PACK_RUNS_MIN && xfer->op.size / runs <= PIN_COST / workers;
+}
+
 static unsigned write_route(const struct trl_xfer *xfer, const struct trl_path *path)
 {
     const struct trl_view *from = &xfer->op.view;
     bool stage = xfer->stage_source || !trl_view_is_direct(from, path) ||
-                 source_stages(path, trl_view_kind(from), xfer->remote_kind);
+                 source_stages(path, trl_view_kind(from), xfer->remote_kind) ||
+                 is_worth_packing(xfer, path);
     /* An owner tells a peer that may not read only the sum of bytes that it has just pulled. */
     bool pull = only_pulls(path) || xfer->rkey->keys[path->index].staged ||
                 trl_xfer_is_leased(xfer, path) || (trl_xfer_is_checked(xfer) && !xfer->may_read);
@@ -44,7 +72,7 @@ static unsigned write_route(const struct trl_xfer *xfer, const struct trl_path *
 static unsigned read_route(const struct trl_xfer *xfer, const struct trl_path *path)
 {
     const struct trl_view *to = &xfer->op.view;
-    bool remote = xfer->rkey->keys[path->index].staged ||
+    bool remote = xfer->rkey->keys[path->index].staged || is_worth_packing(xfer, path) ||
                   source_stages(path, xfer->remote_kind,
                                 trl_view_is_direct(to, path) ? trl_view_kind(to) : TRL_MEM_HOST);
     bool local = reader_stages(to, path, remote ? TRL_MEM_HOST : xfer->remote_kind);
@@ -56,6 +84,9 @@ TRL_HOT unsigned trl_route_choose(const struct trl_xfer *xfer, const struct trl_
 {
     unsigned route =
         xfer->op.type == TRL_OP_READ ? read_route(xfer, path) : write_route(xfer, path);
+    if (route & (TRL_STEP_GATHER | TRL_STEP_STAGE) && !xfer->unpacked &&
+        is_host_to_host(xfer, path))
+        route |= TRL_ROUTE_PACKED;
     return trl_unlikely(trl_xfer_is_checked(xfer)) ? route | TRL_STEP_DIGEST | TRL_STEP_CHECK
                                                    : route;
 }
@@ -92,6 +123,8 @@ void trl_route_limits(const struct trl_xfer *xfer, const struct trl_path *path, 
         limit = trl_min(limit, trl_max(pace->frag_min, bytes_in_time(xfer, path)));
     limit = trl_min(limit, trl_xfer_lease_window(xfer, path) / 4 / CUT_ALIGN * CUT_ALIGN);
     limit = trl_min(limit, staged ? trl_min(pace->frag_max, conn->stage_size) : pace->frag_max);
+    if (route & TRL_ROUTE_PACKED)
+        limit = trl_min(limit, PACK_SIZE);
     if (peer_may_stage && !only_pulls(path) && xfer->remote_kind != TRL_MEM_HOST) {
         limit = trl_min(limit, trl_path_pace(path, true)->frag_max);
         most = trl_min(most, trl_path_pace(path, true)->blocks);
@@ -108,7 +141,8 @@ int trl_route_serve(struct trl_frag *frag, const struct trl_wire_remote *request
     if (request->head.type == TRL_RECORD_CHECK)
         frag->route = TRL_STEP_DIGEST;
     else if (request->head.type == TRL_RECORD_STAGE)
-        frag->route = TRL_STEP_BOUNCE | TRL_STEP_GATHER | TRL_STEP_HOLD;
+        frag->route = TRL_STEP_BOUNCE | TRL_STEP_GATHER | TRL_STEP_HOLD |
+                      (request->head.flags & TRL_WIRE_PACK ? TRL_ROUTE_PACKED : 0);
     else if (stage && source_stages(path, request->kind, TRL_MEM_HOST))
         return trl_fail(TRL_ENOTSUP, "the destination cannot map device memory");
     else
@@ -125,9 +159,19 @@ int trl_route_serve(struct trl_frag *frag, const struct trl_wire_remote *request
     return TRL_OK;
 }
 
-bool trl_route_fall_back(struct trl_frag *frag)
+bool trl_route_fall_back(struct trl_frag *frag, int status)
 {
     struct trl_xfer *xfer = frag->xfer;
+    /* Packing only adds speed, so the want of a buffer must not fail the op. */
+    if (frag->route & TRL_ROUTE_PACKED &&
+        trl_frag_step(frag) & (TRL_STEP_BOUNCE | TRL_STEP_STAGE) &&
+        (status == TRL_ELIMIT || status == TRL_ENOMEM || status == TRL_ESYSTEM)) {
+        xfer->unpacked = true;
+        return true;
+    }
+    if (status != TRL_ENOTSUP)
+        return false;
+    /* The reader cannot map the source after all. */
     if (xfer->op.type == TRL_OP_READ && !(frag->route & TRL_STEP_STAGE))
         xfer->rkey->keys[frag->path->index].staged = true;
     else if (xfer->op.type != TRL_OP_READ && !(frag->route & TRL_STEP_BOUNCE))
@@ -184,5 +228,10 @@ const char *trl_route_reason(const struct trl_view *view, const struct trl_path 
     const char *obstacle = path->link && ops->obstacle
                                ? ops->obstacle(path->link, reading, trl_view_kind(view))
                                : NULL;
-    return obstacle ? obstacle : "the source's memory is of another kind, or could not be mapped";
+    if (obstacle)
+        return obstacle;
+    if (remote_kind == TRL_MEM_HOST)
+        return "small blocks of plain memory move fastest when packed; pool memory needs no "
+               "packing";
+    return "the source's memory is of another kind, or could not be mapped";
 }

@@ -4,6 +4,7 @@
 
 #define POST_BATCH 32
 #define RATE_STALE TRL_SEC
+#define PACKED_IN_FLIGHT 6
 
 /* Work that a rail cannot call back should drain, even on a congested link, before a cancel or a
  * revoke resets that. Small transfers are not held back, and do not count against that limit. */
@@ -95,6 +96,9 @@ static inline struct trl_path *choose_path(const struct trl_xfer *xfer, bool sma
         return NULL;
     if (load->in_flight >= trl_xfer_lease_window(xfer, path))
         return NULL;
+    if (trl_unlikely(load->packed_count >= PACKED_IN_FLIGHT) &&
+        trl_route_choose(xfer, path) & TRL_ROUTE_PACKED)
+        return NULL;
     return small || has_room_for_bulk(path, device) ? path : NULL;
 }
 
@@ -136,7 +140,9 @@ static inline void cut(struct trl_frag *frag, struct trl_cursor *from, uint64_t 
 static TRL_HOT void charge(struct trl_frag *frag, unsigned route)
 {
     struct trl_rma_path *load = trl_rma_path(frag->path);
-    frag->route = frag->steps = (uint16_t)route;
+    frag->route = (uint16_t)route;
+    frag->steps = (uint16_t)(route & ~TRL_ROUTE_PACKED);
+    load->packed_count += (route & TRL_ROUTE_PACKED) != 0;
     if (!load->in_flight)
         load->rate.since = frag->peer->core->ctx.now;
     frag->bulk = frag->xfer->total > TRL_SMALL_MAX;
@@ -191,7 +197,11 @@ static void start_frag(struct trl_xfer *xfer, struct trl_frag *frag)
     if (xfer->todo.at == xfer->todo.end && trl_list_empty(&xfer->redo))
         trl_list_remove(&xfer->op.entry);
     charge(frag, route);
+    struct trl_conn *conn = frag->path->conn;
     trl_frag_run(frag);
+    /* The peer empties this buffer while the next is filled. */
+    if (route & TRL_ROUTE_PACKED)
+        trl_stream_flush(conn);
 }
 
 static bool needs_keys(const struct trl_xfer *xfer)

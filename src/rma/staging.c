@@ -30,11 +30,21 @@ static bool assign(struct trl_frag *frag)
     return true;
 }
 
+/* Whether a buffer has to come back from another peer first, which may be stalled. */
+static bool depends_on_others(const struct trl_frag *frag)
+{
+    const struct trl_bounce_pool *pool = &staging_of(frag)->pool;
+    return !frag->peer->rma->bounces[frag->served] && trl_list_empty(&pool->free) &&
+           pool->count >= trl_bounce_pool_limit(pool, frag->peer->core->ctx.now);
+}
+
 int trl_staging_take(struct trl_frag *frag)
 {
     struct trl_staging *staging = staging_of(frag);
     if (trl_list_empty(&staging->waiting) && within_share(frag) && assign(frag))
         return TRL_OK;
+    if (frag->route & TRL_ROUTE_PACKED && depends_on_others(frag))
+        return trl_fail(TRL_ELIMIT, "other peers hold all staging buffers; raise stage_limit");
     trl_frag_set_state(frag, TRL_FRAG_STARVED);
     trl_list_append(&staging->waiting, &frag->entry);
     frag->peer->core->rma->staging_due = true;

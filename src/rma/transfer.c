@@ -129,7 +129,7 @@ TRL_HOT void trl_xfer_init(struct trl_xfer *xfer, void (*landed)(struct trl_xfer
     xfer->state = TRL_XFER_NEW;
     xfer->remote_kind = 0;
     xfer->moves_inline = xfer->source_pooled = xfer->may_read = xfer->stage_source = false;
-    xfer->unannounced = xfer->flushed = xfer->scattered = false;
+    xfer->unpacked = xfer->unannounced = xfer->flushed = xfer->scattered = false;
     xfer->group = NULL;
     xfer->total = xfer->op.size;
     xfer->notify_size = 0;

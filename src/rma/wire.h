@@ -36,6 +36,8 @@ enum trl_record_flags {
     TRL_WIRE_TOPIC = 1U << 9,  /* the notification's topic is not 0 */
     TRL_WIRE_BATCH = 1U << 10, /* the request is for one of an op's many transfers */
     TRL_WIRE_MORE = 1U << 11,  /* another of them follows at once */
+    /* On a key, its owner will pack small blocks. On a stage request, it is only asked to. */
+    TRL_WIRE_PACK = 1U << 12,
 };
 
 /* A write's immediate names the grant of a receive. With this bit, the write is all of its message.

@@ -5,6 +5,7 @@
 #include <sys/uio.h>
 
 #include "mem/mapped.h"
+#include "mem/prefetch.h"
 #include "rail/shm/bypass.h"
 #include "rail/shm/shm.h"
 
@@ -15,13 +16,13 @@
  * process that has taken over a dead peer's pid is found out, with no second call and no race.
  * Returns 0 or an errno, and adds to `landed` the bytes that it stored.
  */
-static int read_process(const struct trl_shm_process *process, struct iovec *local,
-                        struct iovec *remote, unsigned count, uint64_t bytes, uint64_t *landed)
+static int read_process(const struct trl_shm_process *process, struct iovec *local, unsigned count,
+                        struct iovec *remote, unsigned runs, uint64_t bytes, uint64_t *landed)
 {
     uint64_t canary = ~process->canary;
     local[0] = (struct iovec){&canary, sizeof(canary)};
     remote[0] = (struct iovec){trl_shm_remote_ptr(process->canary_addr), sizeof(canary)};
-    ssize_t moved = process_vm_readv(process->pid, local, count, remote, count, 0);
+    ssize_t moved = process_vm_readv(process->pid, local, count, remote, runs, 0);
     local[0].iov_base = NULL;
     *landed += moved > 0 ? (uint64_t)moved - trl_min((uint64_t)moved, sizeof(canary)) : 0;
     if (moved < 0 && errno != EFAULT)
@@ -35,7 +36,7 @@ int trl_shm_probe(const struct trl_shm_process *process)
 {
     struct iovec local, remote;
     uint64_t landed = 0;
-    return read_process(process, &local, &remote, 1, 0, &landed);
+    return read_process(process, &local, 1, &remote, 1, 0, &landed);
 }
 
 static int status_of(int error)
@@ -63,20 +64,25 @@ static int copy_from_process(struct trl_work *work, const struct trl_shm_process
     struct iovec local[1 + BLOCKS_PER_CALL], remote[1 + BLOCKS_PER_CALL];
     int error = 0;
     for (uint32_t at = 0; !error && at < work->count;) {
-        unsigned count = 1;
+        unsigned count = 1, runs = 1;
         uint64_t bytes = 0;
         for (; count < TRL_COUNT(local) && at < work->count; count++, at++) {
             const struct trl_block *block = &work->blocks[at];
             local[count] = (struct iovec){work->local.addr + block->local, block->size};
-            remote[count] =
-                (struct iovec){trl_shm_remote_ptr(work->key.base + block->remote), block->size};
+            /* The kernel pins each remote entry apart, while a local one costs it next to nothing.
+             */
+            if (count > 1 && block->remote == block[-1].remote + block[-1].size)
+                remote[runs - 1].iov_len += block->size;
+            else
+                remote[runs++] =
+                    (struct iovec){trl_shm_remote_ptr(work->key.base + block->remote), block->size};
             bytes += block->size;
         }
         if (trl_has_lapsed(work->until))
             return TRL_EDEADLINE;
         if (work->until && trl_shm_recheck_key(work))
             break;
-        error = read_process(process, local, remote, count, bytes, landed);
+        error = read_process(process, local, count, remote, runs, bytes, landed);
     }
     return status_of(error);
 }
@@ -86,6 +92,12 @@ static void copy_from_mapping(const struct trl_work *work, const char *base, boo
 {
     for (uint32_t i = 0; i < work->count; i++) {
         const struct trl_block *block = &work->blocks[i];
+        if (i + TRL_PREFETCH_BLOCKS < work->count) {
+            const struct trl_block *ahead = block + TRL_PREFETCH_BLOCKS;
+            trl_prefetch_block(base + ahead->remote, ahead->size);
+            if (!bypass || ahead->size < TRL_BYPASS_MIN)
+                trl_prefetch_block(work->local.addr + ahead->local, ahead->size);
+        }
         if (bypass && block->size >= TRL_BYPASS_MIN)
             trl_bypass_copy(work->local.addr + block->local, base + block->remote, block->size);
         else
@@ -138,20 +150,31 @@ int trl_shm_copied(struct trl_work *work, int status, uint64_t landed)
     return key_status;
 }
 
+static int copy(struct trl_work *work, uint64_t *landed)
+{
+    const struct trl_shm_read *read = trl_shm_read_of(work);
+    const struct trl_shm_link *link = read->link;
+    bool by_kernel = work->local.mem->truncatable || work->until;
+    /* From a mapping, the kernel's copy takes a call for each block. */
+    if (!read->source.share || (by_kernel && work->count > 1 &&
+                                !(atomic_load(&link->own->refusals) & TRL_SHM_NO_PTRACE))) {
+        int status = copy_from_process(work, &link->process, landed);
+        if (status != TRL_ENOTSUP || !read->source.share)
+            return status;
+    }
+    *landed = work->bytes;
+    if (by_kernel)
+        return copy_by_kernel(work, read->source.base);
+    copy_from_mapping(work, read->source.base, read->host.stream);
+    return TRL_OK;
+}
+
 void trl_shm_copy(struct trl_work *work)
 {
-    struct trl_shm_read *read = trl_shm_read_of(work);
     uint64_t landed = 0;
     /* The key may have been invalidated while the read waited for a worker. */
     int status = trl_shm_recheck_key(work);
-    if (!status && read->source.share) {
-        landed = work->bytes;
-        if (work->local.mem->truncatable || work->until)
-            status = copy_by_kernel(work, read->source.base);
-        else
-            copy_from_mapping(work, read->source.base, read->host.stream);
-    } else if (!status) {
-        status = copy_from_process(work, &read->link->process, &landed);
-    }
-    read->host.status = trl_shm_copied(work, status, landed);
+    if (!status)
+        status = copy(work, &landed);
+    trl_shm_read_of(work)->host.status = trl_shm_copied(work, status, landed);
 }

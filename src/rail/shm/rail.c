@@ -109,7 +109,7 @@ static struct trl_rail_caps caps_for(const struct trl_settings *settings)
         .host = {.frag_min = 512 * TRL_KIB,
                  .frag_max = 4 * TRL_MIB,
                  .window = 16 * TRL_MIB * trl_max(workers, 2),
-                 .blocks = 1024,
+                 .blocks = 2048,
                  .concurrency = workers},
         /* A launch costs microseconds and one kernel fills the GPU, so ops are left whole. */
         .device = {.frag_min = TRL_GIB,
