@@ -215,7 +215,7 @@ def report(runs: list[Run], options: argparse.Namespace) -> None:
 
 
 def project(ours: dict[int, float], alone: float, options: argparse.Namespace) -> None:
-    """Each puller lags the one before it by some pieces, whose size docs/reference/model.md gives."""
+    """Each puller lags the one before by some pieces. docs/reference/model.md gives their size."""
     each, base = statistics.linear_regression(list(ours), list(ours.values()))
     piece = PIECE_MIN
     while piece < min(PIECE_MAX, options.mib * MIB / PIECES):

@@ -2,7 +2,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Usage: scripts/settings_table.py [--check] [PROGRAM]
 
-Rewrites the table in docs/reference/settings.md from the library's own, or checks that it is current.
+Rewrites the table in docs/reference/settings.md from the library's, or checks that it is current.
 """
 
 import json
@@ -29,7 +29,10 @@ def main(args: list[str]) -> int:
     if "--check" not in args:
         PAGE.write_text(new)
     elif new != old:
-        print("docs/reference/settings.md is out of date; run scripts/settings_table.py", file=sys.stderr)
+        print(
+            "docs/reference/settings.md is out of date; run scripts/settings_table.py",
+            file=sys.stderr,
+        )
         return 1
     return 0
 

@@ -36,7 +36,7 @@ static inline void trl_control_job_init(struct trl_control_job *job,
 /* Heads each function that may wait for the kernel, a device or the network. */
 #define trl_assert_unlocked() assert(trl_mutexes_held <= 0)
 
-/* Exempts a statement from that check. docs/internals/architecture.md lists each use, with its reason. */
+/* Exempts a statement from that check. docs/internals/architecture.md gives each use's reason. */
 #define TRL_SLOW_UNDER_LOCK(statement)                                                             \
     do {                                                                                           \
         trl_count_mutexes(-1);                                                                     \

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The time bounds of docs/reference/promises.md that need one fault on an otherwise healthy cluster. Those of
- * deadlines, revokes, connecting and closing are checked in every run. */
+/* The time bounds of docs/reference/promises.md that need one fault on an otherwise healthy
+ * cluster. Those of deadlines, revokes, connecting and closing are checked in every run. */
 #include "net.h"
 
 #define RESUMED_WITHIN TRL_SEC

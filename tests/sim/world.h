@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* One seed's world: virtual time, chance, and the hosts. docs/internals/simulator.md describes it. */
+/* One seed's world: virtual time, chance, and the hosts. See docs/internals/simulator.md. */
 #pragma once
 
 #include "node/core.h"

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Steers the software NIC from a test that runs under it. docs/internals/softnic.md lists the commands. */
+/* Steers the software NIC from a test that runs under it. docs/internals/softnic.md lists the
+ * commands. */
 #pragma once
 
 #include <stdbool.h>

@@ -218,7 +218,7 @@ static const char *get_of(struct command *command, const char *name, char *argum
         trl_list_each (process, &processes, struct process, entry)
             command->value += (uint64_t)process->pid == number ? process->registered : 0;
     } else {
-        return "there is no such counter; docs/internals/softnic.md lists them";
+        return "there is no such counter; see docs/internals/softnic.md";
     }
     return NULL;
 }
@@ -243,7 +243,7 @@ static const char *get(struct command *command)
             return NULL;
         }
     }
-    return "there is no such counter, or it needs an argument; docs/internals/softnic.md lists them";
+    return "there is no such counter, or it needs an argument; see docs/internals/softnic.md";
 }
 
 static const char *forgive(const char *word)
@@ -286,7 +286,7 @@ static const char *run(struct command *command, char *line)
         memmove((void *)command->words, (void *)(command->words + 1), count * sizeof(char *));
         return for_ports(command, actions[i].act, actions[i].once);
     }
-    return "there is no such command, or it needs an argument; docs/internals/softnic.md lists them";
+    return "there is no such command, or it needs an argument; see docs/internals/softnic.md";
 }
 
 int on_command(struct request *request)
