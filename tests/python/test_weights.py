@@ -310,10 +310,11 @@ def test_a_manifest_that_belies_its_dtype_writes_nothing(publisher, peer, bits):
 def test_neither_side_keeps_a_model_alive(publisher, peer, copy):
     source, target = filled(1, size=10_000), filled(0, size=10_000)
     arrays = [weakref.ref(array) for array in (*source.values(), *target.values())]
-    weights.publish(publisher, source, version=1, copy=copy)
-    weights.pull(peer, target)
-    if not copy:
-        weights.withdraw(publisher)
+    for version in 1, 2:
+        weights.publish(publisher, source, version=version, copy=copy)
+        weights.pull(peer, target)
+        if not copy:
+            weights.withdraw(publisher)
     del source, target
     assert not any(array() is not None for array in arrays)
 

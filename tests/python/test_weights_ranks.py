@@ -212,15 +212,18 @@ def test_dtype_casts_only_floats(ranks, publish, copy):
     assert ranks[0].stats().bytes_received < 1.1 * got.size, "they are tied there too"
 
 
-def test_each_publish_sees_how_the_model_has_changed(node):
-    peer, one, two = node.connect(node.address), np.arange(4.0), -np.arange(4.0)
+@pytest.mark.parametrize("copy", [True, False])
+def test_each_publish_sees_how_the_model_has_changed(node, copy):
+    peer, one, two = node.connect(node.address), np.arange(4096.0), -np.arange(4096.0)
     changes = [{"a": one, "b": one}, {"a": one, "b": two}, {"b": one, "a": two}]
     changes += [{"a": one[::-1], "b": two}, {"a": one[:2], "b": two.astype("f4")}]
     for version, state in enumerate(state for state in changes for _ in range(3)):
         one += 1
-        weights.publish(node, state, version=version)
+        weights.publish(node, state, version=version, copy=copy, files={"notes": b"text"})
         weights.pull(peer, target := {name: np.zeros_like(value) for name, value in state.items()})
         assert all(np.array_equal(target[name], state[name]) for name in state)
+        if not copy:
+            weights.withdraw(node)
 
 
 def test_names_are_mapped_on_either_side(node, ranks, other):

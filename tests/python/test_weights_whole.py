@@ -134,6 +134,19 @@ def test_a_puller_notices_a_changed_dict(node, peer, publish, change):
             puller.pull(peer)
 
 
+def test_each_pull_sees_the_model_as_it_is_then(peer, publish):
+    publish(source := {"a": np.arange(4.0), "b": -np.arange(4.0)})
+    one, two = np.zeros(4), np.zeros(4)
+    models = [{"a": one, "b": two}, {"a": two, "b": one}, {"a": two[::-1], "b": one}]
+    for model in (model for model in models for _ in range(2)):
+        one[:] = two[:] = 7
+        weights.pull(peer, model)
+        assert all(np.array_equal(model[name], source[name]) for name in source)
+    one.flags.writeable = False
+    with pytest.raises(trl.InvalidError, match="read-only"):
+        weights.pull(peer, models[-1])
+
+
 def test_values_that_are_only_copies(peer, publish, tmp_path):
     publish({"w": np.float32(1)})
     np.savez(tmp_path / "saved.npz", w=np.float32(0))

@@ -12,7 +12,8 @@ from ._buffers import BufferWarning
 from ._hold import MismatchError, NotReadyError
 from ._placement import Slice
 from ._publish import Worker, publish, wait_for_workers, withdraw, workers
-from ._pull import Pulled, Puller, pull, pull_async
+from ._pull import pull, pull_async
+from ._puller import Pulled, Puller
 from ._source import Source, TensorInfo, open
 
 __all__ = [

@@ -33,6 +33,7 @@ class Offers:
         self._offered: dict[int, Snapshot] = {}  # the older first
         # The op that retires these keeps them alive.
         self._withdrawn: weakref.WeakValueDictionary[int, Snapshot] = weakref.WeakValueDictionary()
+        self._idle: Snapshot | None = None  # of the last version, if that had copy=False
         self._in_the_way: float | None = None  # since when the older has cost other pulls theirs
 
     def _check_successor(self, version: int) -> None:
@@ -75,7 +76,8 @@ class Offers:
         old = self._gives_way(version, timeout)
         snapshot = None if old is None else self._offered.get(old) or self._withdrawn.get(old)
         if old is None or snapshot is None:
-            return Snapshot(self._node)
+            idle, self._idle = self._idle, None
+            return idle or Snapshot(self._node)
         _model.cut_off(self._models, self._name, old)
         # Releasing a region would wait for its revoke.
         _model.retire(self._models, self._name, old, old, math.inf, tuple(snapshot.regions))
@@ -126,4 +128,7 @@ class Offers:
             if op.done():
                 self._withdrawn.clear()
                 for snapshot in snapshots.values():
-                    snapshot.release()
+                    if snapshot.give_back():
+                        self._idle = snapshot
+                    else:
+                        snapshot.release()

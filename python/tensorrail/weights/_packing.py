@@ -12,6 +12,9 @@ import tensorrail as trl
 from . import _tensors
 from ._tensors import DTYPES, FLOATS, Buffer, Copier, Weight
 
+# Below this many bytes, registering a tensor and reading it apart cost more than a copy.
+_REGION_MIN = 16 << 10
+
 
 @dataclass
 class Run:
@@ -20,15 +23,16 @@ class Run:
     weights: list[Weight]
     size: int
 
-    def memory(self) -> Any:
-        return self.weights[0].memory(self.size)
+    @property
+    def address(self) -> int:
+        return self.weights[0].begin
 
     def offset(self, weight: Weight) -> int:
         return weight.offset - self.weights[0].offset
 
 
 def runs(weights: Iterable[Weight]) -> list[Run]:
-    """Groups plain weights that are not empty."""
+    """Groups plain weights, and leaves out those that are not worth a region."""
     last: dict[Hashable, Run] = {}
     result = []
     for weight in sorted(weights, key=lambda weight: weight.offset):
@@ -39,7 +43,7 @@ def runs(weights: Iterable[Weight]) -> list[Run]:
         else:
             run = last[weight.storage] = Run([weight], weight.size)
             result.append(run)
-    return result
+    return [run for run in result if run.size >= _REGION_MIN]
 
 
 # Where each weight's bytes lie: the index of a region, and an offset in it.

@@ -17,8 +17,6 @@ from ._survey import Rename
 from ._tensors import Label, Weight
 
 LISTED = 8  # names or problems in a message
-# Below this many bytes, registering a tensor and reading it apart cost more than a copy.
-_REGION_MIN = 16 << 10
 
 
 def want_of(weight: Weight, label: Label, entry: Entry) -> Want | None:
@@ -44,9 +42,8 @@ class Destination:
         self.regions: list[trl.Region] = []
         self.addresses: Addresses = {}
         for run in () if atomic else _packing.runs(w for w in weights if w.size and w.plain):
-            if run.size >= _REGION_MIN:
-                self.addresses |= {w: (len(self.regions), run.offset(w)) for w in run.weights}
-                self.regions.append(node.register(run.memory()))
+            self.addresses |= {w: (len(self.regions), run.offset(w)) for w in run.weights}
+            self.regions.append(node.register(run.address, run.size, owner=run))
 
 
 class _Agreement(NamedTuple):
@@ -85,7 +82,6 @@ class Plan:
             self._agreements.append(_Agreement(*wants, offset, size, problem))
         self._read = [w for w in self.wants if w.size > (covered[w].size if w in covered else 0)]
         self._bounced = [w for w in self._read if w in covered or w not in destination.addresses]
-        self._values = {weight.index: weight.value for weight in self._bounced}
         self._pack = Pack()
         self._regions: list[trl.Region] = []  # of the pack
         self._table: Table | None = None
@@ -126,7 +122,7 @@ class Plan:
 
     def load(self) -> None:
         """Copies what has landed in a buffer to its tensors."""
-        self._pack.load(self._values)
+        self._pack.load({weight.index: weight.value for weight in self._bounced})
 
     def release(self) -> None:
         """Frees the buffers."""
@@ -134,10 +130,10 @@ class Plan:
         while self._regions:
             self._regions.pop().release()
 
-    def spare_gpus(self) -> None:
-        """Between pulls the model is in use, and may need all the memory that it had before."""
+    def trim(self, *, host: bool) -> None:
+        """Frees large buffers on GPUs, whose room the model needs again, and with `host` any."""
         memories = (buffer.memory for buffer in self._pack.buffers.values())
-        if any(memory.device != "cpu" and memory.nbytes > _room.POOL_KEEP for memory in memories):
+        if any(m.nbytes > _room.POOL_KEEP and (host or m.device != "cpu") for m in memories):
             self.release()
 
     async def disagreements(self, hold: Hold) -> AsyncIterator[str]:

@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import enum
 from typing import Any
@@ -25,6 +26,7 @@ class Service:
     def __init__(self, node: trl.Node) -> None:
         self.handle = _model.models_open(node)
         self.published: dict[str, Any] = {}  # by name, what the offers need kept alive
+        self.idle_pullers: collections.deque[Any] = collections.deque(maxlen=1)
         self.withdrawals: dict[str, trl.Op[int]] = {}  # by name, the last
 
     def finish_withdrawals(self) -> None:

@@ -19,6 +19,8 @@ from ._tensors import BITS, DTYPES, Weight
 if TYPE_CHECKING:
     from tensorrail._core import Handle
 
+_KEEP = 16 << 20  # bytes of small tensors' copies that may outlast a version with copy=False
+
 
 class Options(NamedTuple):
     """Those of `publish` that shape a snapshot."""
@@ -27,6 +29,14 @@ class Options(NamedTuple):
     device: str | None
     dtype: str | None
     files: dict[str, bytes]
+
+
+class _Lent(NamedTuple):
+    """Memory of the model's own that peers read."""
+
+    address: int
+    size: int
+    indexes: list[int]  # among the model's parts
 
 
 def _shards(
@@ -47,9 +57,8 @@ def _shards(
             yield number, label.name, code, BITS[code], box, 0, *addresses.get(weight, (0, 0))
 
 
-def _watch(parts: Parts, granted: list[Weight]) -> Callable[[], str | None]:
-    """A function that tells of a granted tensor that has changed, as far as PyTorch knows."""
-    names = {label.name for weight in granted for label in weight.labels}
+def _watch(parts: Parts, names: set[str]) -> Callable[[], str | None]:
+    """A function that tells if one of these tensors has changed, as far as PyTorch knows."""
     watched = [(name, tensor) for name, tensor in parts.tensors() if name in names]
     tensors = [tensor for _, tensor in watched]
     counts = [_tensors.edits([tensor]) for tensor in tensors]
@@ -74,6 +83,8 @@ class Snapshot:
         self._node = node
         self._packs = Pack(), Pack()  # of the tensors, and of the non-persistent buffers
         self._devices: set[str] = set()
+        self._lent: list[_Lent] = []  # whose regions come last
+        self._watched: set[str] = set()
         self._made_for: tuple[Options, Signature, Signature] | None = None
 
     def take(self, tensors: Parts, buffers: Parts, options: Options) -> None:
@@ -82,15 +93,29 @@ class Snapshot:
             self._lay_out(tensors, buffers, options)
         for pack, parts in zip(self._packs, (tensors, buffers), strict=True):
             pack.store(parts.values)
+        if not options.copy:
+            for address, size, indexes in self._lent:
+                self._register(address, size, [_tensors.alias(tensors.values[i]) for i in indexes])
+            self.check = _watch(tensors, self._watched)
         _tensors.synchronize(self._devices)
+
+    def give_back(self) -> bool:
+        """Lets go of a model that it has lent, if the rest is worth keeping for the next time."""
+        size = sum(buffer.memory.nbytes for pack in self._packs for buffer in pack.buffers.values())
+        if not self.check or size > _KEEP:
+            return False
+        self.check = None
+        for _ in self._lent:
+            self.regions.pop().release()
+        return True
 
     def release(self) -> None:
         self._made_for = self.check = None
         while self.regions:
             self.regions.pop().release()
 
-    def _register(self, memory: Any) -> int:
-        self.regions.append(self._node.register(memory, read_only=True))
+    def _register(self, memory: Any, size: int | None = None, owner: object = None) -> int:
+        self.regions.append(self._node.register(memory, size, owner=owner, read_only=True))
         return len(self.regions) - 1
 
     def _allocate(self, size: int, device: str) -> trl.Tensor:
@@ -112,27 +137,26 @@ class Snapshot:
         copy, device, dtype, files = options
         weights, extras = tensors.survey(), buffers.survey()
         self._devices = {weight.device for weight in (*weights, *extras)}
-        granted: list[Weight] = []
-        copied: list[Weight] = []
-        for weight in filter(lambda weight: weight.size, weights):
-            as_it_is = not copy and weight.plain and not _packing.cast_of(weight, dtype)
-            (granted if as_it_is else copied).append(weight)
+        as_they_are = [
+            w for w in weights if not copy and w.size and w.plain and not _packing.cast_of(w, dtype)
+        ]
+        runs = _packing.runs(as_they_are)
+        lent = {weight for run in runs for weight in run.weights}
+        copied = [weight for weight in weights if weight.size and weight not in lent]
         addresses = self._pack(self._packs[0], copied, device, dtype)
         # A forward pass may change such buffers, so they are always copied. Rotary frequencies are
         # among them, and need their precision, so they are never cast.
         addresses |= self._pack(self._packs[1], [w for w in extras if w.size], device, None)
-        for run in _packing.runs(granted):
-            region = self._register(run.memory())
+        file_regions = {name: self._register(data) for name, data in files.items() if data}
+        for region, run in enumerate(runs, len(self.regions)):
             addresses |= {weight: (region, run.offset(weight)) for weight in run.weights}
         shards = [
             *_shards(Kind.TENSOR, weights, addresses, dtype),
             *_shards(Kind.BUFFER, extras, addresses, None),
         ]
         for name, data in files.items():
-            region = self._register(data) if data else 0
-            shards.append((Kind.FILE, name, "", 0, b"", len(data), region, 0))
+            shards.append((Kind.FILE, name, "", 0, b"", len(data), file_regions.get(name, 0), 0))
         self.manifest = _model.manifest(tuple(shards))
-        if copy:
-            self._made_for = options, tensors.signature(), buffers.signature()
-        else:
-            self.check = _watch(tensors, granted)
+        self._lent = [_Lent(run.address, run.size, [w.index for w in run.weights]) for run in runs]
+        self._watched = {label.name for weight in as_they_are for label in weight.labels}
+        self._made_for = options, tensors.signature(), buffers.signature()

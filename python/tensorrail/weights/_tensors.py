@@ -64,6 +64,11 @@ class Buffer:
         return self._views[library]
 
 
+def alias(value: Any) -> Any:
+    """A view that keeps the memory alive, even if the tensor is given other data."""
+    return value.detach() if hasattr(value, "detach") else sys.modules["numpy"].asarray(value)
+
+
 class Weight(ABC):
     """One tensor of a model, with every name that it has there."""
 
@@ -81,7 +86,7 @@ class Weight(ABC):
         if dtype not in DTYPES:
             raise TypeError(f"{name!r} has the dtype {dtype}, which safetensors lacks; convert it")
         self.labels = [label]
-        self.value = value
+        self.value = alias(value)
         self.dtype = DTYPES[dtype]
         self.shape: Shape = tuple(value.shape)
         self.itemsize: int = value.itemsize
@@ -125,10 +130,6 @@ class Weight(ABC):
     def writable(self) -> bool:
         expanded = any(n > 1 and not step for n, step in zip(self.shape, self.strides, strict=True))
         return not self.size or not (self.read_only or expanded)
-
-    @abstractmethod
-    def memory(self, size: int) -> Any:
-        """That many bytes of its storage, from its own first."""
 
     @abstractmethod
     def twin(self, buffer: Buffer, offset: int, dtype: str | None = None) -> Any:
@@ -192,7 +193,7 @@ class TorchWeight(Weight):
             raise trl.InvalidError(
                 f"{name!r} is on the device {value.device}; move it to cpu or cuda"
             )
-        super().__init__(label, value.detach(), str(value.dtype).removeprefix("torch."))
+        super().__init__(label, value, str(value.dtype).removeprefix("torch."))
         self.device = str(value.device)
         storage = value.untyped_storage()
         self.storage = (self.device, storage.data_ptr(), storage.nbytes())
@@ -203,10 +204,6 @@ class TorchWeight(Weight):
             raise trl.InvalidError(
                 f"{name!r} has no memory, as when FSDP has sharded it; gather it"
             )
-
-    def memory(self, size: int) -> Any:
-        view = self.torch.empty(0, dtype=self.torch.uint8, device=self.device)
-        return view.set_(self.value.untyped_storage(), self.offset, (size,))
 
     def twin(self, buffer: Buffer, offset: int, dtype: str | None = None) -> Any:
         kind = getattr(self.torch, dtype) if dtype else self.value.dtype
@@ -239,14 +236,11 @@ class _NumpyWeight(Weight):
 
     def __init__(self, label: Label, value: Any) -> None:
         self.numpy = sys.modules["numpy"]
-        super().__init__(label, self.numpy.asarray(value), value.dtype.name)
+        super().__init__(label, value, value.dtype.name)
         self.storage = (self.value.ctypes.data, self.size)
         self._locate(self.value.ctypes.data, self.value.strides)
         self.plain = self.value.flags.c_contiguous and value.dtype.isnative
         self.read_only = not self.value.flags.writeable or isinstance(value, self.numpy.generic)
-
-    def memory(self, size: int) -> Any:
-        return self.value.reshape(-1).view(self.numpy.uint8)
 
     def twin(self, buffer: Buffer, offset: int, dtype: str | None = None) -> Any:
         kind = dtype or self.value.dtype.newbyteorder("=")
