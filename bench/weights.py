@@ -36,7 +36,6 @@ def transformer(width: int, layers: int, device: str) -> dict[str, torch.Tensor]
 
 def ours(rails: str, state: dict[str, torch.Tensor]) -> dict[str, Sync]:
     mesh = distributed.connect(rails=rails)
-    puller = weights.Puller(mesh.node, state)
     version = 0
 
     def sync(name: str, pull: Callable[..., object]) -> None:
@@ -50,10 +49,15 @@ def ours(rails: str, state: dict[str, torch.Tensor]) -> dict[str, Sync]:
             dist.barrier()
             weights.withdraw(mesh.node, name=name)
 
+    def puller(atomic: bool = True) -> Callable[..., object]:
+        """One for each contender, since it plans again whenever the manifest changes."""
+        return weights.Puller(mesh.node, state, atomic=atomic).pull
+
     return {
         f"Tensorrail {rails}": partial(sync, "snapshot", partial(weights.pull, model=state)),
-        f"Tensorrail {rails}, Puller": partial(sync, "snapshot", puller.pull),
-        f"Tensorrail {rails}, Puller, copy=False": partial(sync, "in place", puller.pull),
+        f"Tensorrail {rails}, Puller": partial(sync, "snapshot", puller()),
+        f"Tensorrail {rails}, Puller, atomic=False": partial(sync, "snapshot", puller(False)),
+        f"Tensorrail {rails}, Puller, copy=False": partial(sync, "in place", puller()),
     }
 
 
