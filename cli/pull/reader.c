@@ -118,8 +118,8 @@ int trl_reader_next(struct trl_reader *reader, bool want_bytes, struct trl_chunk
          reader->posted++) {
         size_t count;
         struct trl_slot *slot = plan(reader, reader->next.part->data_size, &count);
-        int status =
-            trl_pull_read(reader->server->pull, reader->slices, count, 0, &opts, &slot->op);
+        int status = trl_pull_read(reader->server->pull, reader->slices, count, TRL_PULL_IN_PLACE,
+                                   &opts, &slot->op);
         if (status)
             return failed(reader, slot, status);
     }

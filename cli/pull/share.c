@@ -71,7 +71,8 @@ static int run(const struct trl_share *share, struct trl_server *server, uint32_
                struct trl_progress *progress)
 {
     trl_op *op = NULL;
-    int status = trl_pull_read(server->pull, share->slices, share->slice_count, flags, NULL, &op);
+    int status = trl_pull_read(server->pull, share->slices, share->slice_count,
+                               flags | TRL_PULL_IN_PLACE, NULL, &op);
     if (!status) {
         while (trl_op_wait(op, POLL_NS, NULL) == TRL_EAGAIN) {
             struct trl_pull_info info = TRL_INIT(trl_pull_info);

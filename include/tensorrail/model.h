@@ -217,20 +217,23 @@ struct trl_slice {
 enum trl_pull_read_flags {
     /* Pullers that read the same slices of a rank pass them on to each other, and check each piece
      * against the rank's digest. The rank gives them this node's address, which they must be able
-     * to reach. The regions are lent to them whole, until the pull lets go of the version. */
+     * to reach. The regions that it reads into are lent to them whole, until the pull lets go of
+     * the version. */
     TRL_PULL_SHARE = 1U << 0,
-    /* Keep the pieces of the destination that match the rank's digests, and read the others. */
+    /* Keep the pieces of the destination that match the rank's digests, and read the others in
+     * place. */
     TRL_PULL_RESUME = 1U << 1,
+    /* Take no second copy, and read into the destinations. A failure may leave them half new. */
+    TRL_PULL_IN_PLACE = 1U << 2,
 };
 
 /* TRL_OK if the ranks hold all of these, TRL_ERANGE with a box that none does, or TRL_EINVAL with a
  * weight of which two hold the same elements, with different bytes. Ignores the destinations. */
 TRL_API int trl_pull_covers(trl_pull *pull, const struct trl_slice *slices, size_t count);
-/* Reads each byte once, from a rank that has it. If the call fails, as it does where
- * trl_pull_covers would, nothing is written. Several may run at once. The op takes TRL_OP_CHECKSUM,
- * fails once a rank has sent nothing for the node's timeout, and ends with TRL_EREVOKED if the
- * version was retired.
- */
+/* Reads each byte once, from a rank that has it, into a second copy from the node's pools. The
+ * destinations change only in trl_pull_confirm. The call fails where trl_pull_covers would. Several
+ * may run at once. The op takes TRL_OP_CHECKSUM, fails once a rank has sent nothing for the node's
+ * timeout, and ends with TRL_EREVOKED if the version was retired. */
 TRL_API int trl_pull_read(trl_pull *pull, const struct trl_slice *slices, size_t count,
                           uint32_t flags, const struct trl_op_opts *opts, trl_op **op);
 /* Moves only digests, and writes nothing. The op ends with TRL_OK if the destinations hold these
@@ -243,9 +246,13 @@ enum trl_pull_confirm_flags {
     TRL_PULL_KEEP = 1U << 1,    /* go on holding it, for further reads */
 };
 
-/* Lets go of the version, once the reads have ended. Trust their bytes only if the op succeeds. It
- * ends with TRL_EREVOKED if the version did not stand and another may, or with TRL_EREMOTE. A pull
- * that shares first gives those who read from it up to a second to finish. */
+/*
+ * Once the reads have succeeded, asks the ranks whether the version has stood. If so, it copies all
+ * that was read to the destinations, and lets go of the version. If the op fails they are as they
+ * were, but for reads in place. A cancel or a deadline does not stop the copy once it has begun.
+ * The op ends with TRL_EREVOKED if the version did not stand and another may, or with TRL_EREMOTE.
+ * A pull that shares first gives those who read from it up to a second to finish.
+ */
 TRL_API int trl_pull_confirm(trl_pull *pull, uint32_t flags, const struct trl_op_opts *opts,
                              trl_op **op);
 

@@ -194,7 +194,8 @@ FUNCTION(read)
                           &checksum, &timeout))
         return NULL;
     struct borrowed regions;
-    struct reading reading = {.flags = share ? TRL_PULL_SHARE : 0};
+    /* The package keeps the second copy, since only it can write a strided tensor on its stream. */
+    struct reading reading = {.flags = TRL_PULL_IN_PLACE | (share ? TRL_PULL_SHARE : 0)};
     if (borrow(tuple, core->region_kind, &regions) && read_slices(&table, &regions, &reading))
         op = post(pull, post_read, &reading, timeout, checksum ? TRL_OP_CHECKSUM : 0, tuple);
     give_back(&regions);

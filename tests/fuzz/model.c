@@ -238,7 +238,7 @@ static int read_slice(uint8_t code, trl_op **op)
     slice.begin = slice.flags ? take_number() : 0;
     slice.size = slice.flags ? take_byte(&input) : 0;
     return code >= 192 ? trl_pull_compare(pull, &slice, 1, NULL, op)
-                       : trl_pull_read(pull, &slice, 1, code % 4, NULL, op);
+                       : trl_pull_read(pull, &slice, 1, code % 8, NULL, op);
 }
 
 static void post(uint8_t code)

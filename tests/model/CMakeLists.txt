@@ -14,9 +14,9 @@ function(model rail device filter)
 endfunction()
 
 # These cases never wait for a lease to run out.
-set(quick "slices_*,resume_*,share_among_*,share_with_a_liar,close_*")
+set(quick "slices_*,commit_*,resume_*,share_among_*,share_with_a_liar,close_*")
 if(TRL_SANITIZE MATCHES thread)
-  model(tcp cpu "share_among_*,share_with_a_liar,close_*,version_*_racing_*")
+  model(tcp cpu "commit_*,share_among_*,share_with_a_liar,close_*,version_*_racing_*")
 elseif(TRL_SANITIZE)
   model(tcp cpu "*")
   model(shm emulated ${quick})

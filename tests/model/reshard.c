@@ -162,6 +162,7 @@ static void pull_slices(struct side *s, uint64_t state, trl_pull *pull,
     }
     expect_ok(trl_pull_covers(pull, wishes->slices, SLICES));
     expect_ok(read_slices(pull, wishes->slices, SLICES, flags));
+    expect_ok(confirm(pull, 0));
     expect_ok(trl_region_load(buffer->region, 0, wishes->got, MEMORY));
     expect(!memcmp(wishes->got, wishes->expected, MEMORY));
     if (!(flags & TRL_PULL_RESUME))
@@ -170,7 +171,7 @@ static void pull_slices(struct side *s, uint64_t state, trl_pull *pull,
 
 CASE(slices_of_random_shardings, .start = APART)
 {
-    static const uint32_t modes[] = {0, TRL_PULL_SHARE, 0, TRL_PULL_RESUME};
+    static const uint32_t modes[] = {0, TRL_PULL_SHARE, TRL_PULL_IN_PLACE, TRL_PULL_RESUME};
     struct ranks *ranks = ranks_new(s, RANKS_MAX);
     for (uint64_t round = 0; round < ROUNDS; round++) {
         const struct deferred *mark = deferred_mark();
@@ -183,7 +184,6 @@ CASE(slices_of_random_shardings, .start = APART)
             trl_pull *pull = pull_new(ranks, round);
             expect_eq(describe(pull).weight_count, TENSORS);
             pull_slices(s, state, pull, tensors, modes[round % COUNT(modes)]);
-            expect_ok(confirm(pull, 0));
         } else {
             struct rank_shards *held = scratch(RANKS_MAX * sizeof(*held));
             shard_all(&state, held, tensors);

@@ -47,7 +47,7 @@ static void obey(struct side *s)
         if (order == BEGIN)
             expect_ok(trl_pull_read(
                 pull, &TRL_INIT(trl_slice, .region = buffer->region, .offset = offset), 1,
-                TRL_PULL_SHARE, NULL, &op));
+                TRL_PULL_SHARE | TRL_PULL_IN_PLACE, NULL, &op));
         if (order == SOME)
             eventually(describe(pull).bytes_from_ranks + describe(pull).bytes_from_pullers >
                        SIZE / 4);

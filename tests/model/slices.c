@@ -54,6 +54,7 @@ CASE(slices_that_nobody_has_write_nothing, .start = APART)
     expect_pattern(buffer, CLIENT_SEED);
     expect_ok(read_slices(pull, NULL, 0, 0));
     expect_ok(read_slices(pull, slices, 1, 0));
+    expect_ok(confirm(pull, 0));
     expect_range(buffer, 0, 72, SERVER_SEED, 0);
     expect_range(buffer, 72, KIB - 72, CLIENT_SEED, 72);
 }
@@ -86,7 +87,7 @@ CASE(slices_spread_over_replicas, .start = APART)
         TRL_INIT(trl_slice, .weight = 1, .extent = part, .region = buffer->region, .offset = 192)};
     trl_pull *pull = pull_new(ranks, 1);
     uint64_t before[] = {received(ranks->peers[0]), received(ranks->peers[1])};
-    expect_ok(read_slices(pull, slices, 2, 0));
+    expect_ok(read_slices(pull, slices, 2, TRL_PULL_IN_PLACE));
     for (size_t i = 0; i < 2; i++) {
         expect_range(buffer, 192 * i, 192, SERVER_SEED, 0);
         expect(received(ranks->peers[i]) - before[i] >= 192);
@@ -130,6 +131,7 @@ CASE(slices_of_unusual_weights, .start = APART)
                                  TRL_INIT(trl_slice, .flags = TRL_SLICE_BYTES, .weight = 4,
                                           .begin = 1, .size = 2, .region = buffer->region)};
     expect_ok(read_slices(pull, slices, COUNT(slices), 0));
+    expect_ok(confirm(pull, 0));
     expect_range(buffer, 0, 2, SERVER_SEED, 1);
     expect_error(trl_pull_covers(pull, &TRL_INIT(trl_slice, .weight = 4, .extent = DIMS(1, 3)), 1),
                  TRL_EINVAL, "all of it");
@@ -196,7 +198,7 @@ CASE(slices_by_the_thousand, .start = APART)
         defer(region_release, slices[i].region);
     }
     trl_pull *pull = pull_new(ranks, 1);
-    expect_ok(read_slices(pull, slices, TENSORS, 0));
+    expect_ok(read_slices(pull, slices, TENSORS, TRL_PULL_IN_PLACE));
     expect_pattern(buffer, SERVER_SEED);
     expect_eq(describe(pull_new(ranks, 1)).manifest_id, describe(pull).manifest_id);
 }
@@ -245,6 +247,6 @@ CASE(slices_of_replicas_that_differ, .start = APART)
     expect_error(read_buffer(pull_new(ranks, 0), buffer, 0), TRL_EINVAL, "ranks 0 and 2");
     expect_pattern(buffer, CLIENT_SEED);
     ranks->count = 2;
-    expect_ok(read_buffer(pull_new(ranks, 0), buffer, 0));
+    expect_ok(read_buffer(pull_new(ranks, 0), buffer, TRL_PULL_IN_PLACE));
     expect_pattern(buffer, SERVER_SEED);
 }

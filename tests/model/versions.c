@@ -186,10 +186,13 @@ CASE(version_that_is_cut_off_is_never_confirmed, .start = APART)
         return;
     }
     trl_pull *pull = pull_new(ranks, 1);
-    expect_ok(read_buffer(pull, buffer_new(s, 4 * KIB, POOL), 0));
+    struct buffer *buffer = buffer_new(s, 4 * KIB, POOL);
+    fill(buffer, CLIENT_SEED);
+    expect_ok(read_buffer(pull, buffer, 0));
     meet();
     meet();
     expect_status(confirm(pull, 0), TRL_EREVOKED);
+    expect_pattern(buffer, CLIENT_SEED);
 }
 
 CASE(version_by_name, .start = APART)
@@ -362,8 +365,9 @@ CASE(version_of_racing_ranks_is_never_mixed, .start = APART)
         const struct deferred *mark = deferred_mark();
         trl_pull *pull = pull_new(ranks, 0);
         int status = read_buffer(pull, buffer, describe(pull).version % 3 ? 0 : TRL_PULL_SHARE);
-        if (!status && !(status = confirm(pull, TRL_PULL_APPLIED))) {
+        if (!status && !(status = confirm(pull, TRL_PULL_APPLIED)))
             version = describe(pull).version;
+        if (version) {
             expect_range(buffer, 0, half, version, 0);
             expect_range(buffer, half, half, version, 0);
         }

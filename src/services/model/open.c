@@ -354,6 +354,7 @@ static int init_pull(struct trl_pull *pull, const struct trl_pull_opts *opts)
     snprintf(pull->reason, TRL_ERROR_MAX,
              "a rank has not answered: it is stopped, cut off or too slow");
     trl_list_init(&pull->readings);
+    trl_list_init(&pull->commits);
     int status = (pull->name = strdup(opts->name ? opts->name : "")) ? TRL_OK : trl_fail_memory();
     for (size_t i = 0; !status && i < opts->peer_count; i++) {
         pull->ranks[i] = (struct trl_rank){.talk = {.hear = hear, .ended = on_ended},

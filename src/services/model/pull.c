@@ -21,11 +21,53 @@ void trl_pull_fail(struct trl_pull *pull, struct trl_error error)
     stop_readings(pull, error);
 }
 
+static void ask_to_confirm(struct trl_pull *pull, uint32_t flags)
+{
+    int64_t now = trl_now();
+    pull->state = TRL_PULL_IS_CONFIRMING;
+    pull->keeps = flags & TRL_PULL_KEEP;
+    pull->linger_until = now + LINGER;
+    for (size_t i = 0; i < pull->rank_count; i++) {
+        pull->ranks[i].state = TRL_RANK_CONFIRMING;
+        pull->ranks[i].talk.heard = now;
+        trl_talk_say(&pull->ranks[i].talk, TRL_MODEL_CONFIRM, {&flags, sizeof(flags)});
+    }
+}
+
+/* Whatever else has happened meanwhile, the op must tell what the destinations hold. */
+static void on_committed(struct trl_job *job, struct trl_error error)
+{
+    struct trl_pull *pull = trl_container(job, struct trl_pull, commit);
+    pull->uncommitted = false;
+    pull->committed = !error.status;
+    if (error.status) {
+        free(pull->end.message);
+        pull->end = (struct trl_outcome){0};
+        trl_pull_fail(pull, error);
+    } else if (pull->state == TRL_PULL_IS_COMMITTING) {
+        ask_to_confirm(pull, pull->confirm_flags);
+    }
+    trl_pull_settle(pull);
+}
+
+static void start_commit(struct trl_pull *pull)
+{
+    pull->state = TRL_PULL_IS_COMMITTING;
+    pull->commit = (struct trl_job){.run = trl_commits_run, .done = on_committed};
+    int status = trl_job_start(pull->models, &pull->commit);
+    if (status)
+        trl_pull_fail(pull, TRL_ERROR_OF(status));
+}
+
 static void advance_confirmation(struct trl_pull *pull)
 {
     for (size_t i = 0; i < pull->rank_count; i++)
         if (pull->ranks[i].state == TRL_RANK_CONFIRMING)
             return;
+    if (pull->uncommitted) {
+        start_commit(pull);
+        return;
+    }
     if (pull->keeps) {
         pull->state = TRL_PULL_IS_OPEN;
         trl_model_op_end(&pull->op, TRL_NO_ERROR);
@@ -45,8 +87,9 @@ void trl_pull_settle(struct trl_pull *pull)
         advance_confirmation(pull);
     trl_list_each (reading, &pull->readings, struct trl_reading, entry)
         trl_reading_settle(reading);
-    if (pull->state == TRL_PULL_IS_OVER && pull->op.handle && trl_list_empty(&pull->readings))
-        trl_model_op_end(&pull->op, trl_outcome_error(&pull->end));
+    if (pull->state == TRL_PULL_IS_OVER && pull->op.handle && !pull->commit.busy &&
+        trl_list_empty(&pull->readings))
+        trl_model_op_end(&pull->op, pull->committed ? TRL_NO_ERROR : trl_outcome_error(&pull->end));
 }
 
 static int check_open(const struct trl_pull *pull)
@@ -157,20 +200,19 @@ static int confirm(struct trl_pull *pull, uint32_t flags, const struct trl_op_op
     if (flags & ~(uint32_t)(TRL_PULL_APPLIED | TRL_PULL_KEEP))
         return trl_fail(TRL_EINVAL, "unknown confirmation flags %#x", flags);
     trl_list_each (reading, &pull->readings, struct trl_reading, entry)
-        if (reading->op.handle && !(flags & TRL_PULL_KEEP))
+        if (reading->op.handle && (reading->commit || !(flags & TRL_PULL_KEEP)))
             return trl_fail(TRL_EINVAL, "a read of the pull is still running; wait for it first");
+    if (pull->read_status)
+        return trl_fail(pull->read_status,
+                        "a read of the pull has failed, so the destinations stay as they are; "
+                        "open another");
     int status = trl_model_op_begin(pull->models, &pull->op, opts, 0, op);
     if (status)
         return status;
-    int64_t now = trl_now();
-    pull->state = TRL_PULL_IS_CONFIRMING;
-    pull->keeps = flags & TRL_PULL_KEEP;
-    pull->linger_until = now + LINGER;
-    for (size_t i = 0; i < pull->rank_count; i++) {
-        pull->ranks[i].state = TRL_RANK_CONFIRMING;
-        pull->ranks[i].talk.heard = now;
-        trl_talk_say(&pull->ranks[i].talk, TRL_MODEL_CONFIRM, {&flags, sizeof(flags)});
-    }
+    pull->committed = false;
+    pull->confirm_flags = flags;
+    /* The ranks must not count this worker before its destinations have the version. */
+    ask_to_confirm(pull, pull->uncommitted ? TRL_PULL_KEEP : flags);
     return TRL_OK;
 }
 
@@ -224,7 +266,7 @@ static bool is_idle(const struct trl_pull *pull)
     for (size_t i = 0; i < pull->rank_count; i++)
         if (pull->ranks[i].probe.pending)
             return false;
-    return !pull->merge.busy && trl_list_empty(&pull->readings);
+    return !pull->merge.busy && !pull->commit.busy && trl_list_empty(&pull->readings);
 }
 
 void trl_pull_close(trl_pull *pull)
@@ -242,10 +284,14 @@ void trl_pull_close(trl_pull *pull)
     }
     if (pull->catalog)
         pull->catalog->pulls--;
+    struct trl_list commits;
+    trl_list_init(&commits);
+    trl_list_splice(&commits, &pull->commits);
     trl_list_remove(&pull->entry);
     free(pull->end.message);
     free(pull->rivals);
     free(pull->name);
     free(pull);
     trl_models_unref(models);
+    trl_commits_free(&commits);
 }

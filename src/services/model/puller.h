@@ -54,7 +54,8 @@ struct trl_pull {
         TRL_PULL_IS_OPENING,
         TRL_PULL_IS_OPEN,
         TRL_PULL_IS_CONFIRMING,
-        TRL_PULL_IS_OVER, /* it holds nothing, and `end` says why */
+        TRL_PULL_IS_COMMITTING, /* between two rounds of a confirmation */
+        TRL_PULL_IS_OVER,       /* it holds nothing, and `end` says why */
     } state;
     struct trl_service_op op; /* of the open, and then of each confirmation */
     struct trl_outcome end;
@@ -71,6 +72,12 @@ struct trl_pull {
     struct trl_pull_info info;
     uint64_t turn;
     struct trl_list readings;
+    struct trl_list commits; /* the job's own, while it is busy */
+    struct trl_job commit;
+    bool uncommitted;       /* some read has yet to reach its destinations */
+    bool committed;         /* by the confirmation in progress, which can then no longer fail */
+    int read_status;        /* of the first that has failed in a second copy */
+    uint32_t confirm_flags; /* for the round after the commit */
     size_t rank_count;
     struct trl_rank ranks[];
 };
@@ -83,7 +90,8 @@ struct trl_reading {
     uint32_t flags, op_flags;
     bool compares, stopped;
     struct trl_schedule schedule;
-    struct trl_op_set reads; /* of one that has no feeds */
+    struct trl_commit *commit; /* NULL if it reads in place; the pull's, once it has begun */
+    struct trl_op_set reads;   /* of one that has no feeds */
     struct trl_list feeds;
     struct trl_loan loan; /* to its followers */
 };
@@ -190,6 +198,16 @@ void trl_reading_stop(struct trl_reading *reading, struct trl_error error);
 /* May free it. */
 void trl_reading_settle(struct trl_reading *reading);
 bool trl_reading_is_followed(const struct trl_reading *reading);
+
+/* commit.c. Allocates a second copy for slices that the reading's schedule has checked, and takes
+ * that schedule's regions. `diverted` gets the same slices, as they lie in the copy. Free
+ * `reading->commit` even if this fails. All but trl_commit_add run with no lock held. */
+int trl_commit_make(struct trl_reading *reading, const struct trl_slice *given, size_t count,
+                    struct trl_slice *diverted);
+void trl_commit_free(struct trl_commit *commit);
+void trl_commit_add(struct trl_pull *pull, struct trl_commit *commit);
+int trl_commits_run(struct trl_job *job);
+void trl_commits_free(struct trl_list *commits);
 
 /* feed.c */
 int trl_feed_start(struct trl_reading *reading, struct trl_rank *rank, struct trl_runs runs);

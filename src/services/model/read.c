@@ -6,6 +6,8 @@ void trl_reading_stop(struct trl_reading *reading, struct trl_error error)
 {
     if (reading->op.handle)
         trl_outcome_fail(&reading->outcome, error);
+    if (reading->op.handle && reading->commit && !reading->pull->read_status)
+        reading->pull->read_status = error.status;
     if (reading->stopped)
         return;
     reading->stopped = true;
@@ -89,7 +91,7 @@ static void on_signal(struct trl_service_op *op, struct trl_error error)
 
 static bool goes_by_digests(const struct trl_reading *reading)
 {
-    return reading->flags || reading->compares;
+    return reading->flags & (TRL_PULL_SHARE | TRL_PULL_RESUME) || reading->compares;
 }
 
 static int start(struct trl_reading *reading)
@@ -140,11 +142,33 @@ static int launch(struct trl_reading *reading, const struct trl_op_opts *opts, t
         return trl_service_unlock(&models->service, status);
     reading->op_flags = opts ? opts->flags : 0;
     trl_list_append(&pull->readings, &reading->entry);
+    if (reading->commit)
+        trl_commit_add(pull, reading->commit);
     status = start(reading);
     if (status)
         trl_reading_stop(reading, TRL_ERROR_OF(status));
     trl_pull_settle(pull);
     return trl_service_unlock(&models->service, TRL_OK);
+}
+
+static int schedule(struct trl_reading *reading, const struct trl_slice *slices, size_t count,
+                    uint64_t turn)
+{
+    trl_schedule_free(&reading->schedule);
+    return trl_schedule_make(reading->pull->catalog, slices, count,
+                             goes_by_digests(reading) ? TRL_PLAN_STREAM : TRL_PLAN_READ, turn,
+                             &reading->schedule);
+}
+
+static int divert_to_second_copy(struct trl_reading *reading, const struct trl_slice *slices,
+                                 size_t count, uint64_t turn)
+{
+    struct trl_slice *diverted = calloc(count + 1, sizeof(*diverted));
+    int status = diverted ? trl_commit_make(reading, slices, count, diverted) : trl_fail_memory();
+    if (!status)
+        status = schedule(reading, diverted, count, turn);
+    free(diverted);
+    return status;
 }
 
 static int post(trl_pull *pull, const struct trl_slice *slices, size_t count, uint32_t flags,
@@ -167,26 +191,29 @@ static int post(trl_pull *pull, const struct trl_slice *slices, size_t count, ui
                                     .reads = {.models = pull->models, .done = on_read},
                                     .loan.revokes = {.models = pull->models, .done = on_revoked}};
     trl_list_init(&reading->feeds);
-    status = trl_schedule_make(pull->catalog, slices, count,
-                               goes_by_digests(reading) ? TRL_PLAN_STREAM : TRL_PLAN_READ, turn,
-                               &reading->schedule);
+    bool atomic = !compares && !(flags & (TRL_PULL_IN_PLACE | TRL_PULL_RESUME));
+    status = schedule(reading, slices, count, turn);
     if (!status)
         status = trl_replicas_check(pull, slices, count);
+    if (!status && atomic && reading->schedule.all.count)
+        status = divert_to_second_copy(reading, slices, count, turn);
     if (!status)
         status = check_limits(reading);
     if (!status)
         status = launch(reading, opts, op);
-    if (status) {
-        trl_schedule_free(&reading->schedule);
-        free(reading);
-    }
-    return status;
+    if (!status)
+        return TRL_OK;
+    struct trl_error error = TRL_ERROR_OF(status);
+    trl_commit_free(reading->commit);
+    trl_schedule_free(&reading->schedule);
+    free(reading);
+    return trl_error_raise(error);
 }
 
 int trl_pull_read(trl_pull *pull, const struct trl_slice *slices, size_t count, uint32_t flags,
                   const struct trl_op_opts *opts, trl_op **op)
 {
-    if (flags & ~(uint32_t)(TRL_PULL_SHARE | TRL_PULL_RESUME))
+    if (flags & ~(uint32_t)(TRL_PULL_SHARE | TRL_PULL_RESUME | TRL_PULL_IN_PLACE))
         return trl_fail(TRL_EINVAL, "unknown read flags %#x", flags);
     return post(pull, slices, count, flags, false, opts, op);
 }
