@@ -1,6 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 # The benchmarks' own programs. Only the target `bench` builds them.
 add_custom_target(bench DEPENDS tensorrail_cli)
+if(TARGET plugin_TENSORRAIL AND NOT TRL_SANITIZE)
+  add_dependencies(bench plugin_TENSORRAIL)
+endif()
 
 function(trl_bench_program name)
   add_executable(${name} EXCLUDE_FROM_ALL ${ARGN})

@@ -19,6 +19,13 @@ Bytes = NDArray[np.uint8]
 DEPTH = 2  # bulk ops in flight
 
 
+def plain_memory(size: int) -> Bytes:
+    """Like that of `tensorrail bench --memory plain`."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
+
+
 class End:
     """One of the two processes. The driver times the work, and the server is its other end."""
 
@@ -45,10 +52,7 @@ class End:
         return (np.arange(self.blocks) % 127 + 1).astype(np.uint8)[:, None]
 
     def buffer(self, source: bool) -> Bytes:
-        """Memory like that of `tensorrail bench --memory plain`."""
-        memory = mmap.mmap(-1, self.size * self.blocks, flags=mmap.MAP_PRIVATE)
-        memory.madvise(mmap.MADV_HUGEPAGE)
-        array = np.frombuffer(memory, np.uint8)
+        array = plain_memory(self.size * self.blocks)
         rows = np.array(self.offsets(source)) // self.size
         array.reshape(self.blocks, -1)[rows] = self.marks() if source else 0
         return array
@@ -67,7 +71,12 @@ class End:
             self.pipe.recv()
             self.pipe.send(time.process_time())
 
-    def time(self, post: Callable[[], object], drain: Callable[[], object] = lambda: None) -> None:
+    def time(
+        self,
+        post: Callable[[], object],
+        drain: Callable[[], object] = lambda: None,
+        op_bytes: int = 0,
+    ) -> None:
         """Repeats `post`, which waits for room and starts an op. `drain` waits for the rest."""
 
         def repeat(seconds: float) -> tuple[int, float]:
@@ -85,7 +94,7 @@ class End:
             "seconds": seconds,
             "cpu_seconds": self.swap() + time.process_time() - before,
             "ops_per_s": ops / seconds,
-            "gbytes_per_s": ops * self.size * self.blocks / seconds / 1e9,
+            "gbytes_per_s": ops * (op_bytes or self.size * self.blocks) / seconds / 1e9,
             "latency_us_mean": seconds / ops * 1e6,
         }
         print(json.dumps(figures), flush=True)

@@ -54,9 +54,9 @@ def own(name: str, *settings: str, under: Command = ()) -> dict[str, Measure]:
     return each([*under, BUILD / name], *settings, env={"UCX_NET_DEVICES": "lo"})
 
 
-def script(name: str, *settings: str) -> dict[str, Measure]:
+def script(name: str, *settings: str, **env: str) -> dict[str, Measure]:
     """A script in bench/peers."""
-    env = {"UCX_NET_DEVICES": "lo", "OMP_NUM_THREADS": "1", "MC_LOG_LEVEL": "ERROR"}
+    env |= {"UCX_NET_DEVICES": "lo", "OMP_NUM_THREADS": "1", "MC_LOG_LEVEL": "ERROR"}
     env["PYTHONPATH"] = str(BUILD / "python")
     return each([PYTHON, ROOT / f"bench/peers/with_{name}.py"], *settings, env=env)
 
