@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The core's own cost, over a rail that completes at once."""
+"""The core's own cost, over a rail that completes at once, and with the verbs rail's on top."""
 
 from suite.model import Contender, Metric, Row, Target
 from suite.process import BUILD, program
@@ -10,6 +10,20 @@ PER_BLOCK = Metric("ns_per_block", "ns", lower_wins=True)
 def case(name: str, options: str) -> Contender:
     return Contender(name, "tensorrail", {"": program(BUILD / "bench-core", *options.split())})
 
+
+def pages(name: str, options: str) -> Contender:
+    nic = [BUILD / "softnic", "--profile", "mlx5-ib", "--discard", "1", "--"]
+    command = [*nic, BUILD / "bench-verbs", *options.split(), "--size", 4096]
+    return Contender(
+        name, "tensorrail", {options: program(*command, env={"TENSORRAIL_RAILS": "verbs"})}
+    )
+
+
+PAGE_LISTS = {
+    "writes, 16,384 in a list": "list --blocks 16384",
+    "reads, 16,384 in a list": "list --blocks 16384 --read 1",
+    "writes, 32 lists of 32": "list --blocks 32 --depth 32",
+}
 
 ROWS = [
     Row(
@@ -30,5 +44,15 @@ ROWS = [
         ],
         [Target("a new list each time", [], 30), Target("a prepared list", [], 30)],
         "Checking, merging and cutting. Writing a NIC's work requests is not included.",
+    ),
+    Row(
+        "projection/verbs-page",
+        "the CPU's time for a 4 KiB page over verbs",
+        PER_BLOCK,
+        [pages(name, options) for name, options in PAGE_LISTS.items()],
+        [Target(name, [], 40) for name in PAGE_LISTS],
+        "A projection: the software NIC completes each work request at its doorbell, and moves "
+        "nothing. One thread's whole time counts, with a new list of scattered pages for each op. "
+        "The software NIC is built with -DTRL_TESTS=ON.",
     ),
 ]

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * Usage: bench-core list|plan [--size N] [--blocks N] [--depth N] [--seconds S]
+ * Usage: bench-core list|plan [--size N] [--blocks N] [--depth N] [--read 1] [--seconds S]
  * Writes through the public API over the rail of instant.c, so all the time is the library's own.
  */
 #include <stdio.h>
@@ -13,6 +13,8 @@
 #define DEPTH_MAX 256
 #define ROUNDS_PER_LOOK 64
 
+static int (*post)(trl_peer *, const struct trl_transfer *, const struct trl_op_opts *, trl_op **);
+
 static int must(int status)
 {
     if (status < 0)
@@ -23,7 +25,7 @@ static int must(int status)
 static trl_region *open_end(trl_node **node, uint64_t size)
 {
     trl_region *region = NULL;
-    must(trl_node_open(&TRL_INIT(trl_node_opts, .rails = "auto"), node));
+    must(trl_node_open(NULL, node));
     must(trl_node_start(*node));
     must(trl_region_alloc(*node, size, NULL, &region));
     return region;
@@ -44,7 +46,7 @@ static void round_of(trl_peer *peer, const struct trl_transfer *transfer,
 {
     static struct trl_result results[DEPTH_MAX] = {{.struct_size = sizeof(results[0])}};
     for (int i = 0; i < depth; i++)
-        must(trl_write(peer, transfer, opts, NULL));
+        must(post(peer, transfer, opts, NULL));
     while (depth) {
         int count = must(trl_queue_poll(opts->queue, results, DEPTH_MAX, TRL_FOREVER));
         must(results[count - 1].status);
@@ -59,6 +61,7 @@ int main(int argc, char **argv)
     size_t count = (size_t)bench_option("--blocks", 1);
     int depth = (int)bench_option("--depth", 1);
     double seconds = bench_option("--seconds", 1);
+    post = bench_option("--read", 0) > 0 ? trl_read : trl_write;
     bench_require(count && depth > 0 && depth <= DEPTH_MAX, "give blocks, and a depth of 1 to 256");
 
     trl_node *node = NULL, *target = NULL;
@@ -69,7 +72,7 @@ int main(int argc, char **argv)
     struct trl_transfer transfer =
         TRL_INIT(trl_transfer, .region = open_end(&node, size * count), .ticket = ticket);
     must(trl_grant_create(open_end(&target, size * count),
-                          &TRL_INIT(trl_grant_opts, .access = TRL_WRITE), &grant));
+                          &TRL_INIT(trl_grant_opts, .access = TRL_READ | TRL_WRITE), &grant));
     transfer.ticket_size = (size_t)must(trl_grant_ticket(grant, ticket, sizeof(ticket)));
     must(trl_connect(node, trl_node_address(target), 0, &peer));
     must(trl_queue_create(node, &opts.queue));

@@ -21,8 +21,8 @@ function(stand_in name)
                         LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/softnic-lib)
   add_dependencies(softnic softnic_${name})
 endfunction()
-add_library(softnic_verbs OBJECT lib/cuda.c lib/device.c lib/events.c lib/memory.c lib/names.c
-            lib/post.c lib/query.c lib/queues.c)
+add_library(softnic_verbs OBJECT lib/cuda.c lib/device.c lib/discard.c lib/events.c lib/memory.c
+            lib/names.c lib/post.c lib/query.c lib/queues.c)
 target_include_directories(softnic_verbs PRIVATE .)
 set_target_properties(softnic_verbs PROPERTIES C_VISIBILITY_PRESET default
                       POSITION_INDEPENDENT_CODE ON)

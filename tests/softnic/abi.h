@@ -210,7 +210,7 @@ enum sn_memory {
 struct sn_device {
     uint32_t host, index, count;
     uint8_t provider;
-    bool mlx5, data_direct;
+    bool mlx5, data_direct, discard;
     uint64_t guid;
     char name[IBV_SYSFS_NAME_MAX];
     char pci_path[96]; /* below the root of sysfs */

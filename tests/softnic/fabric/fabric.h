@@ -99,7 +99,7 @@ enum rdma {
 /* docs/internals/softnic.md explains each. */
 struct spec {
     int64_t profile, ports, switchdev, address, foreign, prefix, fabric, rail_only, numa, pci_bus;
-    int64_t data_direct, traffic_class, floating_lid, vf;
+    int64_t data_direct, traffic_class, floating_lid, vf, discard;
     int64_t state, gbps, mtu, switch_mtu, pkeys, sm_lid, cm_class;
     int64_t landing, gpu_flush, dma_buf, peer_memory, bar1, far;
     int64_t neighbour, firmware, bad_binds, refusals, retry_floor, loss, qp_mbps, local_only;

@@ -22,6 +22,7 @@ int on_device(struct request *request)
     device->provider = nic->profile->provider;
     device->mlx5 = nic->profile->mlx5;
     device->data_direct = nic->profile->mlx5 && nic->spec.data_direct;
+    device->discard = nic->spec.discard;
     device->guid = guid_of(nic->ports);
     memcpy(device->name, nic->name, sizeof(device->name));
     memcpy(device->sysfs, sysfs_root, sizeof(device->sysfs));

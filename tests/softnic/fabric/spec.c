@@ -204,6 +204,7 @@ static const struct property {
     {FIELD(prefix), parse_number, 0, UINT16_MAX, true},
     {FIELD(floating_lid), parse_number, 1, UINT16_MAX, true},
     {FIELD(vf), parse_number, 0, 1, true},
+    {FIELD(discard), parse_number, 0, 1, true},
     {FIELD(numa), parse_number, 0, 63, true},
     {FIELD(pci_bus), parse_number, 1, 255, true},
     {FIELD(data_direct), parse_number, 0, 1, true},

@@ -45,6 +45,7 @@ struct queue {
 struct cq {
     struct ibv_cq base;
     struct queue queue;
+    struct sn_ring *discarded; /* the completions that discard.c makes; NULL on other NICs */
     atomic_uint acked;
 };
 
@@ -59,7 +60,7 @@ struct qp {
     struct queue send, recv;
     struct ibv_qp_cap cap;
     uint32_t bell;
-    bool signal_all;
+    bool signal_all, discards;
     atomic_bool may_send, may_receive;
     atomic_uint acked;
 };
@@ -114,6 +115,10 @@ void cuda_stop(struct context *context);
 /* post.c */
 void add_data_path(struct ibv_context_ops *ops);
 void forget_completions(struct ibv_cq *cq, struct qp *qp);
+
+/* discard.c */
+struct sn_ring *private_ring_like(const struct sn_ring *model);
+void discard_requests(struct qp *qp, uint64_t first, uint64_t end);
 
 /* For the stand-in for libmlx5. */
 struct ibv_qp *sn_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init, bool no_scatter);

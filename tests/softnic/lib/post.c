@@ -2,12 +2,13 @@
 /* The data path: posting to the rings, and polling them. */
 #include "lib.h"
 
-/* The next entry, with the list's elements that are not empty. The caller holds the lock. */
-static struct sn_wqe *begin(struct ibv_context *context, struct queue *queue, uint64_t wr_id,
-                            const struct ibv_sge *sges, int count, const char *name)
+/* The entry of that number, with the list's elements that are not empty. The caller holds the
+ * lock. */
+static struct sn_wqe *begin(struct ibv_context *context, struct queue *queue, uint64_t number,
+                            uint64_t wr_id, const struct ibv_sge *sges, int count, const char *name)
 {
     struct sn_ring *ring = queue->ring;
-    if (ring->head - ring->tail - queue->retired >= ring->depth)
+    if (number - ring->tail - queue->retired >= ring->depth)
         misuse(context,
                "a %s queue of %u overflowed; an entry is free once its completion, or a "
                "later one, has been polled",
@@ -15,7 +16,7 @@ static struct sn_wqe *begin(struct ibv_context *context, struct queue *queue, ui
     if (count < 0 || (uint32_t)count > queue->sge_max)
         misuse(context, "%d scatter elements on a %s queue that takes %u", count, name,
                queue->sge_max);
-    struct sn_wqe *wqe = sn_entry(ring, ring->head);
+    struct sn_wqe *wqe = sn_entry(ring, number);
     *wqe = (struct sn_wqe){.wr_id = wr_id};
     for (int i = 0; i < count; i++) {
         if (sges[i].length)
@@ -39,22 +40,35 @@ static void copy_inline(struct qp *qp, const struct ibv_send_wr *wr, struct sn_w
     }
 }
 
-static struct sn_wqe *begin_send(struct qp *qp, uint64_t wr_id, const struct ibv_sge *sges,
-                                 int count)
+/* Returns the number of the next request. */
+static uint64_t lock_sends(struct qp *qp)
 {
     abort_if_misused(qp->base.context);
     if (!qp->may_send)
         misuse(qp->base.context, "a send was posted before the queue pair was ready to send");
-    return begin(qp->base.context, &qp->send, wr_id, sges, count, "send");
+    pthread_mutex_lock(&qp->send.lock);
+    return qp->send.ring->head;
+}
+
+/* As with a real provider, the NIC learns of a whole chain at once. */
+static void ring_and_unlock(struct qp *qp, uint64_t end)
+{
+    uint64_t first = atomic_exchange(&qp->send.ring->head, end);
+    if (qp->discards)
+        discard_requests(qp, first, end);
+    pthread_mutex_unlock(&qp->send.lock);
+    if (!qp->discards)
+        ring_bell(qp->base.context, qp->bell);
 }
 
 static int post_send(struct ibv_qp *base, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
 {
     struct qp *qp = (struct qp *)base;
-    pthread_mutex_lock(&qp->send.lock);
+    uint64_t next = lock_sends(qp);
     for (; wr && wr->opcode <= IBV_WR_RDMA_READ; wr = wr->next) {
         bool copied = wr->send_flags & IBV_SEND_INLINE;
-        struct sn_wqe *wqe = begin_send(qp, wr->wr_id, wr->sg_list, copied ? 0 : wr->num_sge);
+        struct sn_wqe *wqe = begin(base->context, &qp->send, next++, wr->wr_id, wr->sg_list,
+                                   copied ? 0 : wr->num_sge, "send");
         wqe->opcode = wr->opcode;
         wqe->flags = wr->send_flags;
         wqe->imm = wr->imm_data;
@@ -62,10 +76,8 @@ static int post_send(struct ibv_qp *base, struct ibv_send_wr *wr, struct ibv_sen
         wqe->rkey = wr->wr.rdma.rkey;
         if (copied)
             copy_inline(qp, wr, wqe);
-        qp->send.ring->head++;
     }
-    pthread_mutex_unlock(&qp->send.lock);
-    ring_bell(base->context, qp->bell);
+    ring_and_unlock(qp, next);
     if (wr)
         *bad = wr;
     return wr ? EINVAL : 0;
@@ -77,8 +89,8 @@ static int bind_mw(struct ibv_qp *base, struct ibv_mw *mw, struct ibv_mw_bind *b
     const struct ibv_mw_bind_info *info = &bind->bind_info;
     if (about(base->context)->mlx5 && info->length > 2 * TRL_GIB)
         return EOPNOTSUPP;
-    pthread_mutex_lock(&qp->send.lock);
-    struct sn_wqe *wqe = begin_send(qp, bind->wr_id, NULL, 0);
+    uint64_t next = lock_sends(qp);
+    struct sn_wqe *wqe = begin(base->context, &qp->send, next, bind->wr_id, NULL, 0, "send");
     wqe->opcode = IBV_WR_BIND_MW;
     wqe->flags = bind->send_flags;
     wqe->rkey = mw->rkey = ibv_inc_rkey(mw->rkey);
@@ -86,9 +98,7 @@ static int bind_mw(struct ibv_qp *base, struct ibv_mw *mw, struct ibv_mw_bind *b
     wqe->length = info->length;
     wqe->bind_lkey = info->length ? info->mr->lkey : 0;
     wqe->bind_access = info->mw_access_flags;
-    qp->send.ring->head++;
-    pthread_mutex_unlock(&qp->send.lock);
-    ring_bell(base->context, qp->bell);
+    ring_and_unlock(qp, next + 1);
     return 0;
 }
 
@@ -98,7 +108,7 @@ static void post_receives(struct ibv_context *context, struct queue *queue,
     abort_if_misused(context);
     pthread_mutex_lock(&queue->lock);
     for (; wr; wr = wr->next) {
-        begin(context, queue, wr->wr_id, wr->sg_list, wr->num_sge, "receive");
+        begin(context, queue, queue->ring->head, wr->wr_id, wr->sg_list, wr->num_sge, "receive");
         queue->ring->head++;
     }
     pthread_mutex_unlock(&queue->lock);
@@ -134,12 +144,9 @@ static void retire(struct sn_cqe *cqe)
     cqe->qp = 0;
 }
 
-static int poll_cq(struct ibv_cq *cq, int capacity, struct ibv_wc *wcs)
+static int poll_ring(struct ibv_cq *cq, struct sn_ring *ring, int capacity, struct ibv_wc *wcs)
 {
-    struct queue *queue = &((struct cq *)cq)->queue;
-    struct sn_ring *ring = queue->ring;
     int count = 0;
-    pthread_mutex_lock(&queue->lock);
     for (; count < capacity && ring->tail != ring->head; ring->tail++) {
         struct sn_cqe *cqe = sn_entry(ring, ring->tail);
         await_copies(cq->context, cqe->copies);
@@ -148,8 +155,18 @@ static int poll_cq(struct ibv_cq *cq, int capacity, struct ibv_wc *wcs)
         retire(cqe);
         wcs[count++] = cqe->wc;
     }
-    pthread_mutex_unlock(&queue->lock);
-    abort_if_misused(cq->context);
+    return count;
+}
+
+static int poll_cq(struct ibv_cq *base, int capacity, struct ibv_wc *wcs)
+{
+    struct cq *cq = (struct cq *)base;
+    pthread_mutex_lock(&cq->queue.lock);
+    int count = poll_ring(base, cq->queue.ring, capacity, wcs);
+    if (cq->discarded)
+        count += poll_ring(base, cq->discarded, capacity - count, wcs + count);
+    pthread_mutex_unlock(&cq->queue.lock);
+    abort_if_misused(base->context);
     return count;
 }
 
@@ -157,7 +174,8 @@ static int poll_cq(struct ibv_cq *cq, int capacity, struct ibv_wc *wcs)
 void forget_completions(struct ibv_cq *cq, struct qp *qp)
 {
     struct queue *queue = &((struct cq *)cq)->queue;
-    struct sn_ring *ring = queue->ring;
+    bool discarded = qp->discards && cq == qp->base.send_cq;
+    struct sn_ring *ring = discarded ? ((struct cq *)cq)->discarded : queue->ring;
     pthread_mutex_lock(&queue->lock);
     uint64_t kept = ring->head;
     for (uint64_t at = kept; at-- > ring->tail;) {

@@ -28,12 +28,15 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int cqe, void *cq_cont
         return refuse(cq, error);
     cq->base.handle = message.handle;
     open_queue(&cq->queue, message.queue.recv_ring, 0);
+    if (about(context)->discard)
+        cq->discarded = private_ring_like(cq->queue.ring);
     return &cq->base;
 }
 
 int ibv_destroy_cq(struct ibv_cq *cq)
 {
     int error = destroy(cq->context, cq->handle, &((struct cq *)cq)->acked);
+    free(((struct cq *)cq)->discarded);
     free(cq);
     return error;
 }
@@ -149,6 +152,11 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask)
         return error;
     await_copies(qp->context, message.value);
     qp->state = attr->qp_state;
+    if (about(qp->context)->discard && !own->discards && (attr_mask & IBV_QP_ACCESS_FLAGS) &&
+        attr->qp_access_flags) {
+        own->discards = true;
+        own->send.ring = private_ring_like(own->send.ring);
+    }
     own->may_send = qp->state == IBV_QPS_RTS || qp->state == IBV_QPS_ERR;
     own->may_receive = qp->state != IBV_QPS_RESET;
     if (qp->state == IBV_QPS_RESET) {
@@ -196,6 +204,8 @@ int ibv_destroy_qp(struct ibv_qp *qp)
 {
     int error = destroy(qp->context, qp->handle, &((struct qp *)qp)->acked);
     forget_all_completions((struct qp *)qp);
+    if (((struct qp *)qp)->discards)
+        free(((struct qp *)qp)->send.ring);
     free(qp);
     return error;
 }
