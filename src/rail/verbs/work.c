@@ -24,7 +24,7 @@ struct batch {
 struct chain {
     struct verbs_queue *queue;
     struct verbs_port *port;
-    uint64_t count;
+    uint64_t count, room;
 };
 
 int trl_verbs_ring(struct verbs_queue *queue, struct ibv_send_wr *first)
@@ -61,39 +61,54 @@ static bool sends_immediate_apart(const struct verbs_queue *queue, const struct 
            queue->link->port->adaptive && queue->inline_max >= sizeof(uint32_t);
 }
 
-/* Adds the next blocks, for as long as they adjoin at the peer. Returns their size. */
+static enum ibv_wr_opcode opcode_of(const struct verbs_queue *queue, const struct trl_work *work)
+{
+    if (work->opcode == TRL_WORK_READ)
+        return IBV_WR_RDMA_READ;
+    bool plain = work->opcode == TRL_WORK_WRITE || sends_immediate_apart(queue, work);
+    return plain ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_WRITE_WITH_IMM;
+}
+
+/* A further request leaves room for a proof before it, and an immediate and a proof after. */
+static bool has_room(const struct chain *chain)
+{
+    return chain->count + 4 <= chain->room;
+}
+
+/* Adds requests until the work ends or the chain is full, and returns their size. Blocks that
+ * adjoin at the peer share a request. This runs for every page, so all that it can is read once. */
 static uint64_t add_blocks(struct chain *chain)
 {
     struct verbs_queue *queue = chain->queue;
     const struct trl_work *work = queue->posting;
-    const struct trl_block *blocks = work->blocks + queue->block;
-    bool read = work->opcode == TRL_WORK_READ;
-    bool plain = work->opcode == TRL_WORK_WRITE || sends_immediate_apart(queue, work);
-    struct ibv_send_wr *request = add_request(chain, read    ? IBV_WR_RDMA_READ
-                                                     : plain ? IBV_WR_RDMA_WRITE
-                                                             : IBV_WR_RDMA_WRITE_WITH_IMM);
-    uint64_t limit = trl_min(work->count - queue->block,
-                             (uint64_t)(read ? chain->port->read_sges : chain->port->write_sges));
-    uint64_t size = 0;
-    uint32_t count = 0;
-    do {
-        request->sg_list[count] =
-            (struct ibv_sge){(uintptr_t)work->local.addr + blocks[count].local,
-                             (uint32_t)blocks[count].size, lkey_of(work)};
-        size += blocks[count++].size;
-    } while (count < limit && blocks[count].remote == blocks[0].remote + size);
-    queue->block += count;
-    queue->burst += read ? 0 : size;
-
+    const struct trl_block *block = work->blocks + queue->block, *end = work->blocks + work->count;
+    enum ibv_wr_opcode opcode = opcode_of(queue, work);
+    bool read = opcode == IBV_WR_RDMA_READ;
+    int sge_max = (int)(read ? chain->port->read_sges : chain->port->write_sges);
     /* The CPU copies inline data, so it must be able to read the source. */
-    if (!read && size <= queue->inline_max && trl_mem_is_host(work->local.mem) &&
-        !work->local.mem->truncatable)
-        request->send_flags = IBV_SEND_INLINE;
-    request->num_sge = (int)count;
-    request->imm_data = htonl(work->imm);
-    request->wr.rdma.remote_addr = work->key.base + blocks[0].remote;
-    request->wr.rdma.rkey = (uint32_t)work->key.id;
-    return size;
+    bool copies = !read && trl_mem_is_host(work->local.mem) && !work->local.mem->truncatable;
+    uint64_t inline_max = copies ? queue->inline_max : 0;
+    uint64_t local = (uintptr_t)work->local.addr, remote = work->key.base, total = 0;
+    uint32_t lkey = lkey_of(work), rkey = (uint32_t)work->key.id, imm = htonl(work->imm);
+    do {
+        struct ibv_send_wr *request = add_request(chain, opcode);
+        uint64_t start = block->remote, size = 0;
+        int count = 0;
+        do {
+            request->sg_list[count++] =
+                (struct ibv_sge){local + block->local, (uint32_t)block->size, lkey};
+            size += block->size;
+        } while (++block != end && block->remote == start + size && count < sge_max);
+        request->num_sge = count;
+        request->send_flags = size <= inline_max ? IBV_SEND_INLINE : 0;
+        request->imm_data = imm;
+        request->wr.rdma.remote_addr = remote + start;
+        request->wr.rdma.rkey = rkey;
+        total += size;
+    } while (block != end && has_room(chain));
+    queue->block = (uint32_t)(block - work->blocks);
+    queue->burst += read ? 0 : total;
+    return total;
 }
 
 static void add_immediate(struct chain *chain, const struct trl_work *work)
@@ -179,7 +194,7 @@ static struct trl_work *end_work(struct chain *chain)
  */
 static int post_chain(struct verbs_queue *queue, struct batch *batch, uint64_t room)
 {
-    struct chain chain = {queue, queue->link->port, 0};
+    struct chain chain = {queue, queue->link->port, 0, room};
     struct trl_work *unproved = NULL;
     uint64_t unsignalled = 0;
     bool more;
@@ -191,10 +206,8 @@ static int post_chain(struct verbs_queue *queue, struct batch *batch, uint64_t r
         if (ended && (ended->prove || ended->flush))
             unproved = ended;
         bool full = ended && unsignalled >= SIGNAL_BYTES;
-        /* A further request leaves room for a proof before it, and an immediate and a proof after.
-         */
-        more = chain.count + 4 <= room && !(full && queue->link->queue_count > 2) &&
-               take_work(queue, batch);
+        more =
+            has_room(&chain) && !(full && queue->link->queue_count > 2) && take_work(queue, batch);
         if (more && !full && (!unproved || shares_proof(unproved, queue->posting)))
             continue;
         if (unproved)
