@@ -74,7 +74,7 @@ elseif(TRL_SANITIZE)
   conformance(shm tiny cpu cpu shm_ptrace=0)
   conformance(shm tiny emulated emulated shm_device_ipc=0)
 else()
-  foreach(check exports reference dependencies pkg_config cmake cxx relocation nccl)
+  foreach(check exports reference dependencies pkg_config cmake c cxx relocation nccl)
     add_test(NAME package.${check}
              COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check ${PROJECT_BINARY_DIR} ${check})
   endforeach()

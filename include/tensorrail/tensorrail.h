@@ -18,6 +18,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "init.h"
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -27,9 +29,6 @@ extern "C" {
 #define TRL_VERSION_MAJOR 0
 #define TRL_VERSION_MINOR 1
 #define TRL_VERSION_PATCH 0
-
-/* struct trl_node_opts opts = TRL_INIT(trl_node_opts, .rails = "tcp"); */
-#define TRL_INIT(type, ...) ((struct type){.struct_size = sizeof(struct type), __VA_ARGS__})
 
 #define TRL_FOREVER INT64_C(-1)
 #define TRL_MSEC INT64_C(1000000)
