@@ -56,7 +56,7 @@ target_include_directories(tensorrail_objects PUBLIC include src)
 # Pairing pointers in vector registers stalls the loads that follow, and slows every small op.
 target_compile_options(tensorrail_objects PRIVATE -fno-semantic-interposition -fno-plt
                        -fno-tree-slp-vectorize)
-target_link_libraries(tensorrail_objects PUBLIC Threads::Threads OpenSSL::Crypto ${CMAKE_DL_LIBS})
+target_link_libraries(tensorrail_objects PUBLIC Threads::Threads OpenSSL::Crypto ${CMAKE_DL_LIBS} rt)
 include(cmake/ptx.cmake)
 trl_embed_ptx(tensorrail_objects ${PROJECT_SOURCE_DIR}/src/mem/cuda gather)
 
@@ -79,18 +79,26 @@ endif()
 
 include(cmake/install.cmake)
 
+# No test runs the command or these folders' programs under that sanitizer, so `all` skips them.
+if(TRL_SANITIZE MATCHES thread)
+  set(unused cli tests/verbs tests/ofi tests/cuda tests/nics)
+elseif(TRL_SANITIZE)
+  set(unused cli tests/nics)
+endif()
+
 set(folders cli plugins/nccl plugins/nixl bench)
 if(TRL_PYTHON)
   list(APPEND folders python)
 endif()
 if(TRL_TESTS)
   enable_testing()
-  list(APPEND folders tests tests/sim tests/fuzz tests/softnic tests/verbs tests/ofi
-       tests/gpu tests/examples tests/nccl tests/cuda tests/nics tests/model)
+  list(APPEND folders tests tests/sim tests/fuzz tests/softnic tests/verbs tests/ofi tests/gpu
+       tests/nccl tests/cuda tests/nics tests/model)
 endif()
 foreach(folder IN LISTS folders)
-  file(GLOB present CONFIGURE_DEPENDS ${folder}/CMakeLists.txt)
-  if(present)
+  if(folder IN_LIST unused)
+    add_subdirectory(${folder} EXCLUDE_FROM_ALL)
+  else()
     add_subdirectory(${folder})
   endif()
 endforeach()

@@ -2,7 +2,7 @@
 # A thin front to CMake's presets. docs/internals/testing.md describes the targets.
 PREFIX ?= /usr/local
 
-.PHONY: all demo test test-engines bench lint format install clean
+.PHONY: all demo wheel test test-engines bench lint format install clean
 .NOTPARALLEL:
 
 all: build/build.ninja
@@ -15,6 +15,9 @@ demo:
 	@scripts/install-deps build
 	@$(MAKE) --no-print-directory all
 	@examples/demo.sh
+
+wheel:
+	@scripts/wheel
 
 test:
 	@scripts/install-deps build lint test
@@ -43,4 +46,4 @@ install: all
 	@DESTDIR="$(DESTDIR)" cmake --install build --prefix "$(PREFIX)"
 
 clean:
-	rm -rf build build-lint build-asan build-tsan build-sim build-fuzz build-bench build-nixl
+	rm -rf build dist $(addprefix build-,lint asan tsan sim fuzz bench nixl wheel)

@@ -10,7 +10,8 @@ endif()
 
 file(GLOB sources CONFIGURE_DEPENDS ext/*.c)
 add_library(tensorrail_core MODULE ${sources})
-target_link_libraries(tensorrail_core PRIVATE tensorrail Python::Module Threads::Threads)
+target_link_libraries(tensorrail_core PRIVATE tensorrail Python::Module Threads::Threads
+                      ${CMAKE_DL_LIBS})
 target_link_options(tensorrail_core PRIVATE LINKER:-z,relro,-z,now,--as-needed)
 set_target_properties(tensorrail_core PROPERTIES OUTPUT_NAME _core PREFIX "" SUFFIX .abi3.so
                       LIBRARY_OUTPUT_DIRECTORY ${package} BUILD_RPATH $ORIGIN)
@@ -20,14 +21,16 @@ add_custom_target(python DEPENDS ${binaries})
 if(SKBUILD)
   set_target_properties(${binaries} PROPERTIES INSTALL_RPATH $ORIGIN)
   install(TARGETS ${binaries} DESTINATION tensorrail COMPONENT python)
-  # A wheel holds no links, so the library goes in under its soname alone.
-  install(TARGETS tensorrail LIBRARY DESTINATION tensorrail COMPONENT python NAMELINK_SKIP)
+  if(TRL_BUNDLE)
+    include(bundle.cmake)
+  endif()
 else()
   # Links make the same folder in the build tree, for PYTHONPATH=build/python.
   file(GLOB files CONFIGURE_DEPENDS tensorrail/*)
   list(FILTER files EXCLUDE REGEX "/__pycache__$")
-  list(APPEND files ../../libtensorrail.so.${PROJECT_VERSION_MAJOR} ../../tensorrail
-       ../../libnccl-net-tensorrail.so ../../libplugin_TENSORRAIL.so)
+  list(APPEND files ../../libtensorrail.so.${PROJECT_VERSION_MAJOR} ../../libtensorrail.so
+       ../../tensorrail ../../libnccl-net-tensorrail.so ../../libplugin_TENSORRAIL.so
+       ${PROJECT_SOURCE_DIR}/include)
   file(MAKE_DIRECTORY ${package})
   foreach(file IN LISTS files)
     get_filename_component(name ${file} NAME)

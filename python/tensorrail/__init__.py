@@ -1,23 +1,18 @@
 # SPDX-License-Identifier: Apache-2.0
 """Moves tensors between the GPU or host memory of processes, over RDMA, TCP and shared memory.
 
-A tensor is any contiguous object with DLPack or the buffer protocol. Timeouts are in seconds.
-Start with Node.
+A tensor is any contiguous object with DLPack or the buffer protocol. Start with Node.
+A timeout is seconds, from 0 to math.inf, or None for the call's default.
 """
 
 import importlib as _importlib
 import typing as _typing
 
-try:
-    from ._core import Op, Tensor, as_tensor
-except ImportError as error:
-    if "libcrypto" not in str(error):
-        raise
-    raise ImportError(f"{error}; install OpenSSL 3 (on Debian: libssl3)") from error
-
 from . import _core, _hooks
 from ._call import Call
 from ._cluster import Cluster, Task
+from ._config import get_include
+from ._core import Op, Tensor, as_tensor
 from ._errors import (
     AbortedError,
     AccessError,
@@ -67,7 +62,7 @@ __all__ = [
     "PeerLostError", "PendingError", "Plan", "ProtocolError", "RailInfo", "RangeError", "Region",
     "RemoteError", "Reply", "RevokedError", "Setting", "StaleError", "Stats", "StoppedError",
     "Task", "Tensor", "TicketInfo", "TooBigError", "Topology", "UnsupportedError", "as_tensor",
-    "describe_ticket", "devices", "nccl_plugin_path", "settings", "wait",
+    "describe_ticket", "devices", "get_include", "nccl_plugin_path", "settings", "wait",
 ]  # fmt: skip
 
 # Tracebacks and pickles then use the public names.

@@ -46,7 +46,8 @@ def test_what_the_wheel_holds(wheel):
         names = archive.namelist()
         (metadata,) = (archive.read(name).decode() for name in names if name.endswith("/METADATA"))
     assert {"tensorrail/py.typed", "tensorrail/_core.pyi"} <= set(names)
-    assert [name for name in names if "libtensorrail" in name] == ["tensorrail/libtensorrail.so.0"]
+    headers = {f"tensorrail/{path.relative_to(ROOT)}" for path in ROOT.glob("include/*/*.h")}
+    assert headers == {name for name in names if name.endswith(".h")}
     assert all(name.startswith("tensorrail") and not name.endswith(".c") for name in names)
     needs = re.findall(r"^Requires-Dist: (.*)", metadata, re.M)
     assert needs
@@ -96,6 +97,24 @@ def test_the_command_moves_a_real_model(programs, tmp_path):
     assert (server.returncode, report["tensors"]) == (0, 104)
     assert copy.read_bytes() == model.read_bytes()
     assert subprocess.run([command, "no-such-command"], capture_output=True).returncode == 2
+
+
+@pytest.mark.parametrize("way", ["flags", "pkg-config", "cmake"])
+def test_a_c_program_builds_against_the_wheel(programs, tmp_path, way):
+    config = programs / "tensorrail-config"
+    if way == "cmake":
+        found = f"-Dtensorrail_DIR={run(config, '--cmakedir').strip()}"
+        run("cmake", "-S", ROOT / "examples", "-B", tmp_path, "-G", "Ninja", found)
+        run("cmake", "--build", tmp_path, "--target", "write")
+    else:
+        ask = [config]
+        if way == "pkg-config":
+            path = f"PKG_CONFIG_PATH={run(config, '--pkgconfigdir').strip()}"
+            ask = ["env", path, "pkg-config", "tensorrail"]
+        flags = run(*ask, "--cflags", "--libs").split()
+        run("cc", ROOT / "examples/write.c", *flags, "-o", tmp_path / "write")
+    assert str(programs.parent) in run("ldd", tmp_path / "write")
+    assert "received layer0, whose sum is 549755289600" in run(tmp_path / "write")
 
 
 def test_the_stub_matches_the_extension(tmp_path):
