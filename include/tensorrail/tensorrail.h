@@ -105,9 +105,9 @@ typedef void trl_log_fn(void *user, int level, const char *line);
  * NULL restores the default: silence, or stderr when TENSORRAIL_LOG names a level. Unless a sink
  * calls it, it returns once no thread is in an earlier sink. */
 TRL_API void trl_set_log(trl_log_fn *fn, void *user, int level);
-/* For a plugin, which should not take its host's sink: lines up to `level` go to stderr while there
- * is no sink and TENSORRAIL_LOG is not set. */
-TRL_API void trl_set_default_log(int level);
+/* The same for a plugin, which must not take its host's log: this sink is used only while the
+ * program has set none, and TENSORRAIL_LOG is not set. Here NULL stands for stderr. */
+TRL_API void trl_set_default_log(trl_log_fn *fn, void *user, int level);
 
 typedef void trl_contention_fn(void);
 

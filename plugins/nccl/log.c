@@ -52,15 +52,13 @@ static void *keep_loaded(void *code)
     return dladdr(code, &info) ? dlopen(info.dli_fname, RTLD_NOW | RTLD_NOLOAD) : NULL;
 }
 
-/* Whoever sets TENSORRAIL_LOG wants the library's lines on stderr. */
 void log_hold(void)
 {
     pthread_mutex_lock(&mutex);
     if (!holds++) {
         libraries[0] = keep_loaded((void *)forward);
         libraries[1] = keep_loaded((void *)sink);
-        if (!variable("TENSORRAIL_LOG"))
-            trl_set_log(forward, NULL, TRL_LOG_INFO);
+        trl_set_default_log(forward, NULL, TRL_LOG_INFO);
     }
     pthread_mutex_unlock(&mutex);
 }
@@ -70,8 +68,7 @@ void log_release(void)
 {
     pthread_mutex_lock(&mutex);
     if (!--holds) {
-        if (!variable("TENSORRAIL_LOG"))
-            trl_set_log(NULL, NULL, TRL_LOG_OFF);
+        trl_set_default_log(NULL, NULL, TRL_LOG_WARN); /* the NIXL backend may be loaded too */
         for (size_t i = 0; i < COUNT(libraries); i++)
             if (libraries[i])
                 dlclose(libraries[i]);

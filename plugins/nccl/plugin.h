@@ -41,8 +41,8 @@ nccl_result plugin_finalize(void *context);
 /* ---- log.c ---------------------------------------------------------------------------------- */
 
 void log_use(nccl_logger *logger);
-/* From a hold to its release, the library's lines go to NCCL's logger, and the code of both the
- * plugin and the logger stays loaded. */
+/* From a hold to its release, the library's lines go to NCCL's logger unless the program takes
+ * them, and the code of both the plugin and the logger stays loaded. */
 void log_hold(void);
 void log_release(void);
 /* While on, this thread's warnings also reach users who have not set NCCL_DEBUG. */

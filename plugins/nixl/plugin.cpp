@@ -74,7 +74,7 @@ void check_release(const void *caller)
 Engine *create(const EngineOptions *options)
 {
     Engine *engine = nullptr;
-    trl_set_default_log(TRL_LOG_WARN);
+    trl_set_default_log(nullptr, nullptr, TRL_LOG_WARN);
     attempt("start the backend TENSORRAIL", "", [&] {
         engine = open_engine(*options);
         return Status::success;

@@ -18,13 +18,18 @@ struct line {
     char text[TRL_ERROR_MAX];
 };
 
+struct sink {
+    trl_log_fn *fn; /* NULL for stderr */
+    void *user;
+    int level;
+};
+
 static const char *const level_names[] = {"off", "error", "warn", "info", "debug"};
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static atomic_int threshold = -1; /* until the environment has been read */
-static atomic_int default_level;
-static trl_log_fn *sink;
-static void *sink_user;
+static struct sink programs, plugins; /* as they were last set */
+static struct sink sink;              /* the one in use */
 static struct line backlog[BACKLOG];
 static unsigned taken, queued, dropped;
 /* Calls of a sink that are running: of the present one, and of those that it has replaced. */
@@ -59,15 +64,18 @@ void trl_log_watch_forks(void)
     pthread_atfork(lock, unlock, unlock_in_child);
 }
 
-static int level_from_environment(void)
+/* The program's sink comes first, then TENSORRAIL_LOG, then a plugin's. Called under the mutex. */
+static void choose_sink(void)
 {
     const char *name = getenv("TENSORRAIL_LOG");
-    if (!name || !*name)
-        return default_level;
-    for (int level = 0; level < (int)TRL_COUNT(level_names); level++)
-        if (!strcasecmp(name, level_names[level]))
-            return level;
-    return TRL_LOG_INFO;
+    sink = programs.fn ? programs : plugins;
+    if (!programs.fn && name && *name) {
+        sink = (struct sink){.level = TRL_LOG_INFO};
+        for (int level = 0; level < (int)TRL_COUNT(level_names); level++)
+            if (!strcasecmp(name, level_names[level]))
+                sink.level = level;
+    }
+    threshold = sink.level;
 }
 
 static void print(void *user, int level, const char *line)
@@ -76,13 +84,13 @@ static void print(void *user, int level, const char *line)
     fprintf(stderr, "tensorrail: %s: %s\n", level_names[level], line);
 }
 
-void trl_set_log(trl_log_fn *fn, void *user, int level)
+static void set_sink(struct sink *which, trl_log_fn *fn, void *user, int level)
 {
     pthread_mutex_lock(&mutex);
-    sink = fn;
-    sink_user = user;
-    threshold = fn ? (int)trl_min(level < 0 ? 0 : (unsigned)level, TRL_LOG_DEBUG) : -1;
-    taken = queued;
+    *which = (struct sink){fn, user, (int)trl_min(level < 0 ? 0 : (unsigned)level, TRL_LOG_DEBUG)};
+    choose_sink();
+    if (which == &programs)
+        taken = queued;
     era++;
     stale_calls += calls;
     calls = 0;
@@ -91,20 +99,23 @@ void trl_set_log(trl_log_fn *fn, void *user, int level)
     pthread_mutex_unlock(&mutex);
 }
 
-void trl_set_default_log(int level)
+void trl_set_log(trl_log_fn *fn, void *user, int level)
 {
-    pthread_mutex_lock(&mutex);
-    default_level = (int)trl_min(level < 0 ? 0 : (unsigned)level, TRL_LOG_DEBUG);
-    if (!sink)
-        threshold = level_from_environment();
-    pthread_mutex_unlock(&mutex);
+    set_sink(&programs, fn, user, level);
+}
+
+void trl_set_default_log(trl_log_fn *fn, void *user, int level)
+{
+    set_sink(&plugins, fn, user, level);
 }
 
 void trl_log(enum trl_log_level level, const char *format, ...)
 {
-    int unread = -1;
-    if (threshold == unread)
-        atomic_compare_exchange_strong(&threshold, &unread, level_from_environment());
+    if (threshold < 0) {
+        pthread_mutex_lock(&mutex);
+        choose_sink();
+        pthread_mutex_unlock(&mutex);
+    }
     if ((int)level > threshold)
         return;
 
@@ -150,8 +161,8 @@ void trl_log_deliver(void)
     pthread_mutex_lock(&mutex);
     trl_log_pending = false;
     while (take(&line)) {
-        trl_log_fn *fn = sink ? sink : print;
-        void *user = sink_user;
+        trl_log_fn *fn = sink.fn ? sink.fn : print;
+        void *user = sink.user;
         unsigned began = era;
         calls++;
         own_calls++;

@@ -4,6 +4,7 @@
 #include <glob.h>
 #include <pthread.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -54,6 +55,29 @@ CASE(log_to_a_function, .start = ALONE)
         trl_set_log(NULL, NULL, 0);
         expect_eq(journal.lines > 0, levels[i] == TRL_LOG_DEBUG);
     }
+}
+
+static void count_line(void *count, int level, const char *line)
+{
+    (void)level, (void)line;
+    atomic_fetch_add((atomic_int *)count, 1);
+}
+
+CASE(log_goes_to_a_plugin_only_if_nobody_else_takes_it, .start = ALONE)
+{
+    atomic_int program = 0, plugin = 0;
+    setenv("TENSORRAIL_LOG", "off", 1);
+    trl_set_default_log(count_line, &plugin, TRL_LOG_INFO);
+    come_and_go(node_new(s));
+    unsetenv("TENSORRAIL_LOG");
+    trl_set_log(count_line, &program, TRL_LOG_INFO);
+    trl_set_default_log(count_line, &plugin, TRL_LOG_INFO);
+    come_and_go(node_new(s));
+    trl_set_log(NULL, NULL, 0);
+    expect(program > 0 && plugin == 0);
+    come_and_go(node_new(s));
+    trl_set_default_log(NULL, NULL, TRL_LOG_OFF);
+    expect(plugin > 0);
 }
 
 static _Thread_local trl_node *node_to_close;

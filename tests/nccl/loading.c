@@ -133,6 +133,31 @@ CASE(unloading_waits_for_what_is_left_open, .start = ALONE)
     expect(!net_is_mapped());
 }
 
+/* Opens and closes a node, which warns of this variable. */
+static void draw_a_warning(const char *variable)
+{
+    trl_node *node = NULL;
+    setenv(variable, "1", 1);
+    expect_ok(trl_node_open(&TRL_INIT(trl_node_opts, .rails = "tcp"), &node));
+    trl_node_close(node);
+    unsetenv(variable);
+}
+
+/* A trainer in Python takes the log, and then NCCL loads the plugin. */
+CASE(the_program_keeps_its_log, .start = ALONE)
+{
+    struct link *from, *to;
+    warnings_keep();
+    net_load(s, NEWEST);
+    talk_to_self(s, &from, &to);
+    draw_a_warning("TENSORRAIL_WHILE_LOADED");
+    link_close(to);
+    link_close(from);
+    net_unload();
+    draw_a_warning("TENSORRAIL_ONCE_UNLOADED");
+    eventually(warnings_with("WHILE_LOADED") == 1 && warnings_with("ONCE_UNLOADED") == 1);
+}
+
 CASE(the_plugin_answers_to_the_names_of_aws, .start = ALONE)
 {
     static const char *const names[][2] = {
