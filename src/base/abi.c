@@ -13,20 +13,34 @@ static int check_size(uint32_t size, const char *name)
                     name, size, name);
 }
 
-int trl_import_slowly(void *to, size_t size, const void *from, const char *name)
+static int import(void *to, size_t size, const char *from, uint32_t given, const char *name)
 {
-    uint32_t given = *(const uint32_t *)from;
     int status = check_size(given, name);
     if (status)
         return status;
     for (size_t i = size; i < given; i++)
-        if (((const char *)from)[i])
+        if (from[i])
             return trl_fail(TRL_EINVAL,
                             "the %s sets a field that Tensorrail %s does not know, past a "
                             "struct_size of %zu; load a newer library",
                             name, trl_version(), size);
     memset(to, 0, size);
     memcpy(to, from, trl_min(given, size));
+    return TRL_OK;
+}
+
+int trl_import_slowly(void *to, size_t size, const void *from, const char *name)
+{
+    return import(to, size, from, *(const uint32_t *)from, name);
+}
+
+int trl_array_import(void *to, size_t size, const void *array, size_t index, const char *name)
+{
+    uint32_t stride = *(const uint32_t *)array;
+    const char *from = (const char *)array + index * stride;
+    if (trl_unlikely(stride != size))
+        return import(to, size, from, stride, name);
+    memcpy(to, from, size);
     return TRL_OK;
 }
 

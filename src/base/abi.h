@@ -8,6 +8,8 @@
 #include "base/error.h"
 
 int trl_import_slowly(void *to, size_t size, const void *from, const char *name);
+/* Element `index` of a caller's array, whose first struct_size is its stride. */
+int trl_array_import(void *to, size_t size, const void *array, size_t index, const char *name);
 int trl_export_check(const void *to, const char *name);
 void trl_export(void *to, uint32_t to_size, const void *from, size_t size);
 

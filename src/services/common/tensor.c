@@ -8,18 +8,12 @@
 
 int trl_tensor_import(const struct trl_tensor *array, size_t index, struct trl_tensor *tensor)
 {
-    int status = trl_export_check(array, "trl_tensor");
+    if (!array)
+        return trl_fail(TRL_EINVAL, "the tensor must not be NULL");
+    int status = trl_array_import(tensor, sizeof(*tensor), array, index, "trl_tensor");
     if (status)
         return status;
-    uint32_t stride = array->struct_size;
-    const char *given = (const char *)array + index * stride;
-    for (size_t i = sizeof(*tensor); i < stride; i++)
-        if (given[i])
-            return trl_fail(TRL_EINVAL,
-                            "tensor %zu sets a field past the struct_size that this "
-                            "library knows; load a newer one",
-                            index);
-    trl_export(tensor, sizeof(*tensor), given, stride);
+    tensor->struct_size = sizeof(*tensor);
     if (tensor->flags & ~(uint32_t)TENSOR_FLAGS)
         return trl_fail(TRL_EINVAL, "tensor %zu has unknown flags %#x", index, tensor->flags);
     return TRL_OK;

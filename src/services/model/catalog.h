@@ -185,5 +185,3 @@ int trl_runs_between(const struct trl_holding *from, const struct trl_holding *t
 
 /* array.c. Makes room for one more element. */
 int trl_array_grow(void *array, size_t count, size_t *capacity, size_t size);
-/* Element `index` of a caller's array, whose first struct_size is its stride. */
-int trl_array_import(void *to, size_t size, const void *array, size_t index, const char *type);
