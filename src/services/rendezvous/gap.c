@@ -73,7 +73,7 @@ static const char *cause_of(int loss)
 /* The status is never TRL_EDEADLINE, after which a receiver would simply ask again. */
 static void report(struct trl_value *gap)
 {
-    struct trl_waiter *waiter = gap->waiter;
+    struct trl_key_waiter *waiter = gap->waiter;
     struct trl_key_recv *recv = waiter->recv;
     struct trl_error error =
         TRL_ERRORF(gap->loss == TRL_EFAULT ? TRL_EFAULT : TRL_ECANCELLED,
@@ -85,19 +85,19 @@ static void report(struct trl_value *gap)
         return;
     }
     bool reported = trl_outcome_fail(&recv->batch->outcome, error);
-    trl_waiter_refuse(waiter, error);
+    trl_key_waiter_refuse(waiter, error);
     if (reported)
         trl_value_free(gap);
     else
         trl_value_requeue(gap);
 }
 
-void trl_gap_report(struct trl_value *gap, struct trl_waiter *waiter)
+void trl_gap_report(struct trl_value *gap, struct trl_key_waiter *waiter)
 {
     if (gap->run > 1) {
         struct trl_value *first = malloc(sizeof(*first));
         if (!first) {
-            trl_waiter_refuse(waiter, TRL_ERROR_OF(trl_fail_memory()));
+            trl_key_waiter_refuse(waiter, TRL_ERROR_OF(trl_fail_memory()));
             return;
         }
         gap->run--;

@@ -63,7 +63,7 @@ static void end_key(struct trl_key_recv *recv, struct trl_error error)
     if (exchange.session)
         trl_frame_send_control(exchange.session, kind, exchange.id, TRL_NO_ERROR);
     else if (recv->waiter && status)
-        trl_waiter_withdraw(recv->waiter);
+        trl_key_waiter_withdraw(recv->waiter);
     else if (recv->waiter)
         trl_value_end(recv->waiter->value, TRL_NO_ERROR);
     /* Releasing the region that the op was begun with would cancel the other keys. */
@@ -212,7 +212,7 @@ static int request(struct trl_key_recv *recv, struct trl_session *session)
     struct trl_batch *batch = recv->batch;
     struct trl_wire_request body = {batch->step->id, recv->room, TRL_FOREVER};
     if (!session)
-        return trl_waiter_add(batch->rendezvous, NULL, 0, recv, body, recv->key);
+        return trl_key_waiter_add(batch->rendezvous, NULL, 0, recv, body, recv->key);
     body.timeout = trl_service_op_time_left(&batch->op);
     /* The node never reuses an op's id, so this one is unique too. */
     uint64_t id = batch->op.id * TRL_TENSORS_MAX + index_of(recv);

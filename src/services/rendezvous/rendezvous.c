@@ -12,7 +12,7 @@ static bool on_frame(struct trl_session *session, struct trl_reader *frame)
         return false;
     /* Both structs begin with their exchange. It is gone if this frame crossed our last one. */
     struct trl_key_recv *recv = trl_map_get(&session->ids[TRL_OURS], head.id);
-    struct trl_waiter *waiter = trl_map_get(&session->ids[TRL_THEIRS], head.id);
+    struct trl_key_waiter *waiter = trl_map_get(&session->ids[TRL_THEIRS], head.id);
     switch (head.kind & ~TRL_FRAME_FLAGS) {
     case TRL_FRAME_REQUEST:
         return trl_on_request(session, head.id, frame);
@@ -37,7 +37,7 @@ static bool on_frame(struct trl_session *session, struct trl_reader *frame)
         return true;
     case TRL_FRAME_WITHDRAWN:
         if (waiter)
-            trl_waiter_withdraw(waiter);
+            trl_key_waiter_withdraw(waiter);
         return true;
     case TRL_FRAME_ABORT:
         trl_text_copy(reason, sizeof(reason), frame->at, (size_t)(frame->end - frame->at));
@@ -51,15 +51,15 @@ static bool on_frame(struct trl_session *session, struct trl_reader *frame)
 /* A value that was offered to a lost peer may have been consumed, so it is not offered again. */
 static void abort_exchange(struct trl_exchange *exchange, struct trl_error error)
 {
-    struct trl_waiter *waiter = (struct trl_waiter *)exchange;
+    struct trl_key_waiter *waiter = (struct trl_key_waiter *)exchange;
     if (exchange->side == TRL_OURS)
         trl_key_recv_abort((struct trl_key_recv *)exchange, error);
     else if (waiter->value && !waiter->value->loss)
         trl_value_lose(waiter->value, error);
     else if (waiter->value)
-        trl_waiter_withdraw(waiter);
+        trl_key_waiter_withdraw(waiter);
     else
-        trl_waiter_refuse(waiter, error);
+        trl_key_waiter_refuse(waiter, error);
 }
 
 static const struct trl_service_class service_class = {trl_steps_send_aborts, on_frame,

@@ -48,7 +48,7 @@ struct trl_value {
     struct trl_rendezvous *rendezvous;
     struct trl_key_queue *key;
     struct trl_list entry;
-    struct trl_waiter *waiter;
+    struct trl_key_waiter *waiter;
     uint32_t op_flags;
     bool staged;
     struct trl_source source;
@@ -60,7 +60,7 @@ struct trl_value {
 };
 
 /* A receiver's request for one key, at the node that has the value. */
-struct trl_waiter {
+struct trl_key_waiter {
     struct trl_exchange exchange;
     struct trl_key_recv *recv; /* if it is this node's own */
     struct trl_key_queue *key;
@@ -81,7 +81,7 @@ struct trl_key_recv {
     struct trl_exchange exchange;
     struct trl_batch *batch;
     const char *key;
-    struct trl_waiter *waiter; /* at this node */
+    struct trl_key_waiter *waiter; /* at this node */
     struct trl_list entry;     /* among the batch's copies */
     uint64_t room, copied;
     int status; /* that it is to end with */
@@ -163,21 +163,21 @@ void trl_value_end(struct trl_value *value, struct trl_error error);
 /* Ends its op and releases its memory, but leaves it in its queue. */
 void trl_value_end_send(struct trl_value *value, struct trl_error error);
 void trl_value_free(struct trl_value *value);
-void trl_value_reserve(struct trl_value *value, struct trl_waiter *waiter);
+void trl_value_reserve(struct trl_value *value, struct trl_key_waiter *waiter);
 void trl_value_requeue(struct trl_value *value);
 /* The request comes either from a peer's `session` or from this node's `recv`. */
-int trl_waiter_add(struct trl_rendezvous *rendezvous, struct trl_session *session, uint64_t id,
+int trl_key_waiter_add(struct trl_rendezvous *rendezvous, struct trl_session *session, uint64_t id,
                    struct trl_key_recv *recv, struct trl_wire_request request, const char *name);
-void trl_waiter_refuse(struct trl_waiter *waiter, struct trl_error error);
+void trl_key_waiter_refuse(struct trl_key_waiter *waiter, struct trl_error error);
 /* Its value, if it has one, returns to the queue. */
-void trl_waiter_withdraw(struct trl_waiter *waiter);
+void trl_key_waiter_withdraw(struct trl_key_waiter *waiter);
 bool trl_on_request(struct trl_session *session, uint64_t id, struct trl_reader *frame);
 
 /* gap.c. Fails the value's send, and makes it a gap. */
 void trl_value_lose(struct trl_value *value, struct trl_error error);
 /* The gap is in its key's queue. It may be merged with another, and freed. */
 void trl_gap_keep(struct trl_value *gap);
-void trl_gap_report(struct trl_value *gap, struct trl_waiter *waiter);
+void trl_gap_report(struct trl_value *gap, struct trl_key_waiter *waiter);
 void trl_gap_unlist(struct trl_value *gap);
 /* `recv` is NULL if that receive has ended. */
 void trl_on_gap(struct trl_session *session, uint64_t id, struct trl_key_recv *recv,

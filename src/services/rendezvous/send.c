@@ -3,7 +3,7 @@
 #include "base/os.h"
 #include "services/rendezvous/rendezvous.h"
 
-static void free_waiter(struct trl_waiter *waiter)
+static void free_waiter(struct trl_key_waiter *waiter)
 {
     if (waiter->value)
         waiter->value->waiter = NULL;
@@ -15,7 +15,7 @@ static void free_waiter(struct trl_waiter *waiter)
     free(waiter);
 }
 
-void trl_waiter_refuse(struct trl_waiter *waiter, struct trl_error error)
+void trl_key_waiter_refuse(struct trl_key_waiter *waiter, struct trl_error error)
 {
     struct trl_key_recv *recv = waiter->recv;
     struct trl_exchange exchange = waiter->exchange;
@@ -29,7 +29,7 @@ void trl_waiter_refuse(struct trl_waiter *waiter, struct trl_error error)
 void trl_value_end_send(struct trl_value *value, struct trl_error error)
 {
     struct trl_outcome outcome = {0};
-    const struct trl_waiter *waiter = value->waiter;
+    const struct trl_key_waiter *waiter = value->waiter;
     outcome.result.size = value->source.tensor.size;
     outcome.result.flags = (waiter && !waiter->recv ? TRL_RESULT_REMOTE_TOUCHED : 0) |
                            (value->staged ? TRL_RESULT_STAGED : 0);
@@ -41,13 +41,13 @@ void trl_value_end_send(struct trl_value *value, struct trl_error error)
 
 void trl_value_end(struct trl_value *value, struct trl_error error)
 {
-    struct trl_waiter *waiter = value->waiter;
+    struct trl_key_waiter *waiter = value->waiter;
     if (!value->loss)
         trl_value_end_send(value, error);
     if (waiter && error.status == TRL_EABORTED)
-        trl_waiter_refuse(waiter, error);
+        trl_key_waiter_refuse(waiter, error);
     else if (waiter && error.status)
-        trl_waiter_refuse(waiter,
+        trl_key_waiter_refuse(waiter,
                           TRL_ERRORF(TRL_ECANCELLED, "the value was withdrawn: %s", error.message));
     else if (waiter)
         free_waiter(waiter);
@@ -62,7 +62,7 @@ void trl_value_free(struct trl_value *value)
     free(value);
 }
 
-void trl_value_reserve(struct trl_value *value, struct trl_waiter *waiter)
+void trl_value_reserve(struct trl_value *value, struct trl_key_waiter *waiter)
 {
     trl_list_remove(&waiter->entry);
     trl_list_move(&waiter->key->reserved, &value->entry);
@@ -81,7 +81,7 @@ void trl_value_requeue(struct trl_value *value)
         trl_gap_keep(value);
 }
 
-static int send_offer(struct trl_waiter *waiter, struct trl_value *value, int size_status)
+static int send_offer(struct trl_key_waiter *waiter, struct trl_value *value, int size_status)
 {
     struct trl_session *session = waiter->exchange.session;
     struct trl_frame *frame;
@@ -101,7 +101,7 @@ static int send_offer(struct trl_waiter *waiter, struct trl_value *value, int si
     return status;
 }
 
-static void pair(struct trl_waiter *waiter, struct trl_value *value)
+static void pair(struct trl_key_waiter *waiter, struct trl_value *value)
 {
     struct trl_key_recv *recv = waiter->recv;
     int size_status = value->source.tensor.size > waiter->room ? TRL_ETOOBIG : TRL_OK;
@@ -111,7 +111,7 @@ static void pair(struct trl_waiter *waiter, struct trl_value *value)
         return;
     }
     if (status) {
-        trl_waiter_refuse(waiter, TRL_ERROR_OF(status));
+        trl_key_waiter_refuse(waiter, TRL_ERROR_OF(status));
         return;
     }
     if (size_status)
@@ -126,14 +126,14 @@ static void pair(struct trl_waiter *waiter, struct trl_value *value)
 static void match(struct trl_key_queue *key)
 {
     struct trl_value *value;
-    struct trl_waiter *waiter;
+    struct trl_key_waiter *waiter;
     while (!key->step->rendezvous->service.closing &&
            (value = trl_list_first(&key->values, struct trl_value, entry)) &&
            !value->op.awaits_stream &&
-           (waiter = trl_list_first(&key->waiters, struct trl_waiter, entry))) {
+           (waiter = trl_list_first(&key->waiters, struct trl_key_waiter, entry))) {
         /* A stalled receiver withdraws no request, and would keep the value from others. */
         if (waiter->deadline != TRL_NEVER && waiter->deadline <= trl_now())
-            trl_waiter_refuse(waiter,
+            trl_key_waiter_refuse(waiter,
                               TRL_ERRORF(TRL_EDEADLINE,
                                          "\"%.256s\" had not been sent by the receive's deadline",
                                          key->name));
@@ -145,7 +145,7 @@ static void match(struct trl_key_queue *key)
     trl_key_unref(key);
 }
 
-void trl_waiter_withdraw(struct trl_waiter *waiter)
+void trl_key_waiter_withdraw(struct trl_key_waiter *waiter)
 {
     struct trl_key_queue *key = waiter->key;
     struct trl_value *value = waiter->value;
@@ -161,16 +161,16 @@ void trl_waiter_withdraw(struct trl_waiter *waiter)
         match(key);
 }
 
-int trl_waiter_add(struct trl_rendezvous *rendezvous, struct trl_session *session, uint64_t id,
+int trl_key_waiter_add(struct trl_rendezvous *rendezvous, struct trl_session *session, uint64_t id,
                    struct trl_key_recv *recv, struct trl_wire_request request, const char *name)
 {
-    struct trl_waiter *waiter = malloc(sizeof(*waiter));
+    struct trl_key_waiter *waiter = malloc(sizeof(*waiter));
     if (!waiter)
         return trl_fail_memory();
-    *waiter = (struct trl_waiter){
+    *waiter = (struct trl_key_waiter){
         .recv = recv,
         .room = request.room,
-        .deadline = request.timeout < 0 ? TRL_NEVER : trl_until(trl_now(), request.timeout)};
+        .deadline = trl_until(trl_now(), request.timeout)};
     int status = trl_key_get(rendezvous, request.step, name, &waiter->key);
     if (status) {
         free(waiter);
@@ -203,7 +203,7 @@ bool trl_on_request(struct trl_session *session, uint64_t id, struct trl_reader 
         status = trl_fail(TRL_EOVERLOADED, "overloaded: as many of your receives wait here as "
                                            "max_requests allows; try again later");
     else
-        status = trl_waiter_add(rendezvous, session, id, NULL, request, name);
+        status = trl_key_waiter_add(rendezvous, session, id, NULL, request, name);
     if (status)
         trl_frame_send_control(session, TRL_FRAME_REFUSAL, id, TRL_ERROR_OF(status));
     return true;

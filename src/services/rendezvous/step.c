@@ -121,10 +121,10 @@ static void fail_all(struct trl_step_table *step)
     while ((batch = trl_list_first(&step->batches, struct trl_batch, entry)))
         trl_batch_stop(batch, error);
     while ((key = trl_list_first(&step->key_list, struct trl_key_queue, entry))) {
-        struct trl_waiter *waiter = trl_list_first(&key->waiters, struct trl_waiter, entry);
+        struct trl_key_waiter *waiter = trl_list_first(&key->waiters, struct trl_key_waiter, entry);
         struct trl_list *values = trl_list_empty(&key->reserved) ? &key->values : &key->reserved;
         if (waiter)
-            trl_waiter_refuse(waiter, error);
+            trl_key_waiter_refuse(waiter, error);
         else
             trl_value_end(trl_container(values->next, struct trl_value, entry), error);
     }
