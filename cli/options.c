@@ -205,6 +205,8 @@ int trl_options_parse(const struct trl_command *command, int argc, char **argv,
                                   command->options & OPTION(SHARE) ? "--share" : "--listen");
         options->advertise = ""; /* the variable would open a port that nobody is to dial */
     }
+    if (command->operand_optional && options->listen && options->operand)
+        return trl_cli_misuse("give an address or --listen, not both");
     bool needed = command->operand && !command->operand_optional;
     if (command->takes_address)
         return trl_address_resolve(options, needed);

@@ -243,8 +243,6 @@ static int measure_all(struct client *client, const char *address)
 
 static int check_options(const struct trl_options *options, const struct trl_workload *workload)
 {
-    if (options->listen && options->operand)
-        return trl_cli_misuse("give an address or --listen, not both");
     if (!workload)
         return trl_cli_misuse("--op is \"%s\"; give write, read, send, pingpong, rpc or rendezvous",
                               options->op);

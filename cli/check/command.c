@@ -338,8 +338,6 @@ static int check_all(struct client *client, const char *address)
 
 static int check_options(const struct trl_options *options, uint64_t span)
 {
-    if (options->listen && options->operand)
-        return trl_cli_misuse("give an address or --listen, not both");
     if (span < TRL_CHECK_SPAN_MIN || span > TRL_CHECK_SPAN_MAX)
         return trl_cli_misuse("--size must be from %s to %s", trl_cli_size(TRL_CHECK_SPAN_MIN).text,
                               trl_cli_size(TRL_CHECK_SPAN_MAX).text);

@@ -7,8 +7,8 @@
 
 #define SERIAL_MAX (UINT32_C(1) << 28) /* an id has to fit a channel's */
 
-/* An id is an index into the device's table, with a serial number so that a reused index differs.
- */
+/* An id is an index into the device's table, with a serial number so that a reused index
+ * differs. */
 static struct comm *find(const struct device *device, uint64_t id)
 {
     struct comm *comm = (uint32_t)id < device->capacity ? device->comms[(uint32_t)id] : NULL;

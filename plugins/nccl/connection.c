@@ -179,7 +179,7 @@ void connection_leave(struct comm *comm)
 
 uint64_t connection_rails(const struct connection *connection)
 {
-    struct trl_rail_info rail = TRL_INIT(trl_rail_info, .state = 0);
+    struct trl_rail_info rail = TRL_INIT(trl_rail_info);
     uint64_t rails = 0;
     for (int i = trl_node_rail_count(connection->device->node); i--;)
         if (!trl_peer_rail(connection->peer, i, &rail) && rail.state == TRL_RAIL_ACTIVE)

@@ -83,7 +83,7 @@ static bool hca_is_for_other_nics(trl_node *node)
     const char *list = variable("NCCL_IB_HCA");
     int found = 0, chosen = 0;
     for (int i = 0; list && *list != '^' && i < trl_node_rail_count(node); i++) {
-        struct trl_rail_info rail = TRL_INIT(trl_rail_info, .state = 0);
+        struct trl_rail_info rail = TRL_INIT(trl_rail_info);
         char adapter[RAIL_NAME_MAX];
         if (trl_node_rail(node, i, &rail) || !name_adapter(rail.name, adapter))
             continue;
@@ -197,7 +197,7 @@ static bool name_gpu(char *name, size_t size)
 /* NCCL stages for the other rails itself: a copy made here could wait for NCCL's own kernels. */
 static void probe_gpudirect(struct survey *survey, trl_node *node)
 {
-    struct trl_region_info info = TRL_INIT(trl_region_info, .direct_rails = 0);
+    struct trl_region_info info = TRL_INIT(trl_region_info);
     trl_region *region = NULL;
     char gpu[sizeof(info.device)], adapter[RAIL_NAME_MAX];
     if (!name_adapter(survey->rails[0].rails, adapter))
@@ -235,7 +235,7 @@ static void probe_gpudirect(struct survey *survey, trl_node *node)
 static void warn_of_unusable(const struct survey *survey, trl_node *node, bool has_rdma)
 {
     for (int i = 0; i < trl_node_rail_count(node); i++) {
-        struct trl_rail_info rail = TRL_INIT(trl_rail_info, .state = 0);
+        struct trl_rail_info rail = TRL_INIT(trl_rail_info);
         char adapter[RAIL_NAME_MAX];
         if (!trl_node_rail(node, i, &rail) && rail.state == TRL_RAIL_UNUSABLE &&
             name_adapter(rail.name, adapter) && !ruled_out_by(survey, rail.name) &&
@@ -258,7 +258,7 @@ static nccl_result survey_rails(struct survey *survey, const char *list)
     survey->count = 0;
     survey->ignores_hca = hca_is_for_other_nics(node);
     for (int i = 0; i < trl_node_rail_count(node); i++) {
-        struct trl_rail_info rail = TRL_INIT(trl_rail_info, .state = 0);
+        struct trl_rail_info rail = TRL_INIT(trl_rail_info);
         const char *why =
             trl_node_rail(node, i, &rail) ? trl_last_error() : objection(survey, &rail);
         if (why)

@@ -34,7 +34,7 @@ static struct pin *find_pin(const struct memory *memory)
 
 static nccl_result check_reach(const struct memory *memory, trl_region *region)
 {
-    struct trl_region_info info = TRL_INIT(trl_region_info, .direct_rails = 0);
+    struct trl_region_info info = TRL_INIT(trl_region_info);
     int status = trl_region_describe(region, &info);
     if (status)
         return fail_call(status, "cannot register memory");

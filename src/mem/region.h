@@ -176,8 +176,8 @@ struct trl_arena *trl_registry_find(struct trl_memory *memory, void *addr, uint6
 int trl_registry_hook(struct trl_memory *memory, struct trl_arena *arena);
 int trl_registry_add_slab(struct trl_memory *memory, struct trl_arena *slab, bool no_pin);
 int trl_registry_unhook(struct trl_memory *memory, void *addr);
-/* Lets the pools' empty slabs go, and says whether there were any. */
-bool trl_registry_shed(struct trl_memory *memory);
+/* Lets the pools' empty slabs go. */
+void trl_registry_shed(struct trl_memory *memory);
 /* TRL_EAGAIN asks for a slab of `*slab_size` bytes. */
 int trl_region_take(struct trl_memory *memory, struct trl_device device, uint64_t size,
                     uint32_t flags, uint64_t *slab_size, struct trl_region **out);

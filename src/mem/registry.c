@@ -146,13 +146,11 @@ static void drop_slab(struct trl_memory *memory, struct trl_arena *slab)
     trl_arena_unref(memory, slab);
 }
 
-bool trl_registry_shed(struct trl_memory *memory)
+void trl_registry_shed(struct trl_memory *memory)
 {
-    bool any = false;
     trl_list_each (pool, &memory->pools, struct trl_arena_pool, entry)
-        for (struct trl_arena *slab; (slab = trl_pool_shed(&pool->pool)); any = true)
+        for (struct trl_arena *slab; (slab = trl_pool_shed(&pool->pool));)
             drop_slab(memory, slab);
-    return any;
 }
 
 static void empty_trash(struct trl_memory *memory)
