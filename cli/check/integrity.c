@@ -69,8 +69,8 @@ static int move_unaligned(struct trl_trial *trial, struct trl_trial_transfer mov
     return move_block(trial, move, (struct trl_block){half + 5, half + 11, half - 13});
 }
 
-/* One block in each slot, shuffled at both ends. A ragged one has any size and place in its slot.
- */
+/* One block in each slot, shuffled at both ends. A ragged one has any size and place in its
+ * slot. */
 static int move_list(struct trl_trial *trial, struct trl_trial_transfer move, uint64_t slot,
                      bool ragged)
 {

@@ -27,7 +27,7 @@ struct sink {
 static const char *const level_names[] = {"off", "error", "warn", "info", "debug"};
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static atomic_int threshold = -1; /* until the environment has been read */
+static atomic_int threshold = -1;     /* until the environment has been read */
 static struct sink programs, plugins; /* as they were last set */
 static struct sink sink;              /* the one in use */
 static struct line backlog[BACKLOG];

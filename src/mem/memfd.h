@@ -6,8 +6,8 @@
 
 /* Returns the file's descriptor and the only writable mapping that it will ever have. */
 int trl_memfd_create(const char *name, uint64_t size, char **addr);
-/* Maps the file from its start. Any offset that is a multiple of a huge page is aligned like one.
- */
+/* Maps the file from its start. Any offset that is a multiple of a huge page is aligned like
+ * one. */
 int trl_memfd_map(int fd, uint64_t size, int protection, char **addr);
 
 /* Shares `mem`, which begins `offset` bytes into the file. */

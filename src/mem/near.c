@@ -23,8 +23,8 @@ static bool has_choice(const struct trl_memory *memory)
     return false;
 }
 
-/* Unlike a placement, it shares nothing out among GPUs: the rails may be one GPU's share already.
- */
+/* Unlike a placement, it shares nothing out among GPUs: the rails may be one GPU's share
+ * already. */
 static uint64_t nearest(const struct trl_memory *memory, const struct trl_topology *topology,
                         int gpu, uint64_t rails)
 {

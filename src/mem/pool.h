@@ -24,8 +24,8 @@ uint64_t trl_pool_slab_size(const struct trl_pool *pool, uint64_t request);
 int trl_pool_add(struct trl_pool *pool, void *slab, uint64_t size);
 /* TRL_EAGAIN when it needs another slab. */
 int trl_pool_take(struct trl_pool *pool, uint64_t size, struct trl_extent **out);
-/* Returns the slab if that is now empty and the pool, having over `keep` unused bytes, let it go.
- */
+/* Returns the slab if that is now empty and the pool, having over `keep` unused bytes, let it
+ * go. */
 void *trl_pool_give(struct trl_pool *pool, struct trl_extent *extent, uint64_t keep);
 /* Lets an empty slab go and returns it, or NULL if there is none. */
 void *trl_pool_shed(struct trl_pool *pool);

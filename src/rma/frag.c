@@ -3,8 +3,8 @@
 #include "rma/frag.h"
 
 #define RATE_MEMORY (200 * TRL_MSEC)
-/* In link timeouts. Orphans hold bounce buffers and hold up writes, so they may not wait for ever.
- */
+/* In link timeouts. Orphans hold bounce buffers and hold up writes, so they may not wait for
+ * ever. */
 #define ORPHAN_PATIENCE 4
 #define LEASE_GROWTH_MAX 64
 

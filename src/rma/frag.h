@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* What the files of this folder share: the fragments that transfers are cut into, and cached rkeys.
- */
+/* What the files of this folder share: the fragments that transfers are cut into, and cached
+ * rkeys. */
 #pragma once
 
 #include "rma/rma.h"
@@ -144,8 +144,7 @@ struct trl_frag {
     void *key_handle;
     struct trl_block one, packed_one;
     struct trl_copy_engine *engine;
-    struct trl_cursor
-        rest; /* its blocks as they were cut; on the redo list, what is left of them */
+    struct trl_cursor rest; /* its blocks as cut; on the redo list, what is left of them */
     struct trl_copy copy;
     struct trl_work work;
 };
@@ -377,8 +376,8 @@ void trl_frags_withhold(struct trl_peer *peer, const struct trl_rkey *rkey);
 /* The path's link has closed. Returns whether we had fragments in flight on it. */
 bool trl_frags_recall(struct trl_path *path);
 
-/* remote.c: the steps that need the peer, and its side of them. A step that waits gives TRL_EAGAIN.
- */
+/* remote.c: the steps that need the peer, and its side of them. A step that waits gives
+ * TRL_EAGAIN. */
 int trl_remote_send(struct trl_frag *frag, enum trl_step step);
 int trl_remote_hold(struct trl_frag *frag);
 /* Ends the fragment's request, and whatever either side has exported for it. */
@@ -393,8 +392,8 @@ void trl_on_release(struct trl_peer *peer, const struct trl_wire_release *releas
 /* list_cache.c. A number that, with their count, names the fragment's blocks if they may come
  * again; or 0. */
 uint64_t trl_frag_list(const struct trl_frag *frag);
-/* The place in the peer's cache for a pull's blocks, or 0 for none. `known` if it has them already.
- */
+/* The place in the peer's cache for a pull's blocks, or 0 for none. `known` if it has them
+ * already. */
 uint32_t trl_list_cache_choose(const struct trl_frag *frag, bool *known);
 /* The blocks of a request that names a place. NULL if the connection has failed. */
 struct trl_plan *trl_list_cache_take(struct trl_peer *peer, const struct trl_wire_remote *request);

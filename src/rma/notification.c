@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Notifications that wait to be read, and their flow control. They outlive the peer that sent them.
- */
+/* Notifications that wait to be read, and their flow control. They outlive the peer that sent
+ * them. */
 #include <string.h>
 
 #include "base/log.h"

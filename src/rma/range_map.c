@@ -5,8 +5,8 @@
 
 #include "rma/frag.h"
 
-/* Enough for every layer's grant at once. Their answers fill at most 16 MiB of the owner's stream.
- */
+/* Enough for every layer's grant at once. Their answers fill at most 16 MiB of the owner's
+ * stream. */
 #define QUESTIONS_MAX 256
 
 struct trl_range_map {

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* One-sided transfers, as the layers above see them: grants, block lists, transfers, notifications.
- */
+/* One-sided transfers, as the layers above see them: grants, block lists, transfers,
+ * notifications. */
 #pragma once
 
 #include <stdatomic.h>
@@ -73,8 +73,8 @@ struct trl_rma_peer {
     struct trl_list_cache *lists;
     bool has_mapped; /* some of the peer's device memory */
     struct {
-        /* Notifications wait apart, so that a peer that leaves them unread holds up nothing else.
-         */
+        /* Notifications wait apart, so that a peer that leaves them unread holds up nothing
+         * else. */
         struct trl_list waiting[2], sent;
         uint64_t asked, answered;
         uint64_t abandoned; /* the last write whose op has ended without its answer */
@@ -271,8 +271,8 @@ struct trl_group {
 struct trl_notice {
     const void *payload;
     size_t size;
-    char *
-        copy; /* past TRL_INLINE_MAX, the caller's copy from malloc; NULL once an op has taken it */
+    /* Past TRL_INLINE_MAX, the caller's copy from malloc. NULL once an op has taken it. */
+    char *copy;
 };
 
 /* plan.c. Needs no lock unless it is given a freelist. The blocks may lie unaligned. */
@@ -370,8 +370,8 @@ void trl_rma_close(struct trl_core *core);
 void trl_rma_free(struct trl_core *core);
 int trl_rma_peer_open(struct trl_peer *peer);
 bool trl_rma_peer_greeted(struct trl_peer *peer);
-/* Starts what can start, which adds to the stream; and, once that is flushed, posts to the rails.
- */
+/* Starts what can start, which adds to the stream; and, once that is flushed, posts to the
+ * rails. */
 void trl_rma_schedule(struct trl_peer *peer);
 void trl_rma_post(struct trl_peer *peer);
 /* Whether notifications or small transfers wait to start, or for their answers. */

@@ -108,8 +108,8 @@ void trl_route_limits(const struct trl_xfer *xfer, const struct trl_path *path, 
         route & TRL_STEP_PULL && (!only_pulls(path) || xfer->remote_kind != trl_view_kind(view));
     bool staged = route & (TRL_STEP_BOUNCE | TRL_STEP_STAGE) || peer_may_stage;
     const struct trl_rail_pace *pace = trl_path_pace(path, !staged && !trl_view_is_host(view));
-    /* Ready sends come in streams, which keep a NIC's queue pairs busy without being cut for them.
-     */
+    /* Ready sends come in streams, which keep a NIC's queue pairs busy without being cut for
+     * them. */
     bool streams = xfer->op.flags & TRL_OP_READY && !trl_path_has(path, TRL_RAIL_SOFT);
     uint64_t each = staged ? STAGE_OVERLAP : streams ? 1 : pace->concurrency;
     uint64_t shares = (uint64_t)__builtin_popcountll(conn->active) * each;
@@ -221,8 +221,7 @@ const char *trl_route_reason(const struct trl_view *view, const struct trl_path 
                                      : "the memory is not registered; give the op a region";
     if (!only_pulls(path))
         return "the rail cannot reach the peer's memory, and trl_region_describe there says why; "
-               "or a "
-               "fenced write crosses a libfabric provider";
+               "or a fenced write crosses a libfabric provider";
     if (remote_kind != TRL_MEM_KINDS && remote_kind != trl_view_kind(view))
         return "the rail moves bytes between host and GPU memory through a pinned buffer";
     const char *obstacle = path->link && ops->obstacle

@@ -40,8 +40,8 @@ enum trl_record_flags {
     TRL_WIRE_PACK = 1U << 12,
 };
 
-/* A write's immediate names the grant of a receive. With this bit, the write is all of its message.
- */
+/* A write's immediate names the grant of a receive. With this bit, the write is all of its
+ * message. */
 #define TRL_IMM_WHOLE (UINT32_C(1) << 31)
 
 #define TRL_NOTIFY_CREDIT TRL_MIB
@@ -117,16 +117,14 @@ struct TRL_WIRE trl_wire_remote {
     uint64_t id, base;
     uint32_t kind; /* of the memory behind the key */
     uint32_t list; /* if not 0, cache the blocks there; with no blocks, use those that it has */
-    int64_t
-        lease; /* if not 0, a pull lands nothing later than this many nanoseconds after it came */
+    int64_t lease; /* if not 0, nanoseconds from its arrival, after which a pull lands nothing */
 };
 
 /* A failure's text follows. */
 struct TRL_WIRE trl_wire_result {
     struct trl_record head;
     uint64_t request;
-    uint64_t id,
-        base; /* a bounce buffer's key; the sum of a check, or a checked pull, is in `id` */
+    uint64_t id, base; /* a bounce buffer's key; a check or a checked pull has its sum in `id` */
     int64_t status;
 };
 

@@ -565,8 +565,8 @@ CASE(cluster_rank_is_not_whoever_has_its_port, .start = ALONE, .own_network = tr
 
 CASE(cluster_across_two_hosts, .start = APART, .own_network = true)
 {
-    /* Rank 0 is the server. In the second run it resolves its own name to loopback, as on Debian.
-     */
+    /* Rank 0 is the server. In the second run it resolves its own name to loopback, as on
+     * Debian. */
     const char *const runs[] = {
         "MASTER_ADDR=10.0.1.2 MASTER_PORT=7000 WORLD_SIZE=2 RANK",
         s->client ? "MASTER_ADDR=10.0.1.2 MASTER_PORT=7100 WORLD_SIZE=2 RANK"

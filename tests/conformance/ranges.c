@@ -33,8 +33,8 @@ static uint64_t size_of(const struct buffer_pair *pair)
     return info.size;
 }
 
-/* Every second page, in no order. The client's blocks are those pages end to end, or their halves.
- */
+/* Every second page, in no order. The client's blocks are those pages end to end, or their
+ * halves. */
 static void move_pages(struct side *s, size_t count, uint64_t page, enum memory memory)
 {
     uint64_t size = 2 * count * page;

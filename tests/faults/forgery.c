@@ -134,8 +134,8 @@ static int write_checked(struct side *s, const struct buffer_pair *pair)
     return trl_op_finish(op, NULL);
 }
 
-/* A peer that thinks it may read pushes its bytes, and then asks for a sum of the owner's memory.
- */
+/* A peer that thinks it may read pushes its bytes, and then asks for a sum of the owner's
+ * memory. */
 CASE(checksum_of_a_write_only_grant_is_refused)
 {
     struct buffer *buffer = buffer_new(s, GRANTED, POOL);

@@ -43,8 +43,8 @@ static void round_start(struct shop *shop, uint64_t step, struct round *round)
     round->ops[2] = offer(shop->rendezvous, step, "x", shop->bulk);
 }
 
-/* Whatever succeeded is whole, and whatever failed holds nothing. The send may be left unclaimed.
- */
+/* Whatever succeeded is whole, and whatever failed holds nothing. The send may be left
+ * unclaimed. */
 static void round_finish(struct shop *shop, struct round *round, int excuse, int other_excuse)
 {
     for (size_t i = 0; i < COUNT(round->ops); i++) {

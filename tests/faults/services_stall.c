@@ -36,8 +36,8 @@ CASE(services_receiver_stalls_past_its_deadline)
     resume_other();
 }
 
-/* The value is on its way to a receiver that is paused, and then expires, or loses that receiver.
- */
+/* The value is on its way to a receiver that is paused, and then expires, or loses that
+ * receiver. */
 CASE(services_value_lost_on_its_way_leaves_a_gap)
 {
     trl_rendezvous *rendezvous = rendezvous_new(s->node);

@@ -138,8 +138,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     struct trl_text input = {(const char *)data, size};
     read_file(input);
-    /* Chance rarely makes a length and offsets agree, so a bare header gets the data it asks for.
-     */
+    /* Chance rarely makes a length and offsets agree, so a bare header gets the data it asks
+     * for. */
     uint64_t wanted = read_header(input, 0);
     if (wanted)
         read_header(input, wanted);

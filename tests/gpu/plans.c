@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Long plans between two devices on one host, which the peer and the GPU keep for their next use.
- */
+/* Long plans between two devices on one host, which the peer and the GPU keep for their next
+ * use. */
 #include "data.h"
 
 #define PLANS UINT64_C(11) /* more than either keeps */

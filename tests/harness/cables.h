@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Two hosts, made of two network namespaces and joined by two cables. For cases with own_network.
- */
+/* Two hosts, made of two network namespaces and joined by two cables. For cases with
+ * own_network. */
 #pragma once
 
 #include "harness.h"

@@ -8,8 +8,8 @@
 
 #include "data.h"
 
-/* Both sides call it. It takes the node's notifications, and moves `size` bytes each way a round.
- */
+/* Both sides call it. It takes the node's notifications, and moves `size` bytes each way a
+ * round. */
 struct traffic *traffic_start(struct side *s, uint64_t size);
 /* Waits for a round that begins after the call. Returns the longest round since the last call. */
 int64_t traffic_await(struct traffic *traffic);

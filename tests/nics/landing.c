@@ -131,8 +131,8 @@ CASE(landing_under_a_grant_for_each_request_makes_no_queue_pair, .start = APART)
         pair_revoke(pair);
         stalls += now() - began >= 100 * TRL_MSEC;
     }
-    /* A peer that a busy machine holds up for that long is rightly shut out, but only now and then.
-     */
+    /* A peer that a busy machine holds up for that long is rightly shut out, but only now and
+     * then. */
     if (s->client)
         hear(&stalls, sizeof(stalls));
     else

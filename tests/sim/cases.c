@@ -106,8 +106,8 @@ static void half_a_round_trip(void)
     expect_trips(end, 8, SIZE / 4, 1);
     world.ready_sends = false;
 
-    /* An eager message crosses two RTRs. It gets the first receive, and the second says RTR again.
-     */
+    /* An eager message crosses two RTRs. It gets the first receive, and the second says RTR
+     * again. */
     post_send(end, 0, 0, 200, true);
     post_recv(end->far, 0, 0, SIZE, true);
     struct op *first = newest_op();

@@ -138,8 +138,8 @@ static bool can_post(const struct end *end)
     return end->held && is_running(end->node);
 }
 
-/* Receives that run ahead of their sends, as a pipeline's do, so that sends find them advertised.
- */
+/* Receives that run ahead of their sends, as a pipeline's do, so that sends find them
+ * advertised. */
 static void act_pipeline(struct end *end)
 {
     unsigned channel = any_channel(), depth = 1 + (unsigned)below(4);

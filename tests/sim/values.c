@@ -70,8 +70,8 @@ static bool shares_source(const struct job *want, const struct job *value)
     return want->judge == judge_want && source_of(want) == value->node && want->step == value->step;
 }
 
-/* How many of the key's gaps the receive has reported, or may have held as `taker` got its value.
- */
+/* How many of the key's gaps the receive has reported, or may have held as `taker` got its
+ * value. */
 static unsigned gaps_taken(const struct job *want, const struct job *taker, unsigned key)
 {
     unsigned count = 0;

@@ -82,7 +82,7 @@ struct trl_key_recv {
     struct trl_batch *batch;
     const char *key;
     struct trl_key_waiter *waiter; /* at this node */
-    struct trl_list entry;     /* among the batch's copies */
+    struct trl_list entry;         /* among the batch's copies */
     uint64_t room, copied;
     int status; /* that it is to end with */
     enum trl_key_recv_state state;
@@ -167,7 +167,8 @@ void trl_value_reserve(struct trl_value *value, struct trl_key_waiter *waiter);
 void trl_value_requeue(struct trl_value *value);
 /* The request comes either from a peer's `session` or from this node's `recv`. */
 int trl_key_waiter_add(struct trl_rendezvous *rendezvous, struct trl_session *session, uint64_t id,
-                   struct trl_key_recv *recv, struct trl_wire_request request, const char *name);
+                       struct trl_key_recv *recv, struct trl_wire_request request,
+                       const char *name);
 void trl_key_waiter_refuse(struct trl_key_waiter *waiter, struct trl_error error);
 /* Its value, if it has one, returns to the queue. */
 void trl_key_waiter_withdraw(struct trl_key_waiter *waiter);

@@ -47,8 +47,8 @@ void trl_value_end(struct trl_value *value, struct trl_error error)
     if (waiter && error.status == TRL_EABORTED)
         trl_key_waiter_refuse(waiter, error);
     else if (waiter && error.status)
-        trl_key_waiter_refuse(waiter,
-                          TRL_ERRORF(TRL_ECANCELLED, "the value was withdrawn: %s", error.message));
+        trl_key_waiter_refuse(
+            waiter, TRL_ERRORF(TRL_ECANCELLED, "the value was withdrawn: %s", error.message));
     else if (waiter)
         free_waiter(waiter);
     trl_value_free(value);
@@ -133,10 +133,10 @@ static void match(struct trl_key_queue *key)
            (waiter = trl_list_first(&key->waiters, struct trl_key_waiter, entry))) {
         /* A stalled receiver withdraws no request, and would keep the value from others. */
         if (waiter->deadline != TRL_NEVER && waiter->deadline <= trl_now())
-            trl_key_waiter_refuse(waiter,
-                              TRL_ERRORF(TRL_EDEADLINE,
-                                         "\"%.256s\" had not been sent by the receive's deadline",
-                                         key->name));
+            trl_key_waiter_refuse(
+                waiter,
+                TRL_ERRORF(TRL_EDEADLINE, "\"%.256s\" had not been sent by the receive's deadline",
+                           key->name));
         else if (value->loss)
             trl_gap_report(value, waiter);
         else
@@ -162,15 +162,13 @@ void trl_key_waiter_withdraw(struct trl_key_waiter *waiter)
 }
 
 int trl_key_waiter_add(struct trl_rendezvous *rendezvous, struct trl_session *session, uint64_t id,
-                   struct trl_key_recv *recv, struct trl_wire_request request, const char *name)
+                       struct trl_key_recv *recv, struct trl_wire_request request, const char *name)
 {
     struct trl_key_waiter *waiter = malloc(sizeof(*waiter));
     if (!waiter)
         return trl_fail_memory();
     *waiter = (struct trl_key_waiter){
-        .recv = recv,
-        .room = request.room,
-        .deadline = trl_until(trl_now(), request.timeout)};
+        .recv = recv, .room = request.room, .deadline = trl_until(trl_now(), request.timeout)};
     int status = trl_key_get(rendezvous, request.step, name, &waiter->key);
     if (status) {
         free(waiter);
