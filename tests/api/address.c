@@ -35,14 +35,11 @@ static int try_open(const char *listen, const char *settings, trl_node **node)
         &TRL_INIT(trl_node_opts, .listen = listen, .rails = "tcp", .settings = settings), node);
 }
 
-static int try_connect(trl_node *node, const char *place)
+static int try_place(trl_node *node, const char *place)
 {
     char address[ADDRESS_MAX];
-    trl_peer *peer = NULL;
     snprintf(address, sizeof(address), "%s%s", place, strchr(trl_node_address(node), '/'));
-    int status = trl_connect(node, address, PATIENCE, &peer);
-    trl_peer_release(peer);
-    return status;
+    return try_connect(node, address, PATIENCE);
 }
 
 /* The node's address is `want`, and it answers at `answers`, and not at `refuses` if given. */
@@ -54,9 +51,9 @@ static void expect_address(const char *listen, const char *settings, const char 
     const char *address = trl_node_address(node);
     if (strcspn(address, "/") != strlen(want) || strncmp(address, want, strlen(want)))
         fail_case("the address is %.*s, not %s", (int)strcspn(address, "/"), address, want);
-    expect_ok(try_connect(node, answers));
+    expect_ok(try_place(node, answers));
     if (refuses)
-        expect_status(try_connect(node, refuses), TRL_ECONNECT);
+        expect_status(try_place(node, refuses), TRL_ECONNECT);
     trl_node_close(node);
 }
 
@@ -172,10 +169,10 @@ CASE(address_that_is_link_local, .start = ALONE, .own_network = true)
     new_host("port eth0 fe80::1/64");
     expect_ok(try_open("eth0:7000", NULL, &node));
     defer(node_close, node);
-    expect_ok(try_connect(node, "[fe80::1%eth0]:7000"));
-    expect_error(try_connect(node, "[fe80::1%theirs]:7000"), TRL_EINVAL, "own interface");
-    expect_error(try_connect(node, "[fe80::1]:7000"), TRL_EINVAL, "own interface");
-    expect_error(try_connect(node, "[fe80::1%lo]:7000"), TRL_ECONNECT, "own interface");
+    expect_ok(try_place(node, "[fe80::1%eth0]:7000"));
+    expect_error(try_place(node, "[fe80::1%theirs]:7000"), TRL_EINVAL, "own interface");
+    expect_error(try_place(node, "[fe80::1]:7000"), TRL_EINVAL, "own interface");
+    expect_error(try_place(node, "[fe80::1%lo]:7000"), TRL_ECONNECT, "own interface");
     expect_error(try_open("[fe80::1]:0", NULL, &other), TRL_EINVAL, "zone");
     expect_error(trl_node_open(&TRL_INIT(trl_node_opts, .rails = "tcp:eth0"), &other), TRL_ENOTSUP,
                  "link-local");

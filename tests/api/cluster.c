@@ -254,7 +254,7 @@ static trl_cluster *open_task(struct side *s, const char *json, const char *task
     return cluster;
 }
 
-static int try_connect(trl_cluster *cluster, const char *job, int index, int64_t timeout)
+static int try_task(trl_cluster *cluster, const char *job, int index, int64_t timeout)
 {
     trl_peer *peer = NULL;
     int status = trl_cluster_connect(cluster, job, index, timeout, &peer, NULL);
@@ -298,7 +298,7 @@ CASE(cluster_opening, .start = ALONE, .own_network = true)
     environment("");
     expect_error(try_open(s, READ_SPEC(.json = JOBS), "sesame"), TRL_EINVAL, "which task");
     trl_cluster *cluster = READ_SPEC(.json = JOBS, .task = "ps");
-    expect_error(try_connect(cluster, "ps", 0, 0), TRL_EINVAL, "trl_cluster_open");
+    expect_error(try_task(cluster, "ps", 0, 0), TRL_EINVAL, "trl_cluster_open");
     expect_error(try_open(s, cluster, NULL), TRL_EINVAL, "TENSORRAIL_SECRET");
     setenv("TENSORRAIL_SECRET", "sesame", 1);
     expect_ok(trl_cluster_open(cluster, NULL, &s->node));
@@ -308,14 +308,14 @@ CASE(cluster_opening, .start = ALONE, .own_network = true)
                  "ps:0: cannot listen on 127.0.0.2:7000");
     greet(cluster, "ps", 0, 0);
     expect_greeting(s->node, 0);
-    expect_error(try_connect(cluster, "worker", 2, PATIENCE), TRL_EINVAL, "no task worker:2");
-    expect_error(try_connect(cluster, "chief", 0, PATIENCE), TRL_EINVAL, "no job \"chief\"");
-    expect_error(try_connect(cluster, "ps", 0, -2), TRL_EINVAL, "timeout");
+    expect_error(try_task(cluster, "worker", 2, PATIENCE), TRL_EINVAL, "no task worker:2");
+    expect_error(try_task(cluster, "chief", 0, PATIENCE), TRL_EINVAL, "no job \"chief\"");
+    expect_error(try_task(cluster, "ps", 0, -2), TRL_EINVAL, "timeout");
 
-    expect_ok(try_connect(open_task(s, JOBS, "evaluator"), "ps", 0, PATIENCE));
+    expect_ok(try_task(open_task(s, JOBS, "evaluator"), "ps", 0, PATIENCE));
     trl_cluster *stranger = READ_SPEC(.json = JOBS, .task = "worker:0");
     expect_ok(try_open(s, stranger, "other"));
-    expect_error(try_connect(stranger, "ps", 0, TRL_FOREVER), TRL_EAUTH, "ps:0");
+    expect_error(try_task(stranger, "ps", 0, TRL_FOREVER), TRL_EAUTH, "ps:0");
 }
 
 CASE(cluster_checks_which_task_answers, .start = APART, .own_network = true)
@@ -338,11 +338,11 @@ CASE(cluster_checks_which_task_answers, .start = APART, .own_network = true)
     trl_cluster *swapped = open_task(
         s, quoted("{'worker': ['127.0.0.1:7002', '127.0.0.1:7001'], 'ps': ['127.0.0.2:7000']}"),
         "evaluator");
-    expect_error(try_connect(swapped, "worker", 1, TRL_FOREVER), TRL_EINVAL, "there is worker:0");
+    expect_error(try_task(swapped, "worker", 1, TRL_FOREVER), TRL_EINVAL, "there is worker:0");
     /* A node outside the cluster claims no name. */
-    expect_ok(try_connect(swapped, "ps", 0, PATIENCE));
+    expect_ok(try_task(swapped, "ps", 0, PATIENCE));
     trl_cluster *renamed = open_task(s, quoted("{'chief': ['127.0.0.1:7001']}"), "evaluator");
-    expect_error(try_connect(renamed, "chief", 0, PATIENCE), TRL_EINVAL, "there is worker:0");
+    expect_error(try_task(renamed, "chief", 0, PATIENCE), TRL_EINVAL, "there is worker:0");
     meet();
 }
 
@@ -352,12 +352,12 @@ CASE(cluster_in_a_forked_child, .start = ALONE, .own_network = true)
     int status = -1;
     pid_t child = fork();
     if (!child) {
-        status = try_connect(cluster, "worker", 0, PATIENCE);
+        status = try_task(cluster, "worker", 0, PATIENCE);
         trl_cluster_close(cluster);
         _exit(status != TRL_EFORKED);
     }
     expect(waitpid(child, &status, 0) == child && !status);
-    expect_ok(try_connect(cluster, "worker", 0, PATIENCE));
+    expect_ok(try_task(cluster, "worker", 0, PATIENCE));
 }
 
 struct crowd {
@@ -378,7 +378,7 @@ CASE(cluster_tasks_start_in_any_order, .start = APART, .own_network = true)
     environment("");
     if (s->client) {
         crowd.cluster = open_task(s, JOBS, "ps");
-        expect_error(try_connect(crowd.cluster, "worker", 1, MOMENT), TRL_EDEADLINE, "worker:1");
+        expect_error(try_task(crowd.cluster, "worker", 1, MOMENT), TRL_EDEADLINE, "worker:1");
         expect_text(trl_last_error(), ":7002");
         meet();
         in_threads(COUNT(crowd.ids), connect_early, &crowd);
@@ -398,11 +398,11 @@ static void connect_or_stop(void *context, unsigned index)
 {
     struct crowd *crowd = context;
     if (index) {
-        expect_error(try_connect(crowd->cluster, "worker", 1, TRL_FOREVER), TRL_ESTOPPED, "stop");
+        expect_error(try_task(crowd->cluster, "worker", 1, TRL_FOREVER), TRL_ESTOPPED, "stop");
         return;
     }
     nap(MOMENT);
-    expect_error(try_connect(crowd->cluster, "worker", 1, MOMENT), TRL_EDEADLINE, "worker:1");
+    expect_error(try_task(crowd->cluster, "worker", 1, MOMENT), TRL_EDEADLINE, "worker:1");
     trl_node_stop(crowd->node);
 }
 
@@ -500,7 +500,7 @@ CASE(cluster_rank_zero_serves_until_the_others_leave, .start = APART, .own_netwo
         environment(TORCHRUN(3) "=0");
         expect_ok(trl_cluster_read(NULL, &cluster));
         expect_ok(try_open(s, cluster, "sesame"));
-        expect_error(try_connect(cluster, "worker", 2, MOMENT), TRL_EDEADLINE, "not joined");
+        expect_error(try_task(cluster, "worker", 2, MOMENT), TRL_EDEADLINE, "not joined");
         meet();
         trl_cluster_close(cluster);
         return;
@@ -523,14 +523,14 @@ CASE(cluster_rank_zero_serves_until_the_others_leave, .start = APART, .own_netwo
 CASE(cluster_ranks_that_disagree, .start = ALONE, .own_network = true)
 {
     trl_cluster *early = open_rank(s, TORCHRUN(3), 1);
-    expect_error(try_connect(early, "worker", 0, MOMENT), TRL_EDEADLINE, "localhost:7001");
+    expect_error(try_task(early, "worker", 0, MOMENT), TRL_EDEADLINE, "localhost:7001");
     open_rank(s, TORCHRUN(2), 0);
     trl_node_stop(s->node);
     expect_error(try_open(s, READ_SPEC(.flags = 0), "sesame"), TRL_ESYSTEM, "TENSORRAIL_DIRECTORY");
-    expect_error(try_connect(early, "worker", 0, PATIENCE), TRL_EINVAL, "has 2 ranks");
+    expect_error(try_task(early, "worker", 0, PATIENCE), TRL_EINVAL, "has 2 ranks");
     trl_cluster *stranger = READ_SPEC(.task = "worker:1");
     expect_ok(try_open(s, stranger, "other"));
-    expect_error(try_connect(stranger, "worker", 0, PATIENCE), TRL_EAUTH, "secret");
+    expect_error(try_task(stranger, "worker", 0, PATIENCE), TRL_EAUTH, "secret");
 }
 
 CASE(cluster_rank_of_another_run, .start = ALONE, .own_network = true)
@@ -538,8 +538,8 @@ CASE(cluster_rank_of_another_run, .start = ALONE, .own_network = true)
     trl_cluster *zero = open_rank(s, "TORCHELASTIC_RUN_ID=ours " TORCHRUN(2), 0);
     trl_node *own = s->node;
     trl_cluster *stranger = open_rank(s, "TORCHELASTIC_RUN_ID=theirs " TORCHRUN(2), 1);
-    expect_error(try_connect(stranger, "worker", 0, PATIENCE), TRL_EINVAL, "another run");
-    expect_error(try_connect(zero, "worker", 1, MOMENT), TRL_EDEADLINE, "not joined");
+    expect_error(try_task(stranger, "worker", 0, PATIENCE), TRL_EINVAL, "another run");
+    expect_error(try_task(zero, "worker", 1, MOMENT), TRL_EDEADLINE, "not joined");
     open_rank(s, TORCHRUN(2), 1);
     greet(zero, "worker", 1, 0);
     expect_greeting(s->node, 1);
@@ -559,7 +559,7 @@ CASE(cluster_rank_is_not_whoever_has_its_port, .start = ALONE, .own_network = tr
     expect_ok(trl_node_open(&opts, &squatter));
     defer(node_close, squatter);
     expect_ok(trl_node_start(squatter));
-    eventually(try_connect(zero, "worker", 1, 4 * MOMENT) == TRL_EDEADLINE &&
+    eventually(try_task(zero, "worker", 1, 4 * MOMENT) == TRL_EDEADLINE &&
                strstr(trl_last_error(), "has left"));
 }
 

@@ -16,15 +16,6 @@ static trl_node *started(struct trl_node_opts opts)
     return node;
 }
 
-static int try_connect(trl_node *node, const char *address, int64_t timeout)
-{
-    trl_peer *peer = NULL;
-    int status = trl_connect(node, address, timeout, &peer);
-    expect(!peer == (status != TRL_OK));
-    trl_peer_release(peer);
-    return status;
-}
-
 static void connect_over(struct side *s, const char *listen, const char *prefix)
 {
     s->listen = listen;

@@ -1,7 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* The library as a guest in a process: logs, descriptors, threads, signals and sleep. */
 #include <fcntl.h>
-#include <glob.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -129,14 +128,6 @@ CASE(log_to_stderr_when_asked, .start = ALONE)
 {
     setenv("TENSORRAIL_LOG", "debug", 1);
     expect(bytes_printed(s) > 0);
-}
-
-static size_t count_paths(const char *pattern)
-{
-    glob_t paths;
-    size_t count = glob(pattern, GLOB_NOSORT, NULL, &paths) ? 0 : paths.gl_pathc;
-    globfree(&paths);
-    return count;
 }
 
 static void work_on(struct side *s, const char *rails)

@@ -2,8 +2,6 @@
 /* What the cases on the simulated CUDA driver share. */
 #pragma once
 
-#include <tensorrail/topology.h>
-
 #include "data.h"
 #include "stand_in.h"
 
@@ -22,15 +20,4 @@ static inline struct buffer *vmm_buffer(struct side *s, int device)
     expect_ok(trl_region_register(s->node, buffer->addr, SIZE, NULL, &buffer->region));
     defer(release_buffer, buffer);
     return buffer;
-}
-
-static inline void load_topology(void)
-{
-    trl_topology *topology;
-    setenv("HWLOC_XMLFILE", TOPOLOGY_FILE, 1);
-    expect_ok(trl_topology_open(NULL, &topology));
-    int count = trl_topology_gpu_count(topology);
-    trl_topology_close(topology);
-    if (!count)
-        skip_case("hwloc is not installed");
 }

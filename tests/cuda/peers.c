@@ -34,7 +34,7 @@ CASE(peer_memory_is_mapped_after_another_gpu_has_failed, .start = APART)
 
 static void expect_access(struct side *s, const char *pci, bool nvlink, bool staged)
 {
-    load_topology();
+    load_topology(TOPOLOGY_FILE);
     stand_in.pci[1] = pci;
     stand_in.nvlink = nvlink;
     expect_read(s, share_memory(s), 1, staged);

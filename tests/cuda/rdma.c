@@ -211,7 +211,7 @@ CASE(rdma_leaves_shm_alone_if_it_would_stage_too, .start = APART, .settings = "g
 CASE(data_direct_takes_the_gpus_own_nic_over_pcie, .start = APART)
 {
     struct trl_rail_info info = TRL_INIT(trl_rail_info, .state = 0);
-    load_topology();
+    load_topology(TOPOLOGY_FILE);
     make_coherent();
     stand_in.pci[0] = "0001:12:00.0";
     start(s, NULL);

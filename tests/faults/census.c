@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Counting what this process holds. */
-#include <glob.h>
 #include <malloc.h>
 #include <stdio.h>
 #include <sys/resource.h>
@@ -8,14 +7,6 @@
 #include "faults.h"
 
 size_t __sanitizer_get_current_allocated_bytes(void);
-
-int64_t count_paths(const char *pattern)
-{
-    glob_t paths;
-    size_t count = glob(pattern, GLOB_NOSORT, NULL, &paths) ? 0 : paths.gl_pathc;
-    globfree(&paths);
-    return (int64_t)count;
-}
 
 /* The sum of the numbers that follow `label` in a file, or the number of lines that have it. */
 static int64_t scan(const char *path, const char *label, bool sum)
@@ -47,8 +38,8 @@ struct census census_take(void)
 {
     int64_t bytes = private_bytes();
     return (struct census){
-        .descriptors = count_paths("/proc/self/fd/*"),
-        .threads = count_paths("/proc/self/task/*"),
+        .descriptors = (int64_t)count_paths("/proc/self/fd/*"),
+        .threads = (int64_t)count_paths("/proc/self/task/*"),
         .shared_mappings = scan("/proc/self/maps", "/memfd:", false),
         .bytes = bytes,
         .all_bytes = bytes + 1024 * scan("/proc/self/smaps_rollup", "Pss_Shmem:", true),

@@ -28,7 +28,6 @@ struct census {
 struct census census_take(void);
 /* Waits until the process holds no more than `before` plus `allowed`, and reports the growth. */
 void expect_growth_within(const char *when, struct census before, struct census allowed);
-int64_t count_paths(const char *pattern);
 /* Skips the case if the hard limit is lower. */
 void need_descriptors(unsigned count);
 /* On every thread, as a container's seccomp profile does. */

@@ -42,14 +42,6 @@ static void expect_hung_up(int fd)
     close(fd);
 }
 
-static int try_connect(struct side *s, const char *address)
-{
-    trl_peer *peer = NULL;
-    int status = trl_connect(s->node, address, PATIENCE, &peer);
-    trl_peer_release(peer);
-    return status;
-}
-
 /*
  * The client runs `trouble` beside good traffic. It may make one good connection to record, and
  * keep it. By the end the server has admitted no other, and holds little more than it did.
@@ -78,7 +70,7 @@ static void withstand(struct side *s, void (*trouble)(struct side *s, trl_peer *
     meet();
     trl_peer_release(s->client ? recorded : admitted);
     if (s->client)
-        expect_ok(try_connect(s, s->address));
+        expect_ok(try_connect(s->node, s->address, PATIENCE));
 }
 
 /* LISTENER_CASE(name) { ...the client's trouble... } */
@@ -98,7 +90,7 @@ LISTENER_CASE(listener_refuses_wrong_tokens)
         memcpy(address, s->address, ADDRESS_MAX);
         char *digit = &address[token + i % length];
         *digit = *digit == 'a' ? 'b' : 'a';
-        expect_error(try_connect(s, address), TRL_EAUTH, "token");
+        expect_error(try_connect(s->node, address, PATIENCE), TRL_EAUTH, "token");
     }
 }
 
@@ -150,7 +142,7 @@ LISTENER_CASE(listener_refuses_other_wire_versions)
     struct relay *relay = relay_start(s->address);
     for (size_t i = 0; i < 20; i++) {
         relay_flip_at(relay, VERSION_AT + i % 2);
-        expect_error(try_connect(s, relay_address(relay)), TRL_EPROTO, "version");
+        expect_error(try_connect(s->node, relay_address(relay), PATIENCE), TRL_EPROTO, "version");
     }
 }
 
@@ -176,7 +168,7 @@ CASE(listener_outlasts_1000_half_open_connections, .settings = TWO_WORKERS)
 
     /* A good caller gets in at once, and so the server has seen all those before it. */
     if (s->client) {
-        expect_ok(try_connect(s, s->address));
+        expect_ok(try_connect(s->node, s->address, PATIENCE));
         figure_time("a good connect", now() - began);
         figure_time("the good client's longest round", traffic_await(traffic));
     }

@@ -105,6 +105,8 @@ void expect_landed(struct buffer *destination, uint64_t size, enum direction way
  */
 struct trl_result move_checked(struct side *s, struct buffer_pair *pair, enum direction way,
                                const struct trl_block *blocks, size_t count, trl_plan *plan);
+/* The same for the whole buffer, in each direction. Returns the flags of both results. */
+uint32_t move_both_ways(struct side *s, struct buffer_pair *pair);
 /* Both sides call it, to show that the connection still moves data, both ways. */
 void expect_healthy(struct side *s);
 

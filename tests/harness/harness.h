@@ -150,12 +150,16 @@ void third_finish(void);
 bool rails_are(const struct side *s, const char *prefix);
 /* On the software NIC, the nodes that this process opens from now on are on that host. */
 void move_to_host(unsigned host);
+/* From now on the library sees the machine of this lstopo file. Skips the case without hwloc. */
+void load_topology(const char *xml_file);
 /* A further node with this side's rails and settings. It is closed when the case ends. */
 trl_node *node_new(struct side *s);
 /* Both sides call it. */
 void swap_addresses(const trl_node *node, char theirs[ADDRESS_MAX]);
 /* What CONNECTED does: opens s->node, unless it is open, and joins the sides as s->peer. */
 void side_connect(struct side *s);
+/* Connects, and lets the peer go at once. */
+int try_connect(trl_node *node, const char *address, int64_t timeout);
 /* For a case that is ALONE: opens s->node, with s->peer as a connection to itself. */
 void connect_to_itself(struct side *s);
 /* For a case that this side's rails cannot pass. They must refuse to open, or with `address` to
@@ -190,6 +194,7 @@ int64_t now(void);
 void nap(int64_t duration);
 int64_t longer(int64_t a, int64_t b);
 bool readable(int fd, int64_t timeout);
+size_t count_paths(const char *glob_pattern);
 /* Threads of this process that are not asleep, the caller among them. */
 unsigned running_threads(void);
 /* Whether the command succeeded. */

@@ -167,6 +167,15 @@ struct trl_result move_checked(struct side *s, struct buffer_pair *pair, enum di
     return result;
 }
 
+uint32_t move_both_ways(struct side *s, struct buffer_pair *pair)
+{
+    struct trl_block whole = {0, 0, pair->buffer->size};
+    uint32_t flags = 0;
+    EACH_DIRECTION (way)
+        flags |= move_checked(s, pair, way, &whole, 1, NULL).flags;
+    return flags;
+}
+
 void expect_healthy(struct side *s)
 {
     static const struct trl_block blocks[] = {{0, 7, 100}, {200, 300, 200 * KIB}};

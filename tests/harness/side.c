@@ -2,6 +2,8 @@
 /* The life of one side: its node, its peer, and what it releases at the end. */
 #include <stdio.h>
 
+#include <tensorrail/topology.h>
+
 #include "run.h"
 
 struct deferred {
@@ -111,6 +113,26 @@ static trl_peer *join(const struct side *s, trl_node *node, char theirs[ADDRESS_
     defer(peer_release, peer);
     meet();
     return peer;
+}
+
+int try_connect(trl_node *node, const char *address, int64_t timeout)
+{
+    trl_peer *peer = NULL;
+    int status = trl_connect(node, address, timeout, &peer);
+    expect(!peer == (status != TRL_OK));
+    trl_peer_release(peer);
+    return status;
+}
+
+void load_topology(const char *xml_file)
+{
+    trl_topology *topology;
+    setenv("HWLOC_XMLFILE", xml_file, 1);
+    expect_ok(trl_topology_open(NULL, &topology));
+    int count = trl_topology_gpu_count(topology);
+    trl_topology_close(topology);
+    if (!count)
+        skip_case("hwloc is not installed");
 }
 
 void connect_to_itself(struct side *s)

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Scales, time, commands and threads. */
 #include <errno.h>
+#include <glob.h>
 #include <poll.h>
 #include <pthread.h>
 #include <spawn.h>
@@ -43,6 +44,14 @@ void nap(int64_t duration)
 {
     struct timespec left = {duration / TRL_SEC, duration % TRL_SEC};
     TEMP_FAILURE_RETRY(nanosleep(&left, &left));
+}
+
+size_t count_paths(const char *glob_pattern)
+{
+    glob_t paths;
+    size_t count = glob(glob_pattern, GLOB_NOSORT, NULL, &paths) ? 0 : paths.gl_pathc;
+    globfree(&paths);
+    return count;
 }
 
 int64_t longer(int64_t a, int64_t b)

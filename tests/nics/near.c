@@ -1,21 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Two GPUs with a NIC each. The client keeps to the first, and the server to the second. */
-#include <tensorrail/topology.h>
-
 #include "nics.h"
 #include "stand_in.h"
-
-static void load_topology(void)
-{
-    trl_topology *topology;
-    stand_in.pci[1] = "0000:81:00.0";
-    setenv("HWLOC_XMLFILE", TOPOLOGY_FILE, 1);
-    expect_ok(trl_topology_open(NULL, &topology));
-    int count = trl_topology_gpu_count(topology);
-    trl_topology_close(topology);
-    if (!count)
-        skip_case("hwloc is not installed");
-}
 
 /* Returns whether the bytes were staged. */
 static bool arrive_by(struct side *s, int nic)
@@ -34,7 +20,8 @@ static bool arrive_by(struct side *s, int nic)
 
 CASE(near_nics_pair_unless_only_a_far_one_is_cabled, .start = APART)
 {
-    load_topology();
+    stand_in.pci[1] = "0000:81:00.0";
+    load_topology(TOPOLOGY_FILE);
     start(s);
     expect(!arrive_by(s, 1));
     expect_eq(warnings_with("stages all memory"), 0);

@@ -22,14 +22,6 @@ void join(struct side *s, const char *rails, const char *settings)
     meet();
 }
 
-uint32_t move_both_ways(struct side *s, struct buffer_pair *pair)
-{
-    uint32_t flags = 0;
-    EACH_DIRECTION (way)
-        flags |= move_checked(s, pair, way, &(struct trl_block){0, 0, SIZE}, 1, NULL).flags;
-    return flags;
-}
-
 void pass_message(struct side *s)
 {
     struct buffer *buffer = buffer_new(s, SIZE, POOL);

@@ -23,8 +23,6 @@ enum host {
 void start(struct side *s);
 /* Both sides call it: new nodes, connected on all their RDMA rails. */
 void join(struct side *s, const char *rails, const char *settings);
-/* Both sides call it: moves SIZE bytes each way. Returns the flags of the results. */
-uint32_t move_both_ways(struct side *s, struct buffer_pair *pair);
 /* Both sides call it: the client sends a message of SIZE bytes, which is checked. */
 void pass_message(struct side *s);
 

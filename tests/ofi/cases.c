@@ -42,12 +42,6 @@ static int try_open(const char *rails, const char *settings)
     return status;
 }
 
-static void move_both_ways(struct side *s, struct buffer_pair *pair)
-{
-    EACH_DIRECTION (way)
-        move_checked(s, pair, way, &(struct trl_block){0, 0, pair->buffer->size}, 1, NULL);
-}
-
 CASE(ofi_is_not_loaded_without_its_nics, .start = ALONE)
 {
     if (!access("/sys/bus/pci/drivers/efa", F_OK) || !access("/sys/class/cxi", F_OK))

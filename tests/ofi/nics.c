@@ -50,15 +50,6 @@ static void join(struct side *s, const char *properties)
     meet();
 }
 
-/* Both sides call it. Returns the flags of the results. */
-static uint32_t move_both_ways(struct side *s, struct buffer_pair *pair)
-{
-    uint32_t flags = 0;
-    EACH_DIRECTION (way)
-        flags |= move_checked(s, pair, way, &WHOLE, 1, NULL).flags;
-    return flags;
-}
-
 /* ---- What a host shows ---------------------------------------------------------------------- */
 
 /* NICS says how many the host has, and IN_ORDER whether they can serve LL128. */

@@ -26,12 +26,6 @@ void connect_by_rails(struct side *s, int count, bool tcp)
     side_connect(s);
 }
 
-void move_both_ways(struct side *s, struct buffer_pair *pair)
-{
-    EACH_DIRECTION (way)
-        move_checked(s, pair, way, &(struct trl_block){0, 0, pair->buffer->size}, 1, NULL);
-}
-
 uint64_t carried(const struct side *s, int rail)
 {
     struct trl_rail_info info = rail_of(s->peer, rail);

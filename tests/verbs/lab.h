@@ -10,8 +10,6 @@ void need_guest(void);
 
 /* Both sides call it. In a node's list, the `count` RDMA rails come first and then TCP. */
 void connect_by_rails(struct side *s, int count, bool tcp);
-/* Both sides call it. */
-void move_both_ways(struct side *s, struct buffer_pair *pair);
 uint64_t carried(const struct side *s, int rail);
 
 /* Keeps the library's warnings from now on, and forgets earlier ones. */
