@@ -18,9 +18,6 @@
 #include "rail/tcp/link.h"
 
 #define BULK_RETRY TRL_SEC
-/* Payload that waits in a socket falls out of the cache, and is then sent by timers and ACKs on
- * whichever core they arrive. This does not limit the bytes in flight. */
-#define UNSENT_MAX (128 * TRL_KIB)
 
 enum fit {
     FIT_ROUTED = 1,
@@ -163,8 +160,6 @@ static void send_open(struct trl_tcp_sock *sock, struct trl_tcp_frame *frame, un
 static int attach(struct trl_tcp_link *link, unsigned sock_id, int fd)
 {
     choose_congestion_control(fd);
-    if (sock_id >= TRL_TCP_BULK)
-        setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &(int){UNSENT_MAX}, sizeof(int));
     trl_net_keep_alive(fd, link->rail->base.env->settings->peer_timeout);
     if (sock_id == TRL_TCP_PACKETS)
         return attach_packets(link, fd);

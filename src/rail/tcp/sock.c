@@ -3,6 +3,9 @@
 #include "rail/tcp/sock.h"
 
 #include <errno.h>
+#include <limits.h>
+#include <linux/tcp.h>
+#include <netinet/in.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
@@ -19,6 +22,8 @@
 #define CALL_BYTES (TURN_BYTES + 16 * TRL_KIB)
 #define LOW_WATER_MIN (32 * TRL_KIB)
 #define LOW_WATER_MAX (512 * TRL_KIB)
+#define UNSENT_MIN (128 * TRL_KIB)
+#define UNSENT_PER_USEC (32 * TRL_KIB) /* of the shortest round trip */
 
 /* ---- A socket's turn ------------------------------------------------------------------------ */
 
@@ -110,6 +115,21 @@ static bool sock_receive(struct trl_tcp_sock *sock)
     return total > 0;
 }
 
+/*
+ * Where the CPU is the limit, as between containers, payload that waits in a socket falls out of
+ * the cache, and is then sent from timers. Where a network is, that payload keeps it busy while the
+ * worker is elsewhere. The round trip tells the two apart. This does not limit the bytes in flight.
+ */
+static void limit_unsent(int fd)
+{
+    struct tcp_info info = {0};
+    if (getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof(info)}) ||
+        !info.tcpi_min_rtt)
+        return;
+    int bytes = (int)trl_min(trl_max(info.tcpi_min_rtt * UNSENT_PER_USEC, UNSENT_MIN), INT_MAX);
+    setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &bytes, sizeof(bytes));
+}
+
 /* The kernel copies the payload. Pages sent by reference (vmsplice, MSG_ZEROCOPY) stay in the
  * socket after it has closed, so a write that failed would go on sending what its source holds
  * later. */
@@ -123,9 +143,15 @@ static bool sock_send(struct trl_tcp_sock *sock)
     if (result < 0)
         result = io_failure(sock, &sock->writable);
     trl_tcp_stream_sent(&sock->stream, result);
-    if (result > 0)
-        sock->sent += (uint64_t)result;
-    return result > 0;
+    if (result <= 0)
+        return false;
+    sock->sent += (uint64_t)result;
+    /* The first round trips are slow, so the kernel is asked again, ever more rarely. */
+    if (sock->engine->threaded && sock->sent >= sock->limit_at) {
+        limit_unsent(sock->watch.fd);
+        sock->limit_at = 2 * sock->sent;
+    }
+    return true;
 }
 
 static void take_inbox(struct trl_tcp_sock *sock)

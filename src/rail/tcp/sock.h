@@ -67,6 +67,7 @@ struct trl_tcp_sock {
     atomic_uint imms_taken;
     _Atomic uint64_t sent, received; /* bytes, ever */
     atomic_int low_water;            /* its SO_RCVLOWAT */
+    uint64_t limit_at;               /* `sent`, when its TCP_NOTSENT_LOWAT is next set */
     struct trl_list run_entry;
     struct trl_watch watch;
     bool readable, writable, broken;
