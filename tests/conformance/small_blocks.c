@@ -6,6 +6,7 @@
 
 #define BLOCK UINT64_C(256)
 #define DEPTH 4
+#define PIPE_SIZE ((1 + DEPTH) * (3 * MIB / 2))
 
 /* A list that moves all of a pair's buffer to the same offsets, last block first. */
 struct list {
@@ -147,13 +148,16 @@ static void expect_no_marker(struct list list)
     }
 }
 
-/* Leaves DEPTH ops in flight, once an earlier one has ended. */
+/* Leaves DEPTH ops in flight, once an earlier one has ended. Each has its part of the list. */
 static void fill_the_pipe(struct side *s, enum direction way, struct list list, int64_t timeout,
                           trl_op *ops[DEPTH])
 {
+    list.count /= 1 + DEPTH;
     trl_op *first = START(s->peer, way, list, .flags = 0);
-    for (size_t i = 0; i < DEPTH; i++)
+    for (size_t i = 0; i < DEPTH; i++) {
+        list.blocks += list.count;
         ops[i] = START(s->peer, way, list, .timeout_ns = timeout);
+    }
     expect_ok(trl_op_finish(first, NULL));
 }
 
@@ -167,7 +171,7 @@ static void expect_ends(trl_op *ops[DEPTH], int ending)
 
 static void give_up(struct side *s, enum direction way, int ending)
 {
-    struct list list = list_new(s, 3 * MIB);
+    struct list list = list_new(s, PIPE_SIZE);
     if (s->client) {
         trl_op *ops[DEPTH];
         fill_the_pipe(s, way, list, ending == TRL_EDEADLINE ? MOMENT : TRL_FOREVER, ops);
@@ -231,7 +235,7 @@ CASE(small_blocks_revoked_in_mid_transfer)
 
 CASE(small_blocks_lose_their_peer_in_mid_transfer)
 {
-    struct list lists[] = {list_new(s, 3 * MIB), list_new(s, 3 * MIB)};
+    struct list lists[] = {list_new(s, PIPE_SIZE), list_new(s, PIPE_SIZE)};
     trl_op *ops[2][DEPTH];
     if (!s->client)
         await_death();
