@@ -2,8 +2,32 @@
 /* The connection to another agent, and the ops on it. */
 #include "agent.h"
 
+#include <chrono>
+
 namespace tensorrail
 {
+namespace
+{
+
+using namespace std::chrono_literals;
+
+/* NIXL has no call that waits, so programs spin, and take a core from the threads that copy. One
+ * that does nothing but check this op may as well sleep on it. It spins between two sleeps, since
+ * other threads may want NIXL's lock. */
+std::chrono::nanoseconds time_to_wait(const trl_op *op)
+{
+    constexpr auto PAUSE = 20us, SPIN = 50us, SLEEP = 500us;
+    thread_local const trl_op *last_op;
+    thread_local std::chrono::steady_clock::time_point first, last;
+    const auto now = std::chrono::steady_clock::now();
+    if (op != last_op || now - last > PAUSE)
+        first = now;
+    last_op = op;
+    last = now;
+    return now - first > SPIN ? SLEEP : 0us;
+}
+
+} // namespace
 
 Agent::Agent(trl_node *node, std::string name, std::string address)
     : node_(node), name_(std::move(name)), address_(std::move(address))
@@ -59,7 +83,7 @@ try {
 bool Agent::poll(const Op &op)
 try {
     auto result = TRL_INIT(trl_result);
-    const int code = trl_op_wait(op.get(), 0, &result);
+    const int code = trl_op_wait(op.get(), time_to_wait(op.get()).count(), &result);
     if (code == TRL_EAGAIN)
         return false;
     const std::string cause = code ? trl_last_error() : "";
