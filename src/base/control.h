@@ -5,8 +5,8 @@
 
 #include <assert.h>
 
-#include "base/futex.h"
 #include "base/list.h"
+#include "base/lock.h"
 
 struct trl_control_job {
     struct trl_list entry; /* empty unless it is queued */

@@ -33,7 +33,7 @@ static void *serve(void *argument)
     }
     self->ended = true;
     trl_futex_cond_broadcast(&node->changed);
-    trl_mutex_unlock(&node->mutex);
+    trl_unlock(node);
     return NULL;
 }
 

@@ -2,9 +2,6 @@
 /* Entering and leaving a node. */
 #include "node/node.h"
 
-#define LOCK_SPINS 200
-#define STARVING_AFTER TRL_MSEC
-
 unsigned trl_generation;
 
 static void forked(void)
@@ -24,45 +21,10 @@ void trl_watch_forks(void)
     pthread_once(&once, register_handlers);
 }
 
-static bool lock_by_spinning(struct trl_node *node)
-{
-    for (int i = 0; i < LOCK_SPINS && !atomic_load_explicit(&node->starving, memory_order_relaxed);
-         i++) {
-        if (trl_mutex_try(&node->mutex))
-            return true;
-        trl_cpu_relax();
-    }
-    return false;
-}
-
-/* A mutex is not fair: a thread that polls takes it again before a sleeper has woken. So one that
- * has slept long holds the turnstile, and all others stop there until it has had its turn. */
-static void lock_by_sleeping(struct trl_node *node)
-{
-    trl_report_contention();
-    pthread_mutex_lock(&node->turnstile);
-    pthread_mutex_unlock(&node->turnstile);
-    if (trl_mutex_lock(&node->mutex, trl_now() + STARVING_AFTER))
-        return;
-    pthread_mutex_lock(&node->turnstile);
-    atomic_store(&node->starving, true);
-    trl_mutex_lock(&node->mutex, TRL_NEVER);
-    atomic_store(&node->starving, false);
-    pthread_mutex_unlock(&node->turnstile);
-}
-
-void trl_lock_contended(struct trl_node *node)
-{
-    atomic_fetch_add_explicit(&node->contenders, 1, memory_order_relaxed);
-    if (!lock_by_spinning(node))
-        lock_by_sleeping(node);
-    atomic_fetch_sub_explicit(&node->contenders, 1, memory_order_relaxed);
-}
-
 void trl_futex_cond_wait(struct trl_node *node, struct trl_futex_cond *cond, int64_t until)
 {
     unsigned seq = trl_futex_cond_arm(cond);
-    trl_mutex_unlock(&node->mutex);
+    trl_unlock(node);
     trl_futex_wait(&cond->seq, seq, until);
     trl_lock(node);
     node->core.ctx.now = trl_now();
@@ -74,7 +36,7 @@ void trl_step_out(struct trl_node *node)
     trl_progress_publish(node);
     node->refs++;
     node->unlocked++;
-    trl_mutex_unlock(&node->mutex);
+    trl_unlock(node);
 }
 
 void trl_step_in(struct trl_node *node)
@@ -101,7 +63,7 @@ void trl_empty_trash(struct trl_node *node)
 static void destroy(struct trl_node *node)
 {
     trl_core_free(&node->core);
-    pthread_mutex_destroy(&node->turnstile);
+    trl_lock_destroy(&node->lock);
     free(node);
 }
 
@@ -111,7 +73,7 @@ static __attribute__((noinline)) void finish_call(struct trl_node *node)
         trl_empty_trash(node);
     trl_progress_publish(node);
     bool last = !node->refs;
-    trl_mutex_unlock(&node->mutex);
+    trl_unlock(node);
     if (trl_unlikely(last))
         destroy(node);
     trl_log_flush();
@@ -143,7 +105,7 @@ TRL_HOT int trl_leave(struct trl_node *node, int status)
     if (trl_unlikely(status < 0))
         finish_failed_call(node);
     else if (is_quiet(node))
-        trl_mutex_unlock(&node->mutex);
+        trl_unlock(node);
     else
         finish_call(node);
     return status;

@@ -93,7 +93,7 @@ static void tear_down(struct trl_node *node)
 
 int trl_node_init(struct trl_node *node, const struct trl_core_hooks *core_hooks)
 {
-    pthread_mutex_init(&node->turnstile, NULL);
+    trl_lock_init(&node->lock);
     trl_list_init(&node->waiters);
     trl_list_init(&node->callers);
     trl_list_init(&node->ranges);

@@ -9,8 +9,8 @@
 #include <string.h>
 
 #include "base/abi.h"
-#include "base/futex.h"
 #include "base/listener.h"
+#include "base/lock.h"
 #include "base/log.h"
 #include "base/os.h"
 #include "node/core.h"
@@ -36,14 +36,12 @@ struct trl_credential {
 };
 
 struct trl_node {
-    struct trl_mutex mutex;
-    atomic_uint contenders; /* threads that want the lock, which a spinning holder gives way to */
-    atomic_bool starving;   /* one of them has waited too long, and holds the turnstile */
-    unsigned generation;    /* of the process */
-    uint64_t refs;          /* handles, and calls that have dropped the lock */
-    unsigned unlocked;      /* calls that use the rails without the lock */
-    unsigned burst;         /* small posts with something to send, since the last poll */
-    unsigned unpolled;      /* all posts since then */
+    struct trl_lock lock;
+    unsigned generation; /* of the process */
+    uint64_t refs;       /* handles, and calls that have dropped the lock */
+    unsigned unlocked;   /* calls that use the rails without the lock */
+    unsigned burst;      /* small posts with something to send, since the last poll */
+    unsigned unpolled;   /* all posts since then */
 
     struct trl_list waiters;
     struct trl_waiter *driver; /* the waiter that polls; with none, the progress thread does */
@@ -54,7 +52,6 @@ struct trl_node {
     pthread_t thread;
     bool started, parked, thread_running;
     bool halted; /* the stop is complete */
-    pthread_mutex_t turnstile;
     struct trl_futex_cond nap, halting, pumped, changed;
 
     struct trl_runner runner;
@@ -131,13 +128,15 @@ int trl_trace_end(struct trl_node *node, const char *path);
 /* lock.c */
 extern unsigned trl_generation;
 void trl_watch_forks(void);
-void trl_lock_contended(struct trl_node *node);
 
-static inline void trl_lock(struct trl_node *node)
+static TRL_HOT void trl_lock(struct trl_node *node)
 {
-    if (trl_unlikely(atomic_load_explicit(&node->starving, memory_order_relaxed) ||
-                     !trl_mutex_try(&node->mutex)))
-        trl_lock_contended(node);
+    trl_lock_take(&node->lock);
+}
+
+static TRL_HOT void trl_unlock(struct trl_node *node)
+{
+    trl_lock_drop(&node->lock);
 }
 
 /* Takes the lock and leaves the clock as it is. Fails in a forked child. */
@@ -145,7 +144,8 @@ static inline int trl_enter_briefly(struct trl_node *node)
 {
     if (trl_unlikely(node->generation != trl_generation))
         return trl_fail_forked();
-    trl_lock(node);
+    if (trl_unlikely(!trl_lock_take_biased(&node->lock)))
+        trl_lock_take_and_bias(&node->lock);
     return TRL_OK;
 }
 

@@ -100,10 +100,10 @@ void trl_progress_publish(struct trl_node *node)
 
 static void give_way(struct trl_node *node, bool yield)
 {
-    trl_mutex_unlock(&node->mutex);
-    for (int i = 0; i < 100 && atomic_load_explicit(&node->contenders, memory_order_relaxed); i++)
+    trl_unlock(node);
+    for (int i = 0; i < 100 && trl_lock_is_wanted(&node->lock); i++)
         trl_cpu_relax();
-    if (yield || atomic_load_explicit(&node->contenders, memory_order_relaxed))
+    if (yield || trl_lock_is_wanted(&node->lock))
         trl_thread_yield();
     trl_lock(node);
 }
@@ -124,7 +124,7 @@ static void sleep_on_loop(struct trl_node *node, int64_t idle, int64_t until)
                            core->ctx.now + trl_sooner(idle / DEVICE_PAUSE_SHARE, DEVICE_PAUSE_MAX));
     int64_t timeout = until > core->ctx.now ? until - core->ctx.now : 0;
     node->sleep_until = node->sleepers++ && node->sleep_until > until ? node->sleep_until : until;
-    trl_mutex_unlock(&node->mutex);
+    trl_unlock(node);
     trl_loop_sleep(&node->loop, timeout);
     trl_lock(node);
     if (!--node->sleepers)
@@ -137,7 +137,7 @@ static void rest(struct trl_node *node, int64_t idle, int64_t until)
 {
     if (idle && (idle >= node->core.ctx.settings.spin || trl_core_offloaded(&node->core)))
         sleep_on_loop(node, idle, until);
-    else if (idle >= YIELD_AFTER || atomic_load_explicit(&node->contenders, memory_order_relaxed))
+    else if (idle >= YIELD_AFTER || trl_lock_is_wanted(&node->lock))
         give_way(node, idle >= YIELD_AFTER);
     node->core.ctx.now = trl_now();
 }
@@ -148,7 +148,7 @@ static void run_callbacks(struct trl_node *node)
         trl_services_pump(node);
     if (trl_unlikely(trl_log_due())) {
         node->refs++; /* the sink may close the node */
-        trl_mutex_unlock(&node->mutex);
+        trl_unlock(node);
         trl_log_deliver();
         trl_lock(node);
         node->refs--;
@@ -187,7 +187,7 @@ static inline bool spin(struct trl_node *node)
         return true;
     struct trl_core *core = &node->core;
     for (unsigned i = 0; i < node->run && core->untimed && !core->service_due &&
-                         !atomic_load_explicit(&node->contenders, memory_order_relaxed);
+                         !trl_lock_is_wanted(&node->lock);
          i++) {
         int events = trl_core_poll(core);
         if (events || !trl_list_empty(&core->ctx.dirty)) {
@@ -328,7 +328,7 @@ static void stand_by(struct trl_node *node, uint64_t *polls)
     int64_t nap = node->core.ctx.settings.nap;
     uint64_t seen = node->polls;
     unsigned seq = trl_futex_cond_arm(&node->nap);
-    trl_mutex_unlock(&node->mutex);
+    trl_unlock(node);
     do {
         *polls = seen;
         trl_futex_wait(&node->nap.seq, seq, parked ? TRL_NEVER : trl_now() + nap);

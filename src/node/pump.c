@@ -61,7 +61,7 @@ static void pump(struct trl_node *node, struct trl_dispatcher *dispatcher)
     for (int i = 0; (i < EVENTS_PER_PUMP || node->halted) && has_events(dispatcher); i++) {
         take_event(dispatcher, &event);
         int status = TRL_OK;
-        trl_mutex_unlock(&node->mutex);
+        trl_unlock(node);
         if (event.kind == ENDED)
             hooks->ended(dispatcher->context, &event.result);
         else if (event.kind == INCOMING)

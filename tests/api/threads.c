@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "data.h"
+#include "interrupt.h"
 
 struct busy {
     trl_node *node;
@@ -78,6 +79,11 @@ CASE(waits_end_beside_a_thread_that_waits, .start = ALONE)
 CASE(waits_end_beside_a_thread_that_polls, .start = ALONE)
 {
     visit_a_busy_node(s, 0);
+}
+
+CASE(a_thread_joins_one_that_had_the_node_to_itself)
+{
+    interrupt_a_sender(s, channel_new(s, 1), 6);
 }
 
 /* ---- Memory that is given back during a copy ------------------------------------------------ */

@@ -15,6 +15,7 @@
 #include <unistd.h>
 
 #include "faults.h"
+#include "interrupt.h"
 
 #define NOBODY 65534
 
@@ -155,6 +156,19 @@ CASE(host_forbids_ptrace_after_it_has_connected)
     meet();
     traffic_stop(traffic);
     expect_staged_on_shm(s, expect_all_to_work(s), "seccomp");
+}
+
+CASE(host_forbids_membarrier, .start = APART)
+{
+    forbid(SYS_membarrier, ENOSYS);
+    side_connect(s);
+    interrupt_a_sender(s, channel_new(s, 1), 2);
+}
+
+CASE(host_forbids_membarrier_after_it_has_connected)
+{
+    forbid(SYS_membarrier, EPERM);
+    interrupt_a_sender(s, channel_new(s, 1), 2);
 }
 
 CASE(host_forbids_memory_files, .start = APART)

@@ -88,7 +88,7 @@ bool trl_service_op_lost_region(const struct trl_service_op *op)
 {
     trl_lock(op->service->node);
     bool lost = op->handle->lost_region;
-    trl_mutex_unlock(&op->service->node->mutex);
+    trl_unlock(op->service->node);
     return lost;
 }
 

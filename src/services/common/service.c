@@ -2,7 +2,7 @@
 /* Opens, locks and closes a service, and takes its events from the node. */
 #include "services/common/service.h"
 
-#include "base/futex.h"
+#include "base/lock.h"
 #include "base/log.h"
 #include "base/os.h"
 

@@ -140,7 +140,7 @@ int trl_session_admit(struct trl_service *service, trl_peer *peer)
     if (status)
         trl_leave(service->node, status); /* which closes the links of a peer that is lost */
     else
-        trl_mutex_unlock(&service->node->mutex);
+        trl_unlock(service->node);
     if (!status)
         status = trl_session_get(service, trl_peer_id(peer), &session);
     if (!status && session->backlog > BACKLOG_SOFT)

@@ -67,7 +67,7 @@ int64_t trl_talk_silence(const struct trl_talk *talk, int64_t now)
     struct trl_session *session = talk->exchange.session;
     trl_lock(session->service->node);
     int64_t moved = session->peer->conn.moved_at;
-    trl_mutex_unlock(&session->service->node->mutex);
+    trl_unlock(session->service->node);
     return now - trl_later(talk->heard, moved);
 }
 
@@ -76,7 +76,7 @@ bool trl_talk_is_connecting(const struct trl_talk *talk)
     struct trl_session *session = talk->exchange.session;
     trl_lock(session->service->node);
     bool connecting = session->peer->conn.state == TRL_CONN_CONNECTING;
-    trl_mutex_unlock(&session->service->node->mutex);
+    trl_unlock(session->service->node);
     return connecting;
 }
 
