@@ -7,6 +7,18 @@ static bool has_ended(const void *op)
     return ((const struct trl_op *)op)->state == TRL_OP_ENDED;
 }
 
+static TRL_HOT int report(struct trl_op *op, struct trl_result *out)
+{
+    struct trl_result result;
+    if (!out)
+        return trl_likely(!op->status) ? TRL_OK : trl_op_report(op, &result);
+    if (trl_likely(out->struct_size == sizeof(*out)))
+        return trl_op_report(op, out);
+    int status = trl_op_report(op, &result);
+    trl_export(out, out->struct_size, &result, sizeof(result));
+    return status;
+}
+
 static TRL_HOT int await(struct trl_op *op, int64_t timeout_ns, struct trl_result *out,
                          bool release)
 {
@@ -18,16 +30,12 @@ static TRL_HOT int await(struct trl_op *op, int64_t timeout_ns, struct trl_resul
         return status;
     if (!has_ended(op) || timeout_ns < TRL_FOREVER)
         status = trl_wait(node, has_ended, op, timeout_ns);
-    if (trl_unlikely(invalid)) {
+    if (trl_unlikely(invalid))
         status = trl_export_check(out, "trl_result"); /* the wait may have replaced the message */
-    } else if (trl_likely(!status)) {
-        struct trl_result result;
-        status = trl_op_report(op, &result);
-        if (out)
-            trl_export(out, out->struct_size, &result, sizeof(result));
-    } else if (status == TRL_EAGAIN) {
+    else if (trl_likely(!status))
+        status = report(op, out);
+    else if (status == TRL_EAGAIN)
         trl_error_set_plain("the op is still running");
-    }
     if (release) {
         trl_op_drop(op);
         node->refs--;
@@ -50,7 +58,7 @@ void trl_op_cancel(trl_op *op)
     struct trl_node *node = op ? trl_node_of(op->core) : NULL;
     if (!node || trl_enter(node))
         return;
-    trl_op_cancel_by_user(op);
+    trl_core_cancel(op);
     trl_leave(node, TRL_OK);
 }
 
@@ -97,11 +105,11 @@ int trl_queue_poll(trl_queue *queue, struct trl_result *results, int count, int6
     uint32_t stride = results->struct_size;
     int taken = 0;
     if (trl_likely(stride == sizeof(*results))) {
-        while (taken < count && !status && trl_queue_take(queue, &results[taken]))
-            status = results[taken++].status;
+        taken = trl_queue_take(queue, results, count);
+        status = taken ? results[taken - 1].status : TRL_OK;
     } else {
-        for (struct trl_result result; taken < count && !status && trl_queue_take(queue, &result);
-             status = result.status)
+        for (struct trl_result result;
+             taken < count && !status && trl_queue_take(queue, &result, 1); status = result.status)
             trl_export((char *)results + (size_t)taken++ * stride, stride, &result, sizeof(result));
     }
     status = trl_leave(node, taken ? status : trl_core_check(&node->core));

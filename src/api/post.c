@@ -5,12 +5,13 @@
 /* Larger ops gain nothing from sharing a packet. */
 #define BURST_SIZE_MAX (64 * TRL_KIB)
 
+static const struct trl_op_opts defaults = {.struct_size = sizeof(defaults)};
+
 /* Options of this release's size are used where they lie. Others become `*opts` by way of `copy`.
  */
 static inline int begin(struct trl_node *node, const struct trl_op_opts **opts,
                         struct trl_op_opts *copy)
 {
-    static const struct trl_op_opts defaults;
     if (!*opts) {
         *opts = &defaults;
     } else if (trl_unlikely((*opts)->struct_size != sizeof(*copy))) {
@@ -280,6 +281,16 @@ void trl_channel_release(trl_channel *channel)
     give_up(channel, true);
 }
 
+static __attribute__((noinline)) int send_in_full(trl_channel *channel, uint64_t tag,
+                                                  trl_region *region, const void *data,
+                                                  uint64_t size, const struct trl_op_opts *opts,
+                                                  trl_op **op)
+{
+    struct trl_node *node = trl_node_of(channel->peer->core);
+    int status = trl_send_post(channel, tag, region, data, size, opts, op);
+    return finish(node, status, size <= BURST_SIZE_MAX, op);
+}
+
 int trl_send(trl_channel *channel, uint64_t tag, trl_region *region, const void *data,
              uint64_t size, const struct trl_op_opts *opts, trl_op **op)
 {
@@ -290,11 +301,26 @@ int trl_send(trl_channel *channel, uint64_t tag, trl_region *region, const void 
     int status = begin(node, &opts, &copy);
     if (trl_unlikely(status))
         return status;
-    status = trl_send_post(channel, tag, region, data, size, opts, op);
-    /* The deferred work does this too, but the rest of it need not delay the message. */
-    if (!node->burst && !status)
-        trl_stream_flush(&channel->peer->conn);
-    return finish(node, status, size <= BURST_SIZE_MAX, op);
+    if (trl_unlikely(!trl_send_at_once(channel, tag, region, data, size, opts, !node->burst, op)))
+        return send_in_full(channel, tag, region, data, size, opts, op);
+    node->refs += op != NULL;
+    node->burst++;
+    /* Amid a burst the deferred work waits, so there is none unless a thread must be woken. */
+    if (node->burst <= TRL_BURST_EAGER || trl_unlikely(node->burst >= TRL_BURST_MAX) ||
+        trl_unlikely(node->sleepers || !trl_list_empty(&node->waiters)))
+        return trl_leave(node, TRL_OK);
+    trl_unlock(node);
+    return TRL_OK;
+}
+
+static __attribute__((noinline)) int recv_in_full(trl_channel *channel, uint64_t tag,
+                                                  trl_region *region, void *data, uint64_t capacity,
+                                                  const struct trl_op_opts *opts, trl_op **op)
+{
+    struct trl_node *node = trl_node_of(channel->peer->core);
+    int status = trl_recv_post(channel, tag, region, data, capacity, opts, op);
+    node->refs += !status && op;
+    return trl_leave(node, status);
 }
 
 int trl_recv(trl_channel *channel, uint64_t tag, trl_region *region, void *data, uint64_t capacity,
@@ -307,8 +333,10 @@ int trl_recv(trl_channel *channel, uint64_t tag, trl_region *region, void *data,
     int status = begin(node, &opts, &copy);
     if (trl_unlikely(status))
         return status;
-    status = trl_recv_post(channel, tag, region, data, capacity, opts, op);
-    node->unpolled++;
-    node->refs += !status && op;
-    return trl_leave(node, status);
+    if (trl_unlikely(++node->unpolled >= TRL_UNPOLLED_MAX) ||
+        trl_unlikely(!trl_recv_post_lazily(channel, tag, region, data, capacity, opts, op)))
+        return recv_in_full(channel, tag, region, data, capacity, opts, op);
+    node->refs += op != NULL;
+    trl_unlock(node);
+    return TRL_OK;
 }

@@ -24,21 +24,25 @@ struct trl_freelist {
     uint64_t kept;
 };
 
+static TRL_COLD __attribute__((unused)) void *trl_freelist_allocate(unsigned order, size_t size)
+{
+    struct trl_free_block *block = malloc(TRL_FREELIST_KEEP ? (size_t)1 << order : size);
+    if (!block)
+        return NULL;
+    block->order = order;
+    return block + 1;
+}
+
 /* Uninitialised, and aligned as malloc's. NULL when memory has run out. */
 static TRL_HOT void *trl_freelist_get(struct trl_freelist *list, size_t size)
 {
     size += sizeof(struct trl_free_block);
     unsigned order = 64U - (unsigned)__builtin_clzll((size - 1) | 63);
     struct trl_free_block *block = list->blocks[order];
-    if (trl_likely(block)) {
-        list->blocks[order] = block->next;
-        list->kept -= UINT64_C(1) << order;
-        return block + 1;
-    }
-    block = malloc(TRL_FREELIST_KEEP ? (size_t)1 << order : size);
-    if (!block)
-        return NULL;
-    block->order = order;
+    if (trl_unlikely(!block))
+        return trl_freelist_allocate(order, size);
+    list->blocks[order] = block->next;
+    list->kept -= UINT64_C(1) << order;
     return block + 1;
 }
 

@@ -85,7 +85,7 @@ static inline void trl_copy_ends(char *to, const char *from, size_t size, size_t
  * just stored by words would stall. */
 static TRL_HOT void trl_copy_small(void *to, const void *from, size_t size)
 {
-    if (size - 8 <= 8) {
+    if (trl_likely(size - 8 <= 8)) {
         trl_copy_ends(to, from, size, 8);
     } else if (size - 16 <= 16) {
         trl_copy_ends(to, from, 16, 8);

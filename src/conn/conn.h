@@ -172,6 +172,7 @@ struct trl_conn {
     struct trl_tx tx;
     struct trl_rx rx;
     struct trl_path *stream_path;
+    uint64_t eager_below; /* by that path's rail; 0 if no message is eager */
     uint64_t active;      /* paths that are up and of the best type that is */
     uint64_t unconfirmed; /* paths that closed on our work, and may still be open at the peer */
     uint64_t reset_seq;   /* up to here, the peer's stream may answer work from before a reset */
@@ -320,6 +321,8 @@ void *trl_stream_put_text(struct trl_conn *conn, unsigned type, unsigned flags, 
 /* The newest record, if no link has seen any of it. */
 struct trl_record *trl_stream_newest(struct trl_conn *conn);
 void trl_stream_flush(struct trl_conn *conn);
+/* Sends the newest record, if it is small and no other waits. Else that is left to a flush. */
+bool trl_stream_send_alone(struct trl_conn *conn, const void *record);
 void trl_stream_acked(struct trl_conn *conn, uint64_t ack);
 void trl_stream_receive(struct trl_path *path, uint64_t seq, const char *data, size_t size);
 /* Frees buffers that are empty. */
@@ -331,7 +334,7 @@ static inline bool trl_stream_fits(const struct trl_conn *conn, size_t size)
     return conn->tx.end - conn->tx.base + trl_round_up(size, TRL_RECORD_ALIGN) <= conn->tx.capacity;
 }
 
-/* trl_stream_put for a record that fits. */
+/* trl_stream_put for a record that fits. The caller marks the connection as dirty. */
 static inline void *trl_stream_append(struct trl_conn *conn, unsigned type, unsigned flags,
                                       size_t size)
 {
@@ -340,7 +343,6 @@ static inline void *trl_stream_append(struct trl_conn *conn, unsigned type, unsi
     char *at = tx->data + (tx->end - tx->base);
     tx->last = tx->end;
     tx->end += padded;
-    trl_conn_mark_dirty(conn);
     __builtin_memset(at + padded - TRL_RECORD_ALIGN, 0, TRL_RECORD_ALIGN);
     *(struct trl_record *)at = (struct trl_record){(uint16_t)type, (uint16_t)flags, (uint32_t)size};
     return at;
@@ -386,8 +388,9 @@ static inline uint64_t trl_stream_await(struct trl_conn *conn)
 /* Whether this side's own requests may add to the stream. Replies always may. */
 static inline bool trl_stream_has_room(const struct trl_conn *conn)
 {
-    return conn->state == TRL_CONN_READY && conn->stream_path && !conn->status &&
-           conn->tx.end - conn->tx.acked < TRL_STREAM_BACKLOG;
+    return trl_likely(conn->state == TRL_CONN_READY) && trl_likely(conn->stream_path) &&
+           trl_likely(!conn->status) &&
+           trl_likely(conn->tx.end - conn->tx.acked < TRL_STREAM_BACKLOG);
 }
 
 /* ---- path.c --------------------------------------------------------------------------------- */

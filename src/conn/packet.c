@@ -179,17 +179,12 @@ static TRL_COLD bool take_bye(struct trl_conn *conn, const struct trl_wire_bye *
     return true;
 }
 
-static bool take(struct trl_path *path, const struct trl_packet *head, const char *body,
-                 size_t size)
+/* Any packet but data in its place. */
+static bool take_other(struct trl_path *path, const struct trl_packet *head, const char *body,
+                       size_t size)
 {
     struct trl_conn *conn = path->conn;
     switch (head->kind) {
-    case TRL_PACKET_DATA:
-        path->carried = true;
-        if (trl_unlikely(!path->slot || trl_path_is_spare(path)))
-            return false;
-        trl_stream_receive(path, head->seq, body, size);
-        return true;
     case TRL_PACKET_PING:
         path->owes_pong = conn->owes_packets = conn->pings = true;
         trl_conn_mark_dirty(conn);
@@ -234,27 +229,54 @@ static TRL_COLD void take_proof(struct trl_path *path, uint32_t kind)
         trl_path_came_up(path);
 }
 
-void trl_packet_receive(struct trl_link *link, const void *data, size_t size)
+static TRL_HOT void take_head(struct trl_conn *conn, const struct trl_packet *head)
 {
-    struct trl_path *path = link->owner;
+    conn->heard_at = conn->ctx->now;
+    if (head->ack > conn->tx.acked)
+        trl_stream_acked(conn, head->ack);
+}
+
+static inline bool carries_data(const struct trl_path *path)
+{
+    return path->slot && !trl_path_is_spare(path);
+}
+
+/* Deals with all that is unusual about a packet. True if its body is the stream's. */
+static __attribute__((noinline)) bool screen(struct trl_path *path, const void *data, size_t size)
+{
     struct trl_conn *conn = path->conn;
-    if (trl_unlikely(conn->status))
-        return;
-    if (trl_unlikely(size < sizeof(struct trl_packet))) {
+    if (conn->status)
+        return false;
+    if (size < sizeof(struct trl_packet)) {
         trl_conn_violation(conn, "sent a packet that is cut short");
-        return;
+        return false;
     }
     struct trl_packet head = *(const struct trl_packet *)data;
     const char *body = (const char *)data + sizeof(head);
     size -= sizeof(head);
-    if (trl_unlikely(head.kind > UINT16_MAX) && !unseal(conn, &head, body, size))
-        return;
-
-    conn->heard_at = conn->ctx->now;
-    if (trl_unlikely(path->state == TRL_PATH_OPENING))
+    if (head.kind > UINT16_MAX && !unseal(conn, &head, body, size))
+        return false;
+    if (path->state == TRL_PATH_OPENING)
         take_proof(path, head.kind);
-    if (head.ack > conn->tx.acked)
-        trl_stream_acked(conn, head.ack);
-    if (trl_unlikely(!take(path, &head, body, size)))
+    if (head.kind == TRL_PACKET_DATA && carries_data(path))
+        return true;
+    take_head(conn, &head);
+    if (!take_other(path, &head, body, size))
         trl_conn_violation(conn, "sent a packet that is unknown, malformed or out of place");
+    return false;
+}
+
+void trl_packet_receive(struct trl_link *link, const void *data, size_t size)
+{
+    struct trl_path *path = link->owner;
+    struct trl_conn *conn = path->conn;
+    const struct trl_packet *head = data;
+    if (trl_unlikely(conn->status || size < sizeof(*head) || head->kind != TRL_PACKET_DATA ||
+                     path->state == TRL_PATH_OPENING || !carries_data(path)) &&
+        !screen(path, data, size))
+        return;
+    path->carried = true;
+    take_head(conn, head);
+    if (trl_likely(!conn->status))
+        trl_stream_receive(path, head->seq, (const char *)(head + 1), size - sizeof(*head));
 }

@@ -15,6 +15,13 @@ void trl_path_init(struct trl_path *path, struct trl_conn *conn, unsigned index)
     *path = (struct trl_path){.conn = conn, .index = (uint8_t)index};
 }
 
+static void set_stream_path(struct trl_conn *conn, struct trl_path *path)
+{
+    conn->stream_path = path;
+    conn->eager_below =
+        path && !trl_path_has(path, TRL_RAIL_NEVER_EAGER) ? trl_path_caps(path)->eager_max + 1 : 0;
+}
+
 static void set_state(struct trl_path *path, enum trl_path_state state)
 {
     /* A close that the peer announces may name an epoch that never had a link here. */
@@ -38,7 +45,7 @@ static void choose_stream_path(struct trl_conn *conn)
     struct trl_path *path = left ? trl_first_path(conn, left) : NULL;
     if (path == conn->stream_path)
         return;
-    conn->stream_path = path;
+    set_stream_path(conn, path);
     conn->tx.sent = conn->tx.acked;
     conn->rx.ack_now = conn->rx.received != 0;
 }
@@ -73,7 +80,7 @@ void trl_paths_prefer_nics(struct trl_conn *conn)
 void trl_paths_rotate(struct trl_conn *conn)
 {
     uint64_t later = conn->active & ~(2 * trl_bit(conn->stream_path->index) - 1);
-    conn->stream_path = trl_first_path(conn, later ? later : conn->active);
+    set_stream_path(conn, trl_first_path(conn, later ? later : conn->active));
 }
 
 void trl_path_break(struct trl_path *path, const char *reason)

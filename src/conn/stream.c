@@ -6,14 +6,14 @@
 #include "conn/conn.h"
 
 #define CAPACITY_MIN (4 * TRL_KIB)
-#define ACK_EVERY (32 * TRL_KIB)
+#define ACK_EVERY (32 * TRL_KIB) /* a power of two */
 /* Our own requests stop far below this, so only a peer that asks and never reads gets here. */
 #define BACKLOG_MAX (256 * TRL_MIB)
 
 /* Messages are payload too, but a trickle of small records must not keep a stuck op waiting. */
 static inline void note_advance(struct trl_conn *conn, uint64_t from, uint64_t to)
 {
-    if (from / ACK_EVERY != to / ACK_EVERY)
+    if (trl_unlikely((from ^ to) >= ACK_EVERY))
         conn->moved_at = conn->ctx->now;
 }
 
@@ -51,6 +51,7 @@ TRL_HOT void *trl_stream_put(struct trl_conn *conn, unsigned type, unsigned flag
             return NULL;
         }
     }
+    trl_conn_mark_dirty(conn);
     return trl_stream_append(conn, type, flags, size);
 }
 
@@ -72,60 +73,72 @@ struct trl_record *trl_stream_newest(struct trl_conn *conn)
     return (struct trl_record *)(tx->data + (tx->last - tx->base));
 }
 
-TRL_HOT void trl_stream_flush(struct trl_conn *conn)
+static TRL_HOT bool send_data(struct trl_conn *conn, const char *body, uint64_t size)
 {
     struct trl_tx *tx = &conn->tx;
-    struct trl_rx *rx = &conn->rx;
-    struct trl_path *path = conn->stream_path;
-    if (!path)
-        return;
-    uint64_t room = path->slot->rail->caps.packet_max - sizeof(struct trl_packet);
-    while (tx->sent < tx->end || rx->ack_now) {
+    if (trl_unlikely(!trl_packet_send(conn->stream_path, TRL_PACKET_DATA, tx->sent, body, size)))
+        return false;
+    tx->sent += size;
+    tx->seen = trl_max(tx->seen, tx->sent);
+    conn->rx.acked = conn->rx.received;
+    conn->rx.ack_now = false;
+    return true;
+}
+
+void trl_stream_flush(struct trl_conn *conn)
+{
+    struct trl_tx *tx = &conn->tx;
+    while (conn->stream_path && (tx->sent < tx->end || conn->rx.ack_now)) {
+        uint64_t room = trl_path_caps(conn->stream_path)->packet_max - sizeof(struct trl_packet);
         uint64_t size = trl_min(tx->end - tx->sent, room);
         if (trl_unlikely(tx->delayed_to == tx->end) && tx->sent >= tx->delayed_from &&
-            size < room && !rx->ack_now && !conn->leaving)
+            size < room && !conn->rx.ack_now && !conn->leaving)
             return;
-        const char *body = size ? tx->data + (tx->sent - tx->base) : "";
-        if (!trl_packet_send(path, TRL_PACKET_DATA, tx->sent, body, size))
+        if (!send_data(conn, size ? tx->data + (tx->sent - tx->base) : "", size))
             return;
-        tx->sent += size;
-        tx->seen = trl_max(tx->seen, tx->sent);
-        rx->acked = rx->received;
-        rx->ack_now = false;
     }
 }
 
-void trl_stream_acked(struct trl_conn *conn, uint64_t ack)
+TRL_HOT bool trl_stream_send_alone(struct trl_conn *conn, const void *record)
+{
+    uint64_t size = conn->tx.end - conn->tx.sent;
+    return trl_likely(conn->tx.sent == conn->tx.last) &&
+           trl_likely(size <= TRL_PACKET_MIN - sizeof(struct trl_packet)) &&
+           send_data(conn, record, size);
+}
+
+TRL_HOT void trl_stream_acked(struct trl_conn *conn, uint64_t ack)
 {
     struct trl_tx *tx = &conn->tx;
     if (trl_unlikely(ack > tx->seen)) {
         trl_conn_violation(conn, "acknowledged bytes that were never sent");
         return;
     }
-    if (conn->leaving || tx->acked < tx->awaited || tx->end - tx->acked >= TRL_STREAM_BACKLOG)
+    if (trl_unlikely(conn->leaving || tx->acked < tx->awaited ||
+                     tx->end - tx->acked >= TRL_STREAM_BACKLOG))
         trl_conn_mark_dirty(conn);
     note_advance(conn, tx->acked, ack);
     tx->acked = ack;
-    tx->sent = trl_max(tx->sent, ack);
-    if (ack == tx->end)
-        tx->base = ack; /* start over at the front, which is in the cache */
-    if (trl_unlikely(conn->rotates) && ack == tx->end)
+    if (trl_unlikely(tx->sent < ack))
+        tx->sent = ack;
+    if (trl_unlikely(ack != tx->end))
+        return;
+    tx->base = ack; /* start over at the front, which is in the cache */
+    if (trl_unlikely(conn->rotates))
         trl_paths_rotate(conn);
 }
 
-/* The padded size of the record that begins here, or 0 if there can be no such record. */
-static uint32_t extent_of(struct trl_conn *conn, const char *at)
+/* The padded size of the record that begins here, or more than any packet if there can be none. */
+static inline uint64_t extent_of(const char *at)
 {
     uint32_t size = ((const struct trl_record *)at)->size;
-    if (trl_likely(size >= sizeof(struct trl_record) && size <= TRL_RECORD_MAX))
-        return (uint32_t)trl_round_up(size, TRL_RECORD_ALIGN);
-    trl_conn_violation(conn, "sent a record of an impossible size");
-    return 0;
+    return trl_likely(size >= sizeof(struct trl_record) && size <= TRL_RECORD_MAX)
+               ? trl_round_up(size, TRL_RECORD_ALIGN)
+               : UINT64_MAX;
 }
 
 /* Adds to the partial record, up to `goal` bytes, and returns how many it took. */
-static __attribute__((noinline)) size_t collect(struct trl_conn *conn, uint32_t goal,
-                                                const char *data, size_t size)
+static size_t collect(struct trl_conn *conn, uint32_t goal, const char *data, size_t size)
 {
     struct trl_rx *rx = &conn->rx;
     if (goal > rx->partial_capacity) {
@@ -146,23 +159,27 @@ static __attribute__((noinline)) size_t collect(struct trl_conn *conn, uint32_t 
 
 static inline void dispatch(struct trl_conn *conn, const struct trl_record *record)
 {
-    conn->rx.ack_now |= record->flags & TRL_WIRE_ACK_NOW;
+    if (trl_unlikely(record->flags & TRL_WIRE_ACK_NOW))
+        conn->rx.ack_now = true;
     conn->ctx->up->record(conn, record);
 }
 
-static inline size_t consume(struct trl_conn *conn, const char *data, size_t size)
+/* For a record that does not lie whole in its packet. Returns how many bytes it took. */
+static __attribute__((noinline)) size_t take_part(struct trl_conn *conn, const char *data,
+                                                  size_t size)
 {
     struct trl_rx *rx = &conn->rx;
-    if (trl_unlikely((rx->partial_size ? rx->partial_size : size) < sizeof(struct trl_record)))
-        return collect(conn, sizeof(struct trl_record), data, size);
-    uint32_t extent = extent_of(conn, rx->partial_size ? rx->partial : data);
-    if (trl_unlikely(!extent))
+    size_t taken = 0;
+    if (rx->partial_size < sizeof(struct trl_record))
+        taken = collect(conn, sizeof(struct trl_record), data, size);
+    if (rx->partial_size < sizeof(struct trl_record))
+        return taken;
+    uint64_t extent = extent_of(rx->partial);
+    if (extent == UINT64_MAX) {
+        trl_conn_violation(conn, "sent a record of an impossible size");
         return size;
-    if (trl_likely(!rx->partial_size && extent <= size)) {
-        dispatch(conn, (const struct trl_record *)data);
-        return extent;
     }
-    size_t taken = collect(conn, extent, data, size);
+    taken += collect(conn, (uint32_t)extent, data + taken, size - taken);
     if (rx->partial_size == extent) {
         rx->partial_size = 0;
         dispatch(conn, (const struct trl_record *)rx->partial);
@@ -170,27 +187,41 @@ static inline size_t consume(struct trl_conn *conn, const char *data, size_t siz
     return taken;
 }
 
-void trl_stream_receive(struct trl_path *path, uint64_t seq, const char *data, size_t size)
+TRL_HOT void trl_stream_receive(struct trl_path *path, uint64_t seq, const char *data, size_t size)
 {
     struct trl_conn *conn = path->conn;
     struct trl_rx *rx = &conn->rx;
     /* After a change of path the sender repeats all that we had not acknowledged. */
-    uint64_t known = rx->received - seq;
-    if (seq > rx->received || known >= size)
+    uint64_t before = rx->received, known = before - seq;
+    if (trl_unlikely(seq > before || known >= size))
         return;
-    if (trl_unlikely(rx->received < conn->reset_seq))
+    if (trl_unlikely(before < conn->reset_seq))
         trl_conn_mark_dirty(conn);
-    note_advance(conn, rx->received, seq + size);
+    note_advance(conn, before, seq + size);
     rx->path = path;
     rx->received = seq + size;
-    for (size_t at = known; at < size && !conn->status;)
-        at += consume(conn, data + at, size - at);
-    /* The goodbye must not acknowledge records that the failure has dropped. */
-    if (trl_unlikely(conn->status))
-        rx->received = seq + known;
-    rx->ack_now |= rx->received - rx->acked >= ACK_EVERY;
-    if (rx->ack_now)
+    const char *end = data + size;
+    data += known;
+    do {
+        size_t left = (size_t)(end - data);
+        const char *at = data;
+        if (trl_unlikely(rx->partial_size || left < sizeof(struct trl_record) ||
+                         extent_of(at) > left)) {
+            data += take_part(conn, at, left);
+        } else {
+            data += extent_of(at);
+            dispatch(conn, (const struct trl_record *)at);
+        }
+        /* The goodbye must not acknowledge records that the failure has dropped. */
+        if (trl_unlikely(conn->status)) {
+            rx->received = before;
+            return;
+        }
+    } while (data != end);
+    if (trl_unlikely(rx->ack_now || rx->received - rx->acked >= ACK_EVERY)) {
+        rx->ack_now = true;
         trl_conn_mark_dirty(conn);
+    }
 }
 
 void trl_stream_trim(struct trl_conn *conn)

@@ -30,6 +30,8 @@ struct TRL_WIRE trl_packet {
     uint32_t seal; /* checksum of the packet, taken with this field zero */
 };
 
+_Static_assert(sizeof(struct trl_packet) == TRL_PACKET_HEAD, "rails count on it");
+
 struct trl_wire_rail {
     uint32_t type;
     uint16_t usable;

@@ -4,8 +4,23 @@
 
 static void evict(struct trl_region *region, bool force)
 {
+    trl_recvs_enrol_all(trl_core_of(region));
     trl_grants_evict(region, force);
     trl_ops_evict(region, force);
+}
+
+static void sweep(struct trl_timer *timer)
+{
+    struct trl_core *core = trl_container(timer, struct trl_core, sweep);
+    trl_recvs_enrol_all(core);
+    trl_ops_sweep(core);
+}
+
+void trl_core_cancel(struct trl_op *op)
+{
+    if (op->state == TRL_OP_LAZY)
+        trl_recvs_enrol_all(op->core);
+    trl_op_cancel_by_user(op);
 }
 
 int trl_core_init(struct trl_core *core, const struct trl_core_hooks *hooks)
@@ -13,6 +28,9 @@ int trl_core_init(struct trl_core *core, const struct trl_core_hooks *hooks)
     core->hooks = hooks;
     core->ctx.up = &trl_peer_upcalls;
     trl_list_init(&core->ctx.dirty);
+    core->sweep.fire = sweep;
+    trl_list_init(&core->unswept);
+    trl_list_init(&core->lazy_channels);
     trl_list_init(&core->stream_waits);
     trl_list_init(&core->peers);
     trl_list_init(&core->counted);

@@ -21,6 +21,8 @@ void trl_core_run_deferred(struct trl_core *core);
 enum trl_arm_result trl_core_arm(struct trl_core *core);
 /* Whether the rails' own threads are moving data. */
 bool trl_core_offloaded(const struct trl_core *core);
+/* On the user's request. */
+void trl_core_cancel(struct trl_op *op);
 /* Ends every peer at once. */
 void trl_core_stop(struct trl_core *core);
 /* After the stop: deregisters all memory and closes the rails. Handles stay valid. */

@@ -40,12 +40,18 @@ static void on_ready(struct trl_conn *conn)
         trl_arrival_add(trl_peer_of(conn));
 }
 
-static void on_record(struct trl_conn *conn, const struct trl_record *record)
+static __attribute__((noinline)) void dispatch(struct trl_peer *peer,
+                                               const struct trl_record *record)
 {
-    struct trl_peer *peer = trl_peer_of(conn);
     if (!(record->type < TRL_RMA_RECORDS ? trl_rma_record(peer, record)
                                          : trl_tag_record(peer, record)))
-        trl_conn_violation(conn, "sent a record that is unknown or cut short");
+        trl_conn_violation(&peer->conn, "sent a record that is unknown or cut short");
+}
+
+static void on_record(struct trl_conn *conn, const struct trl_record *record)
+{
+    if (!trl_recv_lazily(trl_peer_of(conn), record))
+        dispatch(trl_peer_of(conn), record);
 }
 
 static bool on_closed(struct trl_path *path, bool was_up)

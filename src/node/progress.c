@@ -41,9 +41,8 @@ static inline bool has_callbacks(const struct trl_node *node)
     return node->core.service_due || trl_log_due();
 }
 
-static void wake_waiters(struct trl_node *node)
+static __attribute__((noinline)) void wake_those_done(struct trl_node *node)
 {
-    node->core.ctx.wake = false;
     trl_list_each (waiter, &node->waiters, struct trl_waiter, entry) {
         if (!waiter->condition(waiter->subject))
             continue;
@@ -54,25 +53,36 @@ static void wake_waiters(struct trl_node *node)
     }
 }
 
-static inline void after_poll(struct trl_node *node)
+static TRL_HOT void wake_waiters(struct trl_node *node)
+{
+    if (trl_unlikely(!trl_list_empty(&node->waiters)) && node->core.ctx.wake)
+        wake_those_done(node);
+    node->core.ctx.wake = false;
+}
+
+static TRL_HOT void after_poll(struct trl_node *node)
 {
     trl_core_run_deferred(&node->core);
-    if (node->core.ctx.wake)
-        wake_waiters(node);
+    wake_waiters(node);
+}
+
+/* What comes before a poll. Returns the number of events. */
+static TRL_HOT int begin_turn(struct trl_node *node)
+{
+    struct trl_core *core = &node->core;
+    node->burst = node->unpolled = 0;
+    if (!trl_list_empty(&core->ctx.dirty))
+        trl_core_run_deferred(core);
+    if (trl_likely(core->ctx.now - node->dispatched_at < DISPATCH_EVERY) || node->halted)
+        return 0;
+    node->dispatched_at = core->ctx.now;
+    return trl_loop_dispatch(&node->loop);
 }
 
 static int turn(struct trl_node *node)
 {
-    struct trl_core *core = &node->core;
-    int events = 0;
-    node->burst = node->unpolled = 0;
-    if (!trl_list_empty(&core->ctx.dirty))
-        trl_core_run_deferred(core);
-    if (core->ctx.now - node->dispatched_at >= DISPATCH_EVERY && !node->halted) {
-        node->dispatched_at = core->ctx.now;
-        events = trl_loop_dispatch(&node->loop);
-    }
-    events += trl_core_poll(core);
+    int events = begin_turn(node);
+    events += trl_core_poll(&node->core);
     after_poll(node);
     return events;
 }
@@ -90,8 +100,7 @@ void trl_progress_publish(struct trl_node *node)
     bool deferring = node->burst > TRL_BURST_EAGER && !core->ctx.urgent;
     if (!deferring)
         trl_core_run_deferred(core);
-    if (core->ctx.wake)
-        wake_waiters(node);
+    wake_waiters(node);
     if (trl_unlikely(node->sleepers) && atomic_load(&node->loop.sleeping) &&
         (deferring || core->service_due || trl_timers_next(&core->ctx.timers) < node->sleep_until ||
          trl_core_arm(core) == TRL_RAIL_BUSY))
@@ -180,22 +189,18 @@ static void find_driver(struct trl_node *node)
 }
 
 /* Polls until something happens, but only for a moment, and returns whether something did. */
-static inline bool spin(struct trl_node *node)
+static TRL_HOT bool spin(struct trl_node *node, unsigned polls)
 {
-    count_polls(node, 1);
-    if (turn(node))
-        return true;
     struct trl_core *core = &node->core;
-    for (unsigned i = 0; i < node->run && core->untimed && !core->service_due &&
-                         !trl_lock_is_wanted(&node->lock);
-         i++) {
-        int events = trl_core_poll(core);
-        if (events || !trl_list_empty(&core->ctx.dirty)) {
+    count_polls(node, 1);
+    while (!trl_core_poll(core) && trl_list_empty(&core->ctx.dirty)) {
+        if (!polls-- || trl_lock_is_wanted(&node->lock)) {
             after_poll(node);
-            return true;
+            return false;
         }
     }
-    return false;
+    after_poll(node);
+    return true;
 }
 
 static void drive(struct trl_node *node, struct trl_waiter *self, int64_t until)
@@ -204,7 +209,10 @@ static void drive(struct trl_node *node, struct trl_waiter *self, int64_t until)
     node->driver = self;
     for (int64_t active_at = core->ctx.now;;) {
         int64_t began = core->ctx.now;
-        bool active = spin(node);
+        bool active = begin_turn(node);
+        bool may_run =
+            !active && core->untimed && !core->service_due && !self->condition(self->subject);
+        active |= spin(node, may_run ? node->run : 0);
         if (active)
             active_at = began;
         if (self->condition(self->subject) || core->ctx.now >= until ||
@@ -257,24 +265,14 @@ static int wait_until(struct trl_node *node, struct trl_waiter *self, int64_t un
     return self->condition(self->subject) ? TRL_OK : TRL_EAGAIN;
 }
 
-int trl_wait(struct trl_node *node, trl_condition_fn *condition, const void *subject,
-             int64_t timeout_ns)
+static __attribute__((noinline)) int wait_in_full(struct trl_node *node,
+                                                  trl_condition_fn *condition, const void *subject,
+                                                  int64_t timeout_ns)
 {
     struct trl_core *core = &node->core;
-    if (trl_unlikely(timeout_ns < TRL_FOREVER))
-        return trl_fail_timeout();
-    if (condition(subject))
-        return TRL_OK;
     int status = trl_likely(node->started) || core->ctx.stopped ? TRL_OK : trl_progress_start(node);
     if (status)
         return status;
-    /* Amid a flood of ops, the clock is fresh enough and the answer is near. A wait counts as an
-     * op, or a thread that only waits could stop the clock. */
-    if (timeout_ns && core->untimed > 1 && !node->driver) {
-        core->untimed--;
-        if (spin(node) && condition(subject) && !has_callbacks(node))
-            return TRL_OK;
-    }
     core->ctx.now = trl_now();
     if (!timeout_ns) {
         count_polls(node, 1);
@@ -283,9 +281,28 @@ int trl_wait(struct trl_node *node, trl_condition_fn *condition, const void *sub
             trl_services_pump(node);
         return condition(subject) ? TRL_OK : TRL_EAGAIN;
     }
-
     return wait_until(node, &(struct trl_waiter){.condition = condition, .subject = subject},
                       trl_until(core->ctx.now, timeout_ns));
+}
+
+TRL_HOT int trl_wait(struct trl_node *node, trl_condition_fn *condition, const void *subject,
+                     int64_t timeout_ns)
+{
+    struct trl_core *core = &node->core;
+    if (trl_unlikely(timeout_ns < TRL_FOREVER))
+        return trl_fail_timeout();
+    if (condition(subject))
+        return TRL_OK;
+    /* Amid a flood of ops, the clock is fresh enough and the answer is near. A wait counts as an
+     * op, or a thread that only waits could stop the clock. */
+    if (timeout_ns && core->untimed > 1 && !node->driver && node->started && !core->service_due) {
+        core->untimed--;
+        begin_turn(node);
+        spin(node, condition(subject) ? 0 : node->run);
+        if (trl_likely(condition(subject) && !has_callbacks(node)))
+            return TRL_OK;
+    }
+    return wait_in_full(node, condition, subject, timeout_ns);
 }
 
 void trl_wait_for_drain(struct trl_node *node, trl_condition_fn *condition, const void *subject)

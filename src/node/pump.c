@@ -48,7 +48,7 @@ static void take_event(struct trl_dispatcher *dispatcher, struct event *event)
         dispatcher->sender = channel->peer;
         dispatcher->sender->refs++;
     } else {
-        trl_queue_take(dispatcher->queue, &event->result);
+        trl_queue_take(dispatcher->queue, &event->result, 1);
         event->kind = ENDED;
     }
 }

@@ -39,15 +39,19 @@ struct trl_core {
 
     /* op */
     bool service_due;    /* a service has an event to handle */
-    bool sampling;       /* the next op that is timed is a sample of the untimed ones before it */
+    bool flooded;        /* ops go untimed, but for a sample whenever `untimed` has run out */
     unsigned untimed;    /* small ops that may yet go without a look at the clock */
     int64_t interval_at; /* since when `interval_ops` ops were timed */
     unsigned interval_ops;
+    struct trl_timer sweep;
+    struct trl_list unswept;      /* peers that may have untimed ops */
     struct trl_list stream_waits; /* ops */
     struct trl_trace *trace;
     struct trl_list counted; /* peers, until they are freed */
 
     struct trl_rma *rma; /* rma */
+
+    struct trl_list lazy_channels; /* tag: those that may have lazy receives */
 
     /* node */
     struct trl_list peers;
@@ -71,8 +75,7 @@ struct trl_peer {
 
     /* op */
     struct trl_list ops; /* in the order of their posts */
-    struct trl_timer sweep;
-    struct trl_list counted;
+    struct trl_list unswept, counted;
 
     struct trl_conn conn; /* conn */
 
@@ -107,7 +110,7 @@ static inline void trl_core_read_clock(struct trl_core *core)
 static inline void trl_core_end_flood(struct trl_core *core)
 {
     core->untimed = 0;
-    core->sampling = false;
+    core->flooded = false;
 }
 
 static inline int trl_core_check(const struct trl_core *core)
@@ -142,7 +145,7 @@ static inline void trl_inbox_put(struct trl_core *core, struct trl_inbox *inbox,
     bool was_empty = trl_list_empty(&inbox->items);
     trl_list_append(&inbox->items, item);
     core->ctx.wake = true;
-    if (was_empty && inbox->fd >= 0)
+    if (trl_unlikely(inbox->fd >= 0) && was_empty)
         core->hooks->inbox(inbox);
 }
 
@@ -150,6 +153,16 @@ static inline void trl_inbox_take(struct trl_core *core, struct trl_inbox *inbox
                                   struct trl_list *item)
 {
     trl_list_remove(item);
+    if (inbox->fd >= 0 && trl_list_empty(&inbox->items))
+        core->hooks->inbox(inbox);
+}
+
+/* Takes all the items before `rest`, and touches none of them. There is at least one. */
+static inline void trl_inbox_take_before(struct trl_core *core, struct trl_inbox *inbox,
+                                         struct trl_list *rest)
+{
+    inbox->items.next = rest;
+    rest->prev = &inbox->items;
     if (inbox->fd >= 0 && trl_list_empty(&inbox->items))
         core->hooks->inbox(inbox);
 }

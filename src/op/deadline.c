@@ -13,32 +13,33 @@
 #define TIMED_PER_INTERVAL 64
 #define UNTIMED_IN_A_ROW 250 /* one less than a prime, so that no pattern of ops hides a kind */
 
-static void note_beginning(struct trl_op *op)
+static TRL_COLD void note_beginning(struct trl_op *op)
 {
     trl_core_read_clock(op->core);
     op->began = op->core->ctx.now ? op->core->ctx.now : 1;
 }
 
-static __attribute__((noinline)) void begin_timing(struct trl_op *op)
+static TRL_COLD void begin_timing(struct trl_op *op)
 {
     struct trl_core *core = op->core;
     note_beginning(op);
     op->timed = true;
-    op->sample = core->sampling && !core->untimed;
-    core->sampling &= !op->sample;
+    op->sample = core->flooded && !core->untimed;
+    core->flooded &= !op->sample;
     if (core->ctx.now - core->interval_at >= INTERVAL) {
         core->interval_at = core->ctx.now;
         core->interval_ops = 0;
     }
     if (++core->interval_ops > TIMED_PER_INTERVAL && !core->untimed) {
         core->untimed = UNTIMED_IN_A_ROW;
-        core->sampling = true;
+        core->flooded = true;
     }
 }
 
 TRL_HOT void trl_op_stamp(struct trl_op *op)
 {
-    if (!op->core->untimed || (uint64_t)op->timeout < TRL_SAMPLED_TIMEOUT || !op->peer) {
+    if (trl_unlikely(!op->core->untimed || (uint64_t)op->timeout < TRL_SAMPLED_TIMEOUT ||
+                     !op->peer)) {
         begin_timing(op);
         return;
     }
@@ -55,32 +56,43 @@ static int count_from(struct trl_op *op, int64_t start)
 }
 
 /* The peer's ops are in the order of their posts, so the young ones are at the end. */
-void trl_ops_sweep(struct trl_timer *timer)
+static void sweep(struct trl_peer *peer)
 {
-    struct trl_peer *peer = trl_container(timer, struct trl_peer, sweep);
-    struct trl_core *core = peer->core;
-    trl_core_read_clock(core);
-    trl_core_end_flood(core);
+    trl_list_remove(&peer->unswept);
     for (struct trl_list *at = peer->ops.prev; at != &peer->ops; at = at->prev) {
         struct trl_op *op = trl_container(at, struct trl_op, peer_entry);
         if (op->swept)
             return;
         op->swept = true;
-        if (!op->timed && op->state == TRL_OP_RUNNING && count_from(op, core->ctx.now))
+        if (!op->timed && op->state == TRL_OP_RUNNING && count_from(op, peer->core->ctx.now))
             trl_conn_fail_memory(&peer->conn);
     }
 }
 
+void trl_ops_sweep(struct trl_core *core)
+{
+    trl_core_read_clock(core);
+    trl_core_end_flood(core);
+    trl_timer_unset(&core->ctx.timers, &core->sweep);
+    trl_list_each (peer, &core->unswept, struct trl_peer, unswept)
+        sweep(peer);
+}
+
+static inline int await_sweep(struct trl_peer *peer)
+{
+    struct trl_core *core = peer->core;
+    if (trl_unlikely(trl_list_empty(&peer->unswept)))
+        trl_list_append(&core->unswept, &peer->unswept);
+    if (trl_likely(core->sweep.place))
+        return TRL_OK;
+    return trl_timer_set(&core->ctx.timers, &core->sweep, core->ctx.now + INTERVAL);
+}
+
 TRL_HOT void trl_op_watch(struct trl_op *op)
 {
-    struct trl_context *ctx = &op->core->ctx;
-    int status = TRL_OK;
     if (!op->timed && trl_op_extent(op) > TRL_SAMPLED_MAX)
         begin_timing(op);
-    if (op->timed)
-        status = count_from(op, op->began);
-    else if (trl_unlikely(!op->peer->sweep.place))
-        status = trl_timer_set(&ctx->timers, &op->peer->sweep, ctx->now + INTERVAL);
+    int status = op->timed ? count_from(op, op->began) : await_sweep(op->peer);
     if (trl_unlikely(status))
         trl_op_abort(op, status, "out of memory");
 }

@@ -17,6 +17,7 @@ const char *const trl_op_type_names[] = {"read",    "write",   "notification", "
 static inline void set_state(struct trl_op *op, enum trl_op_state state)
 {
     static const unsigned moves[] = {
+        [TRL_OP_LAZY] = TRL_TO(TRL_OP_RUNNING) | TRL_TO(TRL_OP_ENDED),
         [TRL_OP_RUNNING] = TRL_TO(TRL_OP_DRAINING) | TRL_TO(TRL_OP_ENDED),
         [TRL_OP_DRAINING] = TRL_TO(TRL_OP_ENDED),
         [TRL_OP_ENDED] = 0,
@@ -64,51 +65,60 @@ static inline void join(struct trl_list *list, struct trl_list *entry)
 }
 
 /* Field by field, since clearing all of it would be most of a small message's cost. */
-TRL_HOT int trl_op_new(struct trl_core *core, struct trl_peer *peer,
-                       const struct trl_op_class *class, const struct trl_op_opts *opts,
-                       struct trl_region *region, const struct trl_view *view, struct trl_op **out)
+TRL_HOT struct trl_op *trl_op_new_lazy(struct trl_core *core, struct trl_peer *peer,
+                                       const struct trl_op_class *class,
+                                       const struct trl_op_opts *opts, struct trl_region *region,
+                                       const struct trl_view *view)
 {
-    int status = check_options(core, class->type, opts);
-    if (trl_unlikely(status))
-        return status;
+    struct trl_queue *queue = opts->queue;
+    int64_t timeout = trl_op_timeout(core, opts);
+    bool by_default = !opts->timeout_ns;
     struct trl_op *op = trl_freelist_get(&core->freelist, class->size);
     if (trl_unlikely(!op))
-        return trl_fail_memory();
+        return NULL;
     op->core = core;
-    op->view = *view;
-    op->mark = NULL;
-    if (trl_unlikely(opts->flags & TRL_OP_AFTER_STREAM))
-        status = trl_stream_wait_begin(op, opts->stream);
-    if (trl_unlikely(status)) {
-        trl_freelist_put(&core->freelist, op);
-        return status;
-    }
-    op->queue = opts->queue;
+    op->queue = queue;
     op->user = opts->user;
-    op->size = op->tag = op->rails = op->touched = 0;
     op->status = TRL_OK;
     op->type = (uint8_t) class->type;
-    op->state = TRL_OP_RUNNING;
+    op->state = TRL_OP_LAZY;
     op->holds = 1;
-    op->staged = op->timed = op->swept = op->reported = op->overdue = false;
-    op->uncounted = op->lost_region = false;
-    op->class = class;
+    op->staged = op->timed = false;
     op->peer = peer;
-    op->by_default = !opts->timeout_ns;
-    op->timeout = opts->timeout_ns ? opts->timeout_ns : core->ctx.settings.timeout;
+    op->region = region;
+    op->view = *view;
+    op->timeout = timeout;
     op->began = 0;
-    op->timer = (struct trl_timer){.fire = trl_op_timer_fired};
-    op->flags = opts->flags;
-    trl_list_init(&op->entry);
-    join(peer ? &peer->ops : NULL, &op->peer_entry);
-    join(region ? &region->ops : NULL, &op->region_entry);
-    if (op->queue)
-        op->queue->refs++;
-    if (peer && trl_unlikely(opts->flags & TRL_OP_CHECKSUM))
-        trl_conn_seal(&peer->conn);
+    op->by_default = by_default;
+    if (queue)
+        queue->refs++;
     trl_op_stamp(op);
-    *out = op;
-    return TRL_OK;
+    return op;
+}
+
+TRL_HOT void trl_op_enrol(struct trl_op *op, const struct trl_op_class *class)
+{
+    set_state(op, TRL_OP_RUNNING);
+    op->size = op->rails = op->touched = op->flags = 0;
+    op->swept = op->reported = op->overdue = op->uncounted = op->lost_region = false;
+    op->class = class;
+    op->timer = (struct trl_timer){.fire = trl_op_timer_fired};
+    op->mark = NULL;
+    trl_list_init(&op->entry);
+    join(op->peer ? &op->peer->ops : NULL, &op->peer_entry);
+    join(op->region ? &op->region->ops : NULL, &op->region_entry);
+}
+
+TRL_HOT void trl_op_end_lazy(struct trl_op *op, const struct trl_slot *slot, uint64_t tag,
+                             uint64_t size)
+{
+    op->tag = tag;
+    op->size = size;
+    op->rails = trl_bit(slot->index);
+    trl_stats_success(op, slot);
+    trl_list_unlink(&op->entry);
+    set_state(op, TRL_OP_ENDED);
+    trl_op_publish(op);
 }
 
 static TRL_HOT void let_go(struct trl_op *op)
@@ -123,14 +133,45 @@ static TRL_HOT void let_go(struct trl_op *op)
     set_state(op, TRL_OP_ENDED);
 }
 
-void trl_op_scrap(struct trl_op *op)
+static void discard(struct trl_op *op)
 {
-    op->class->release(op);
     let_go(op);
     if (op->queue)
         trl_queue_unref(op->queue);
     op->queue = NULL;
     trl_op_drop(op);
+}
+
+TRL_HOT int trl_op_new(struct trl_core *core, struct trl_peer *peer,
+                       const struct trl_op_class *class, const struct trl_op_opts *opts,
+                       struct trl_region *region, const struct trl_view *view, struct trl_op **out)
+{
+    int status = check_options(core, class->type, opts);
+    if (trl_unlikely(status))
+        return status;
+    struct trl_op *op = trl_op_new_lazy(core, peer, class, opts, region, view);
+    if (trl_unlikely(!op))
+        return trl_fail_memory();
+    trl_op_enrol(op, class);
+    op->tag = 0;
+    op->flags = opts->flags;
+    if (trl_unlikely(op->flags & TRL_OP_AFTER_STREAM))
+        status = trl_stream_wait_begin(op, opts->stream);
+    if (trl_unlikely(status)) {
+        op->mark = NULL;
+        discard(op);
+        return status;
+    }
+    if (peer && trl_unlikely(op->flags & TRL_OP_CHECKSUM))
+        trl_conn_seal(&peer->conn);
+    *out = op;
+    return TRL_OK;
+}
+
+void trl_op_scrap(struct trl_op *op)
+{
+    op->class->release(op);
+    discard(op);
 }
 
 TRL_HOT void trl_op_launched(struct trl_op *op, struct trl_op **handle)
@@ -248,7 +289,7 @@ void trl_ops_init_peer(struct trl_peer *peer)
 {
     trl_list_init(&peer->ops);
     trl_list_append(&peer->core->counted, &peer->counted);
-    peer->sweep.fire = trl_ops_sweep;
+    trl_list_init(&peer->unswept);
 }
 
 void trl_ops_end_peer(struct trl_peer *peer)
@@ -257,5 +298,5 @@ void trl_ops_end_peer(struct trl_peer *peer)
         op->overdue = false;
         trl_op_abort(op, peer->conn.status, peer->conn.message);
     }
-    trl_timer_unset(&peer->core->ctx.timers, &peer->sweep);
+    trl_list_remove(&peer->unswept);
 }

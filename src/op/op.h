@@ -30,6 +30,7 @@ enum trl_op_type {
 extern const char *const trl_op_type_names[];
 
 enum trl_op_state {
+    TRL_OP_LAZY, /* it is on none of the lists below, and has no class or timer yet */
     TRL_OP_RUNNING,
     TRL_OP_DRAINING, /* it has failed, and something may still touch its memory */
     TRL_OP_ENDED,
@@ -64,22 +65,26 @@ struct trl_op {
     uint8_t holds; /* by a handle, and by a message that was too large for it */
     bool staged;
 
-    const struct trl_op_class *class;
+    /* With these, all that a lazy op has. */
     struct trl_peer *peer;
-    struct trl_list peer_entry, region_entry;
+    struct trl_region *region; /* or NULL; it may be gone once the op has left its list */
     struct trl_view view;
     int64_t timeout;
     int64_t began; /* 0 unless it is timed or traced */
-    struct trl_timer timer;
-    void *mark;       /* on the stream that it waits for */
-    uint64_t touched; /* writes that may have reached the peer */
-    uint32_t flags;
-    bool timed, sample, swept;
-    bool by_default;  /* it has the node's timeout, which counts from its last progress */
+    bool timed, sample;
+    bool by_default; /* it has the node's timeout, which counts from its last progress */
+
+    bool swept;
     bool reported;    /* the user has learnt of its failure, or asked for it */
     bool overdue;     /* it is forced because draining took too long, so nobody counts on its end */
     bool uncounted;   /* it is left out of the counters and the trace */
     bool lost_region; /* its first failure was the release of its region */
+    uint32_t flags;
+    const struct trl_op_class *class;
+    struct trl_list peer_entry, region_entry;
+    struct trl_timer timer;
+    void *mark;       /* on the stream that it waits for */
+    uint64_t touched; /* writes that may have reached the peer */
 
     /* Set where they come into use. */
     struct trl_list mark_entry;
@@ -92,6 +97,15 @@ struct trl_op {
 int trl_op_new(struct trl_core *core, struct trl_peer *peer, const struct trl_op_class *class,
                const struct trl_op_opts *opts, struct trl_region *region,
                const struct trl_view *view, struct trl_op **out);
+/* Half of that, for plain options: a lazy op, or NULL if memory ran out. Its owner either ends it,
+ * or enrols it before the next sweep, and before anything else that could concern it. */
+struct trl_op *trl_op_new_lazy(struct trl_core *core, struct trl_peer *peer,
+                               const struct trl_op_class *class, const struct trl_op_opts *opts,
+                               struct trl_region *region, const struct trl_view *view);
+/* The other half. The caller goes on as after trl_op_new, and follows with trl_op_watch. */
+void trl_op_enrol(struct trl_op *op, const struct trl_op_class *class);
+/* It has succeeded. */
+void trl_op_end_lazy(struct trl_op *op, const struct trl_slot *slot, uint64_t tag, uint64_t size);
 void trl_op_scrap(struct trl_op *op);
 void trl_op_launched(struct trl_op *op, struct trl_op **handle);
 void trl_op_end(struct trl_op *op);
@@ -115,8 +129,8 @@ void trl_ops_end_peer(struct trl_peer *peer);
 /* Whether an op with these options needs nothing but its bytes. */
 static inline bool trl_op_is_plain(const struct trl_core *core, const struct trl_op_opts *opts)
 {
-    return !opts->flags && opts->timeout_ns >= TRL_FOREVER &&
-           (!opts->queue || opts->queue->core == core);
+    return trl_likely(!opts->flags && opts->timeout_ns >= TRL_FOREVER) &&
+           (!opts->queue || trl_likely(opts->queue->core == core));
 }
 
 /* watch.c */
@@ -129,17 +143,23 @@ int trl_stream_waits_poll(struct trl_core *core);
 
 /* queue.c */
 void trl_op_publish(struct trl_op *op);
-/* The whole life of a plain op that is certain to succeed in its post. False if memory ran out. */
-bool trl_op_at_once(struct trl_peer *peer, enum trl_op_type type, const struct trl_op_opts *opts,
-                    const struct trl_slot *slot, uint64_t tag, uint64_t size,
-                    struct trl_op **handle);
+/* Room for an op that is to end in its post, or NULL. */
+static inline struct trl_op *trl_op_alloc_result(struct trl_core *core)
+{
+    return trl_freelist_get(&core->freelist, offsetof(struct trl_op, peer));
+}
+/* The whole life of such an op, which is plain and has succeeded. */
+void trl_op_at_once(struct trl_op *op, struct trl_peer *peer, enum trl_op_type type,
+                    const struct trl_op_opts *opts, const struct trl_slot *slot, uint64_t tag,
+                    uint64_t size, struct trl_op **handle);
 void trl_op_drop(struct trl_op *op);
 /* The status of an op that has ended, with its message in trl_last_error(). */
 int trl_op_result(const struct trl_op *op, struct trl_result *result);
 /* The same for its user, who thereby learns of a failure. */
 int trl_op_report(struct trl_op *op, struct trl_result *result);
 int trl_queue_new(struct trl_core *core, struct trl_queue **out);
-bool trl_queue_take(struct trl_queue *queue, struct trl_result *result);
+/* Returns how many it took. Only the last can be a failure. */
+int trl_queue_take(struct trl_queue *queue, struct trl_result *results, int count);
 void trl_queue_drop(struct trl_queue *queue);
 void trl_queue_unref(struct trl_queue *queue);
 
@@ -150,7 +170,22 @@ void trl_op_stamp(struct trl_op *op);
 /* Sees to the deadline of an op that outlives its post. */
 void trl_op_watch(struct trl_op *op);
 void trl_op_timer_fired(struct trl_timer *timer);
-void trl_ops_sweep(struct trl_timer *timer);
+/* Gives timers to the untimed ops that are still running. */
+void trl_ops_sweep(struct trl_core *core);
+
+static inline int64_t trl_op_timeout(const struct trl_core *core, const struct trl_op_opts *opts)
+{
+    return opts->timeout_ns ? opts->timeout_ns : core->ctx.settings.timeout;
+}
+
+/* Whether an op of this size that is posted now can leave its timer to the next sweep. */
+static inline bool trl_op_may_be_lazy(const struct trl_core *core, const struct trl_op_opts *opts,
+                                      uint64_t size)
+{
+    return trl_likely(core->flooded) && trl_likely(core->sweep.place) &&
+           trl_likely(size <= TRL_SAMPLED_MAX) &&
+           trl_likely((uint64_t)trl_op_timeout(core, opts) >= TRL_SAMPLED_TIMEOUT);
+}
 
 /* The most that it may move. */
 static inline uint64_t trl_op_extent(const struct trl_op *op)

@@ -39,7 +39,8 @@ void trl_queue_unref(struct trl_queue *queue)
 static inline void enqueue(struct trl_core *core, struct trl_queue *queue, struct trl_op *op)
 {
     trl_inbox_put(core, &queue->inbox, &op->entry);
-    core->service_due |= queue->of_service;
+    if (trl_unlikely(queue->of_service))
+        core->service_due = true;
 }
 
 TRL_HOT void trl_op_publish(struct trl_op *op)
@@ -58,48 +59,34 @@ TRL_HOT void trl_op_publish(struct trl_op *op)
     free_if_unused(op);
 }
 
-static inline void count_instant(struct trl_counters *counters)
-{
-    counters->ops++;
-    counters->timed++;
-    counters->latency[0]++;
-}
-
-TRL_HOT bool trl_op_at_once(struct trl_peer *peer, enum trl_op_type type,
+TRL_HOT void trl_op_at_once(struct trl_op *op, struct trl_peer *peer, enum trl_op_type type,
                             const struct trl_op_opts *opts, const struct trl_slot *slot,
                             uint64_t tag, uint64_t size, struct trl_op **handle)
 {
     struct trl_core *core = peer->core;
-    if (handle || opts->queue) {
-        struct trl_op *op = trl_freelist_get(&core->freelist, sizeof(*op));
-        if (trl_unlikely(!op))
-            return false;
-        op->core = core;
-        op->queue = opts->queue;
-        op->user = opts->user;
-        op->size = size;
-        op->tag = tag;
-        op->rails = trl_bit(slot->index);
-        op->status = TRL_OK;
-        op->state = TRL_OP_ENDED;
-        op->staged = false;
-        op->holds = handle != NULL;
-        if (handle)
-            *handle = op;
-        if (op->queue) {
-            op->queue->refs++;
-            enqueue(core, op->queue, op);
-        }
-    }
-    count_instant(&peer->overall);
-    count_instant(&peer->counters[slot->index]);
+    struct trl_queue *queue = opts->queue;
+    peer->counters[slot->index].instant++;
+    op->core = core;
+    op->queue = queue;
+    op->user = opts->user;
+    op->size = size;
+    op->tag = tag;
+    op->rails = trl_bit(slot->index);
+    op->status = TRL_OK;
+    op->type = (uint8_t)type;
+    op->state = TRL_OP_ENDED;
+    op->holds = handle != NULL;
+    op->staged = false;
     if (trl_unlikely(core->trace))
-        trl_stats_trace(core, (struct trl_trace_event){.peer = peer->conn.id,
-                                                       .size = size,
-                                                       .tag = tag,
-                                                       .rails = trl_bit(slot->index),
-                                                       .type = (uint8_t)type});
-    return true;
+        trl_stats_trace(op, peer, 0);
+    if (handle)
+        *handle = op;
+    if (queue) {
+        queue->refs++;
+        enqueue(core, queue, op);
+    } else if (!handle) {
+        trl_freelist_put(&core->freelist, op);
+    }
 }
 
 TRL_HOT void trl_op_drop(struct trl_op *op)
@@ -110,16 +97,16 @@ TRL_HOT void trl_op_drop(struct trl_op *op)
 
 TRL_HOT int trl_op_result(const struct trl_op *op, struct trl_result *result)
 {
-    *result = (struct trl_result){
-        .struct_size = sizeof(*result),
-        .status = op->status,
-        .user = op->user,
-        .size = op->size,
-        .tag = op->tag,
-        .rails = op->rails,
-        .flags = op->staged ? TRL_RESULT_STAGED : 0,
-    };
-    if (trl_likely(!op->status))
+    int status = op->status;
+    result->struct_size = sizeof(*result);
+    result->status = status;
+    result->user = op->user;
+    result->size = op->size;
+    result->tag = op->tag;
+    result->rails = op->rails;
+    result->flags = op->staged ? TRL_RESULT_STAGED : 0;
+    result->reserved = 0;
+    if (trl_likely(!status))
         return TRL_OK;
     result->size = op->status == TRL_ETOOBIG ? op->size : 0;
     result->flags |= op->touched ? TRL_RESULT_REMOTE_TOUCHED : 0;
@@ -145,7 +132,7 @@ int trl_queue_new(struct trl_core *core, struct trl_queue **out)
     return TRL_OK;
 }
 
-static inline void dequeue(struct trl_queue *queue, struct trl_op *op)
+static void dequeue(struct trl_queue *queue, struct trl_op *op)
 {
     trl_inbox_take(queue->core, &queue->inbox, &op->entry);
     queue->refs--;
@@ -153,14 +140,31 @@ static inline void dequeue(struct trl_queue *queue, struct trl_op *op)
     free_if_unused(op);
 }
 
-TRL_HOT bool trl_queue_take(struct trl_queue *queue, struct trl_result *result)
+/* The list and the counts are mended once, for all the successes in a row. */
+TRL_HOT int trl_queue_take(struct trl_queue *queue, struct trl_result *results, int count)
 {
-    struct trl_op *op = trl_list_first(&queue->inbox.items, struct trl_op, entry);
-    if (!op)
-        return false;
-    trl_op_report(op, result);
-    dequeue(queue, op);
-    return true;
+    struct trl_core *core = queue->core;
+    struct trl_list *head = &queue->inbox.items, *at = head->next;
+    int taken = 0;
+    for (; taken < count && at != head; taken++) {
+        struct trl_op *op = trl_container(at, struct trl_op, entry);
+        if (trl_unlikely(op->status))
+            break;
+        at = at->next;
+        trl_op_result(op, &results[taken]);
+        op->queue = NULL;
+        if (trl_likely(!op->holds))
+            trl_freelist_put(&core->freelist, op);
+    }
+    queue->refs -= (unsigned)taken;
+    if (taken)
+        trl_inbox_take_before(core, &queue->inbox, at);
+    if (trl_unlikely(taken < count && at != head)) {
+        struct trl_op *failed = trl_container(at, struct trl_op, entry);
+        trl_op_report(failed, &results[taken++]);
+        dequeue(queue, failed);
+    }
+    return taken;
 }
 
 void trl_queue_drop(struct trl_queue *queue)

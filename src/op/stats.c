@@ -6,9 +6,12 @@
 
 #define FIRST_BUCKET_BITS 7
 
-static void add_bytes(struct trl_totals *to, const struct trl_counters *from,
-                      const struct trl_link_counters *links)
+static void add_rail(struct trl_totals *to, const struct trl_counters *from,
+                     const struct trl_link_counters *links)
 {
+    to->ops.ops += from->instant;
+    to->ops.timed += from->instant;
+    to->ops.latency[0] += from->instant;
     to->ops.sent += from->sent;
     to->ops.received += from->received;
     to->ops.staged += from->staged;
@@ -39,7 +42,7 @@ static void add_peer(struct trl_totals *to, const struct trl_peer *peer, int rai
         to->ops.latency[i] += from->latency[i];
     for (int i = 0; i < (int)peer->core->ctx.slot_count; i++)
         if (rail == TRL_ALL_RAILS || rail == i)
-            add_bytes(to, &peer->counters[i], &peer->conn.counters[i]);
+            add_rail(to, &peer->counters[i], &peer->conn.counters[i]);
 }
 
 void trl_stats_read(const struct trl_core *core, const struct trl_peer *peer, int rail,
@@ -73,12 +76,20 @@ void trl_stats_staged(struct trl_peer *peer, const struct trl_slot *slot, uint64
     memccpy(counters->staging, reason, '\0', sizeof(counters->staging) - 1);
 }
 
-void trl_stats_trace(struct trl_core *core, struct trl_trace_event event)
+TRL_COLD void trl_stats_trace(const struct trl_op *op, const struct trl_peer *peer, int64_t began)
 {
+    struct trl_core *core = op->core;
     trl_core_read_clock(core);
-    event.ended = core->ctx.now;
-    event.began = event.began ? event.began : event.ended;
-    core->trace->events[core->trace->count++ % core->trace->capacity] = event;
+    core->trace->events[core->trace->count++ % core->trace->capacity] =
+        (struct trl_trace_event){.began = began ? began : core->ctx.now,
+                                 .ended = core->ctx.now,
+                                 .peer = peer ? peer->conn.id : 0,
+                                 .size = op->size,
+                                 .tag = op->tag,
+                                 .rails = op->rails,
+                                 .status = op->status,
+                                 .type = op->type,
+                                 .staged = op->staged};
 }
 
 static unsigned bucket_of(uint64_t ns)
@@ -119,12 +130,20 @@ TRL_HOT void trl_stats_op(const struct trl_op *op)
     for (uint64_t left = peer ? op->rails : 0; left; left &= left - 1)
         count(&peer->counters[__builtin_ctzll(left)], op);
     if (trl_unlikely(op->core->trace))
-        trl_stats_trace(op->core, (struct trl_trace_event){.began = op->began,
-                                                           .peer = peer ? peer->conn.id : 0,
-                                                           .size = op->size,
-                                                           .tag = op->tag,
-                                                           .rails = op->rails,
-                                                           .status = op->status,
-                                                           .type = op->type,
-                                                           .staged = op->staged});
+        trl_stats_trace(op, peer, op->began);
+}
+
+static TRL_COLD void count_in_full(const struct trl_op *op)
+{
+    trl_stats_op(op);
+}
+
+TRL_HOT void trl_stats_success(const struct trl_op *op, const struct trl_slot *slot)
+{
+    if (trl_unlikely(op->timed || op->core->trace)) {
+        count_in_full(op);
+        return;
+    }
+    op->peer->overall.ops++;
+    op->peer->counters[slot->index].ops++;
 }

@@ -13,6 +13,7 @@ struct trl_peer;
 /* Of one rail, or of all. */
 struct trl_counters {
     uint64_t ops, sent, received, failed, staged, retries;
+    uint64_t instant; /* ops that ended in their posts; a sum has them among the others */
     uint64_t timed, latency_sum, latency[TRL_LATENCY_BUCKETS];
     int64_t staging_at; /* so that a sum keeps the latest reason */
     char staging[TRL_REASON_MAX];
@@ -47,4 +48,7 @@ void trl_stats_staged(struct trl_peer *peer, const struct trl_slot *slot, uint64
                       const char *reason);
 /* For an op that is ending. */
 void trl_stats_op(const struct trl_op *op);
-void trl_stats_trace(struct trl_core *core, struct trl_trace_event event);
+/* The same, for one that has succeeded on that rail alone. */
+void trl_stats_success(const struct trl_op *op, const struct trl_slot *slot);
+/* Needs only the op's result. `began` is 0 for one that has ended in its post. */
+void trl_stats_trace(const struct trl_op *op, const struct trl_peer *peer, int64_t began);

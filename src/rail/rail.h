@@ -180,10 +180,13 @@ struct trl_rail_pace {
     uint32_t concurrency; /* works that move at the same time */
 };
 
+#define TRL_PACKET_HEAD 24
+#define TRL_PACKET_MIN 1024
+
 struct TRL_BY_NAME trl_rail_caps {
     uint32_t flags;
     uint32_t kinds;      /* bit n: it can reach memory of kind n */
-    uint32_t packet_max; /* head and body; at least 1024, and the same on every host */
+    uint32_t packet_max; /* head and body; at least TRL_PACKET_MIN, and the same on every host */
     uint32_t eager_max;  /* up to this size a copy beats a zero-copy transfer; at most 64 KiB */
     uint32_t plain_eager_max; /* if it is higher for host memory outside the pools */
     /* On a soft rail, the largest read or write that goes inline; and the largest from a pool. */
@@ -266,8 +269,8 @@ struct trl_rail_ops {
      * the other's memory of that kind, with the cure; or NULL if nothing is known against it. */
     const char *(*obstacle)(const struct trl_link *link, bool reading, unsigned kind);
 
-    /* Copies head and body into one packet. TRL_EAGAIN if there is no room, or no connection yet;
-     * any other failure breaks the link. */
+    /* Copies the head, of TRL_PACKET_HEAD bytes, and the body into one packet. TRL_EAGAIN if there
+     * is no room, or no connection yet; any other failure breaks the link. */
     int (*send)(struct trl_link *link, const void *head, size_t head_size, const void *body,
                 size_t body_size);
     /* Takes a prefix of the batch and returns its length. The core offers the rest again after

@@ -23,7 +23,8 @@ int trl_channel_get(struct trl_peer *peer, uint64_t id, struct trl_channel **out
         (struct trl_channel){.peer = peer, .id = id, .unmatched_end = peer->tag->unmatched_end};
     struct trl_list *lists[] = {&channel->owing, &channel->stalled,   &channel->service_entry,
                                 &channel->sends, &channel->unstarted, &channel->parked,
-                                &channel->recvs, &channel->messages,  &channel->rtrs};
+                                &channel->recvs, &channel->messages,  &channel->rtrs,
+                                &channel->lazy,  &channel->lazy_entry};
     for (size_t i = 0; i < TRL_COUNT(lists); i++)
         trl_list_init(lists[i]);
     trl_list_append(&peer->tag->channels, &channel->entry);
@@ -73,6 +74,8 @@ static void destroy(struct trl_channel *channel)
     trl_list_remove(&channel->entry);
     trl_list_remove(&channel->stalled);
     trl_list_remove(&channel->service_entry);
+    if (channel->peer->tag->recent == channel)
+        channel->peer->tag->recent = NULL;
     free(channel);
 }
 
@@ -85,6 +88,7 @@ void trl_channel_review(struct trl_channel *channel)
 void trl_channel_unclaim(struct trl_channel *channel, bool keep)
 {
     static const char why[] = "the op was cancelled, since its channel closed";
+    trl_recvs_enrol(channel);
     trl_recv_end_store(channel);
     trl_list_each (op, &channel->peer->ops, struct trl_op, peer_entry) {
         if (op->type == TRL_OP_SEND
@@ -174,6 +178,7 @@ bool trl_tag_is_sending(const struct trl_peer *peer)
 void trl_tag_peer_deliver(struct trl_peer *peer)
 {
     trl_list_each (channel, &peer->tag->channels, struct trl_channel, entry) {
+        trl_recvs_enrol(channel);
         trl_recv_end_store(channel);
         start_receives(channel);
     }
@@ -210,7 +215,7 @@ void trl_tag_peer_free(struct trl_peer *peer)
     free(peer->tag);
 }
 
-TRL_HOT bool trl_tag_record(struct trl_peer *peer, const struct trl_record *record)
+bool trl_tag_record(struct trl_peer *peer, const struct trl_record *record)
 {
     switch (record->type) {
     case TRL_RECORD_EAGER:

@@ -25,8 +25,9 @@
 
 struct trl_tag_peer {
     struct trl_map channel_ids;
-    struct trl_map sends;    /* large ones, from their RTS to their end */
-    struct trl_map messages; /* large ones, by the peer's number for their send */
+    struct trl_channel *recent; /* that the last message came for, or NULL */
+    struct trl_map sends;       /* large ones, from their RTS to their end */
+    struct trl_map messages;    /* large ones, by the peer's number for their send */
     uint64_t last_send;
     struct trl_list channels;
     struct trl_list stalled;    /* channels with ops that could not start */
@@ -60,6 +61,8 @@ struct trl_channel {
     struct trl_list unstarted;     /* receives that wait for a stream or a store, or behind those */
     struct trl_list parked;        /* receives behind a message that is too large */
     struct trl_list recvs, messages;
+    /* Lazy receives, which are newer than all others. There are none while a message waits. */
+    struct trl_list lazy, lazy_entry;
     /* A small message is being copied to a device. It stays if that fails, so nothing else is
      * matched meanwhile. */
     struct trl_message *storing;
@@ -144,10 +147,11 @@ static inline bool trl_buffer_is_plain(const struct trl_core *core, const struct
                                        const void *data, uint64_t size)
 {
     if (!region)
-        return data && size <= UINTPTR_MAX - (uintptr_t)data;
-    return region->memory == &core->memory && region->view.arena && !region->draining &&
-           trl_view_is_plain(&region->view) &&
-           trl_within((uintptr_t)data - (uintptr_t)region->view.addr, size, region->view.size);
+        return trl_likely(data && size <= UINTPTR_MAX - (uintptr_t)data);
+    return trl_likely(region->memory == &core->memory) && trl_likely(region->view.arena) &&
+           trl_likely(!region->draining) && trl_likely(trl_view_is_plain(&region->view)) &&
+           trl_likely(
+               trl_within((uintptr_t)data - (uintptr_t)region->view.addr, size, region->view.size));
 }
 
 /* credit.c. Sizes are payloads. */
@@ -156,10 +160,16 @@ void trl_credit_refund(struct trl_channel *channel, uint64_t size);
 /* False if the peer has overdrawn, which fails the connection. */
 bool trl_credit_hold(struct trl_peer *peer, uint64_t size);
 void trl_credit_return(struct trl_channel *channel, uint64_t size);
+/* Both, for a message that never waits. */
+void trl_credit_pass(struct trl_channel *channel, uint64_t size);
 void trl_credit_flush(struct trl_channel *channel);
 void trl_on_credit(struct trl_peer *peer, const struct trl_wire_credit *credit);
 
-/* send.c */
+/* send.c. Most small sends need only the first, and have no op but their result. With `flush`, the
+ * message goes to its rail ahead of the bookkeeping. If it returns false, nothing has changed. */
+bool trl_send_at_once(struct trl_channel *channel, uint64_t tag, struct trl_region *region,
+                      const void *data, uint64_t size, const struct trl_op_opts *opts, bool flush,
+                      struct trl_op **handle);
 int trl_send_post(struct trl_channel *channel, uint64_t tag, struct trl_region *region,
                   const void *data, uint64_t size, const struct trl_op_opts *opts,
                   struct trl_op **handle);
@@ -195,9 +205,16 @@ struct trl_message *trl_match_message(struct trl_channel *channel, uint64_t tag)
 void trl_tag_index_add(struct trl_tag_index *index, struct trl_list *entry, uint64_t tag);
 void trl_tag_index_drop(struct trl_tag_index *index);
 
-/* recv.c */
+/* recv.c. In a flood, most receives need only the first, which leaves no deferred work. If it
+ * returns false, nothing has changed. */
+bool trl_recv_post_lazily(struct trl_channel *channel, uint64_t tag, struct trl_region *region,
+                          void *data, uint64_t capacity, const struct trl_op_opts *opts,
+                          struct trl_op **handle);
 int trl_recv_post(struct trl_channel *channel, uint64_t tag, struct trl_region *region, void *data,
                   uint64_t capacity, const struct trl_op_opts *opts, struct trl_op **handle);
+/* Makes the lazy receives into ordinary ones. */
+void trl_recvs_enrol(struct trl_channel *channel);
+void trl_recvs_enrol_all(struct trl_core *core);
 void trl_recv_start(struct trl_recv *recv);
 /* Ends the channel's store now. If it had not started, its receive waits to start again. */
 void trl_recv_end_store(struct trl_channel *channel);
@@ -207,6 +224,8 @@ bool trl_recvs_advertise(struct trl_channel *channel);
 void trl_message_drop(struct trl_message *message);
 /* A link has closed, so the sender may now repeat bytes that have landed. */
 void trl_recvs_stop_counting(struct trl_peer *peer);
+/* True if the record is a small message, and has ended a lazy receive. */
+bool trl_recv_lazily(struct trl_peer *peer, const struct trl_record *record);
 void trl_on_eager(struct trl_peer *peer, const struct trl_wire_eager *eager);
 void trl_on_rts(struct trl_peer *peer, const struct trl_wire_rts *rts);
 void trl_on_rtr_request(struct trl_peer *peer, const struct trl_wire_rtr_request *request);

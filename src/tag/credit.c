@@ -17,8 +17,9 @@ TRL_HOT bool trl_credit_spend(struct trl_channel *channel, uint64_t size)
 {
     struct trl_peer *peer = channel->peer;
     uint64_t cost = size + TRL_MESSAGE_COST;
-    if (channel->credit_used + cost > TRL_CHANNEL_CREDIT ||
-        (peer->tag->credit_used + cost > TRL_SHARED_CREDIT && !fits_reserve(channel, cost)))
+    if (trl_unlikely(channel->credit_used + cost > TRL_CHANNEL_CREDIT) ||
+        (trl_unlikely(peer->tag->credit_used + cost > TRL_SHARED_CREDIT) &&
+         !fits_reserve(channel, cost)))
         return false;
     channel->credit_used += cost;
     peer->tag->credit_used += cost;
@@ -55,7 +56,7 @@ TRL_HOT bool trl_credit_hold(struct trl_peer *peer, uint64_t size)
     return true;
 }
 
-void trl_credit_flush(struct trl_channel *channel)
+TRL_COLD void trl_credit_flush(struct trl_channel *channel)
 {
     struct trl_peer *peer = channel->peer;
     if (!channel->credit_owed)
@@ -74,12 +75,18 @@ void trl_credit_flush(struct trl_channel *channel)
 TRL_HOT void trl_credit_return(struct trl_channel *channel, uint64_t size)
 {
     struct trl_peer *peer = channel->peer;
-    if (!channel->credit_owed)
+    if (trl_unlikely(!channel->credit_owed))
         trl_list_append(&peer->tag->owing, &channel->owing);
     channel->credit_owed += size + TRL_MESSAGE_COST;
-    if (channel->credit_owed >= TRL_CHANNEL_CREDIT / RETURN_SHARE)
+    if (trl_unlikely(channel->credit_owed >= TRL_CHANNEL_CREDIT / RETURN_SHARE))
         trl_credit_flush(channel);
     flush_if_short(peer);
+}
+
+TRL_HOT void trl_credit_pass(struct trl_channel *channel, uint64_t size)
+{
+    channel->peer->tag->credit_held += size + TRL_MESSAGE_COST;
+    trl_credit_return(channel, size);
 }
 
 void trl_on_credit(struct trl_peer *peer, const struct trl_wire_credit *credit)

@@ -110,6 +110,8 @@ static TRL_HOT struct trl_message *keep(struct trl_channel *channel, uint64_t ta
                                         uint64_t room)
 {
     struct trl_peer *peer = channel->peer;
+    if (trl_unlikely(!trl_list_empty(&channel->lazy)))
+        trl_recvs_enrol(channel);
     struct trl_message *message =
         trl_freelist_get(&peer->core->freelist,
                          trl_max(sizeof(*message), offsetof(struct trl_message, grant) + room));
@@ -589,8 +591,10 @@ TRL_HOT void trl_on_eager(struct trl_peer *peer, const struct trl_wire_eager *ea
         return;
     /* Traffic that is in order goes to the oldest receive. */
     struct trl_recv *recv = trl_list_first(&channel->recvs, struct trl_recv, op.entry);
-    if (recv && recv->op.tag != eager->tag && recv->op.tag != TRL_ANY_TAG)
+    if (!recv || (recv->op.tag != eager->tag && recv->op.tag != TRL_ANY_TAG)) {
+        trl_recvs_enrol(channel);
         recv = trl_match_recv(channel, eager->tag);
+    }
     if (recv && size <= recv->op.view.size && trl_list_empty(&channel->parked) &&
         trl_view_is_host(&recv->op.view) &&
         deliver(recv, eager->tag, trl_wire_tail(eager), size, peer->conn.rx.path->slot)) {
@@ -693,65 +697,155 @@ static void release(struct trl_op *op)
     unmatch(recv, !op->status);
 }
 
+static const struct trl_op_class class = {
+    TRL_OP_RECV, sizeof(struct trl_recv), obstacle, progress, resume, withdraw, release};
+
 /* ---- Posting -------------------------------------------------------------------------------- */
 
-/* Takes the oldest message, if it is a small one that needs no more than a copy. */
-static TRL_HOT bool receive_at_once(struct trl_channel *channel, uint64_t tag,
-                                    struct trl_region *region, void *data, uint64_t capacity,
-                                    const struct trl_op_opts *opts, struct trl_op **handle)
+static inline void init(struct trl_recv *recv, struct trl_channel *channel)
 {
-    struct trl_peer *peer = channel->peer;
-    struct trl_message *message = trl_list_first(&channel->messages, struct trl_message, entry);
-    if (!message || (tag != message->tag && tag != TRL_ANY_TAG) || message->send ||
-        message->size > capacity || !trl_op_is_plain(peer->core, opts) ||
-        !trl_buffer_is_plain(peer->core, region, data, capacity) || (region && region->read_only) ||
-        channel->storing || !trl_list_empty(&channel->unstarted) ||
-        !trl_list_empty(&channel->parked) ||
-        !trl_op_at_once(peer, TRL_OP_RECV, opts, message->slot, message->tag, message->size,
-                        handle))
-        return false;
-    channel->last_served = ++channel->last_recv;
-    trl_copy_small(data, bytes_of(message), message->size);
-    trl_peer_count(peer, message->slot, false, message->size, NULL);
-    consume(message);
-    return true;
-}
-
-TRL_HOT int trl_recv_post(struct trl_channel *channel, uint64_t tag, struct trl_region *region,
-                          void *data, uint64_t capacity, const struct trl_op_opts *opts,
-                          struct trl_op **handle)
-{
-    static const struct trl_op_class class = {
-        TRL_OP_RECV, sizeof(struct trl_recv), obstacle, progress, resume, withdraw, release};
-    const struct trl_conn *conn = &channel->peer->conn;
-    struct trl_op *op;
-    if (receive_at_once(channel, tag, region, data, capacity, opts, handle))
-        return TRL_OK;
-    int status = trl_channel_op(channel, &class, region, data, capacity, opts, &op);
-    if (trl_unlikely(status))
-        return status;
-    struct trl_recv *recv = trl_recv_of(op);
-    op->tag = tag;
     recv->channel = channel;
     recv->message = NULL;
     recv->serial = ++channel->last_recv;
     recv->was_parked = false;
     trl_list_init(&recv->tag_entry);
+}
+
+static inline void join(struct trl_recv *recv)
+{
+    struct trl_channel *channel = recv->channel;
+    if (trl_unlikely(recv->op.mark || channel->storing || !trl_list_empty(&channel->unstarted))) {
+        trl_list_append(&channel->unstarted, &recv->op.entry);
+        trl_channel_stall(channel);
+    } else if (trl_list_empty(&channel->messages) && !channel->recv_index.buckets &&
+               !channel->advertises) {
+        trl_list_append(&channel->recvs, &recv->op.entry);
+    } else {
+        trl_recv_start(recv);
+    }
+}
+
+void trl_recvs_enrol(struct trl_channel *channel)
+{
+    trl_list_each (op, &channel->lazy, struct trl_op, entry) {
+        trl_list_unlink(&op->entry);
+        trl_op_enrol(op, &class);
+        init(trl_recv_of(op), channel);
+        join(trl_recv_of(op));
+        trl_op_watch(op);
+    }
+    trl_list_remove(&channel->lazy_entry);
+}
+
+void trl_recvs_enrol_all(struct trl_core *core)
+{
+    trl_list_each (channel, &core->lazy_channels, struct trl_channel, lazy_entry)
+        trl_recvs_enrol(channel);
+}
+
+static inline bool is_plain(const struct trl_core *core, const struct trl_region *region,
+                            const void *data, uint64_t capacity, const struct trl_op_opts *opts)
+{
+    return trl_op_is_plain(core, opts) && trl_buffer_is_plain(core, region, data, capacity) &&
+           trl_likely(!region || !region->read_only);
+}
+
+/* Takes the oldest message, if it is a small one that needs no more than a copy. */
+static inline bool receive_at_once(struct trl_channel *channel, uint64_t tag,
+                                   struct trl_region *region, void *data, uint64_t capacity,
+                                   const struct trl_op_opts *opts, struct trl_op **handle)
+{
+    struct trl_peer *peer = channel->peer;
+    struct trl_message *message = trl_list_first(&channel->messages, struct trl_message, entry);
+    struct trl_op *op;
+    if (!message || (tag != message->tag && tag != TRL_ANY_TAG) || message->send ||
+        message->size > capacity || !is_plain(peer->core, region, data, capacity, opts) ||
+        channel->storing || !trl_list_empty(&channel->unstarted) ||
+        !trl_list_empty(&channel->parked) || !(op = trl_op_alloc_result(peer->core)))
+        return false;
+    channel->last_served = ++channel->last_recv;
+    trl_copy_small(data, bytes_of(message), message->size);
+    trl_peer_count(peer, message->slot, false, message->size, NULL);
+    trl_op_at_once(op, peer, TRL_OP_RECV, opts, message->slot, message->tag, message->size, handle);
+    consume(message);
+    return true;
+}
+
+int trl_recv_post(struct trl_channel *channel, uint64_t tag, struct trl_region *region, void *data,
+                  uint64_t capacity, const struct trl_op_opts *opts, struct trl_op **handle)
+{
+    const struct trl_conn *conn = &channel->peer->conn;
+    struct trl_op *op;
+    if (receive_at_once(channel, tag, region, data, capacity, opts, handle))
+        return TRL_OK;
+    if (!trl_list_empty(&channel->lazy))
+        trl_recvs_enrol(channel);
+    int status = trl_channel_op(channel, &class, region, data, capacity, opts, &op);
+    if (trl_unlikely(status))
+        return status;
+    op->tag = tag;
+    init(trl_recv_of(op), channel);
     if (trl_unlikely(conn->status || conn->leaving) &&
         (op->mark || !trl_match_message(channel, tag))) {
         trl_op_scrap(op);
         return trl_conn_check(conn);
     }
     channel->advertises |= (op->flags & TRL_OP_ADVERTISE) != 0;
-    if (trl_unlikely(op->mark || channel->storing || !trl_list_empty(&channel->unstarted))) {
-        trl_list_append(&channel->unstarted, &op->entry);
-        trl_channel_stall(channel);
-    } else if (trl_list_empty(&channel->messages) && !channel->recv_index.buckets &&
-               !channel->advertises) {
-        trl_list_append(&channel->recvs, &op->entry);
-    } else {
-        trl_recv_start(recv);
-    }
+    join(trl_recv_of(op));
     trl_op_launched(op, handle);
     return TRL_OK;
+}
+
+/* ---- Lazy receives -------------------------------------------------------------------------- */
+
+TRL_HOT bool trl_recv_post_lazily(struct trl_channel *channel, uint64_t tag,
+                                  struct trl_region *region, void *data, uint64_t capacity,
+                                  const struct trl_op_opts *opts, struct trl_op **handle)
+{
+    struct trl_peer *peer = channel->peer;
+    struct trl_core *core = peer->core;
+    if (trl_unlikely(!trl_list_empty(&channel->messages)) ||
+        !trl_op_may_be_lazy(core, opts, capacity) ||
+        !is_plain(core, region, data, capacity, opts) ||
+        trl_unlikely(peer->conn.status || peer->conn.leaving))
+        return false;
+    struct trl_view view = {region ? region->view.arena : core->memory.anywhere, data, capacity};
+    struct trl_op *op = trl_op_new_lazy(core, peer, &class, opts, region, &view);
+    if (trl_unlikely(!op))
+        return false;
+    op->tag = tag;
+    op->holds = handle != NULL;
+    if (handle)
+        *handle = op;
+    trl_list_append(&channel->lazy, &op->entry);
+    if (trl_unlikely(trl_list_empty(&channel->lazy_entry)))
+        trl_list_append(&core->lazy_channels, &channel->lazy_entry);
+    return true;
+}
+
+_Static_assert(TRL_SAMPLED_MAX <= TRL_EAGER_MAX, "a message that fits a lazy receive is legal");
+
+TRL_HOT bool trl_recv_lazily(struct trl_peer *peer, const struct trl_record *record)
+{
+    const struct trl_wire_eager *eager = (const struct trl_wire_eager *)record;
+    struct trl_channel *channel = peer->tag->recent;
+    if (trl_unlikely(record->type != TRL_RECORD_EAGER || record->size < sizeof(*eager)))
+        return false;
+    if (trl_unlikely(!channel || channel->id != eager->channel))
+        channel = peer->tag->recent = trl_map_get(&peer->tag->channel_ids, eager->channel);
+    if (trl_unlikely(!channel || trl_list_empty(&channel->lazy) ||
+                     !trl_list_empty(&channel->recvs) || !trl_list_empty(&channel->unstarted) ||
+                     !trl_list_empty(&channel->parked)))
+        return false;
+    struct trl_op *op = trl_container(channel->lazy.next, struct trl_op, entry);
+    uint64_t tag = eager->tag, size = trl_wire_tail_size(eager);
+    if (trl_unlikely((op->tag != tag && op->tag != TRL_ANY_TAG) || size > op->view.size))
+        return false;
+    const struct trl_slot *slot = peer->conn.rx.path->slot;
+    trl_copy_small(op->view.addr, trl_wire_tail(eager), size);
+    channel->last_served = ++channel->last_recv;
+    trl_peer_count(peer, slot, false, size, NULL);
+    trl_op_end_lazy(op, slot, tag, size);
+    trl_credit_pass(channel, size);
+    return true;
 }

@@ -43,12 +43,6 @@ static void set_state(struct send *send, enum send_state state)
 
 /* ---- Eager messages ------------------------------------------------------------------------- */
 
-static inline bool is_eager(const struct trl_conn *conn, uint64_t size)
-{
-    const struct trl_rail_caps *caps = trl_path_caps(conn->stream_path);
-    return size <= caps->eager_max && !(caps->flags & TRL_RAIL_NEVER_EAGER);
-}
-
 static inline void fill_eager(struct trl_wire_eager *eager, const struct trl_channel *channel,
                               uint64_t tag)
 {
@@ -60,7 +54,7 @@ static inline void fill_eager(struct trl_wire_eager *eager, const struct trl_cha
  */
 static inline void promise(const struct trl_channel *channel)
 {
-    if (channel->id < TRL_CHANNEL_RESERVED)
+    if (trl_likely(channel->id < TRL_CHANNEL_RESERVED))
         trl_stream_promise(&channel->peer->conn);
 }
 
@@ -336,7 +330,7 @@ static bool start(struct send *send, const void *loaded)
         write_to_rtr(send, rtr);
         return true;
     }
-    bool eager = is_eager(conn, op->size) ||
+    bool eager = op->size < conn->eager_below ||
                  (op->size && op->size <= trl_path_caps(conn->stream_path)->plain_eager_max &&
                   trl_view_is_host(&op->view) && !trl_view_is_pooled(&op->view));
     if (!trl_credit_spend(channel, eager ? op->size : 0))
@@ -373,10 +367,9 @@ static int check_ready(struct trl_channel *channel, uint64_t tag, uint64_t size)
     return TRL_EAGAIN;
 }
 
-static __attribute__((noinline)) int post(struct trl_channel *channel, uint64_t tag,
-                                          struct trl_region *region, const void *data,
-                                          uint64_t size, const struct trl_op_opts *opts,
-                                          struct trl_op **handle)
+int trl_send_post(struct trl_channel *channel, uint64_t tag, struct trl_region *region,
+                  const void *data, uint64_t size, const struct trl_op_opts *opts,
+                  struct trl_op **handle)
 {
     static const struct trl_op_class class = {
         TRL_OP_SEND, sizeof(struct send), obstacle, progress, resume, withdraw, release};
@@ -407,31 +400,36 @@ static __attribute__((noinline)) int post(struct trl_channel *channel, uint64_t 
     return TRL_OK;
 }
 
-/* Most small sends end here, and have no op but their result. */
-TRL_HOT int trl_send_post(struct trl_channel *channel, uint64_t tag, struct trl_region *region,
-                          const void *data, uint64_t size, const struct trl_op_opts *opts,
-                          struct trl_op **handle)
+TRL_HOT bool trl_send_at_once(struct trl_channel *channel, uint64_t tag, struct trl_region *region,
+                              const void *data, uint64_t size, const struct trl_op_opts *opts,
+                              bool flush, struct trl_op **handle)
 {
     struct trl_peer *peer = channel->peer;
     struct trl_conn *conn = &peer->conn;
     struct trl_wire_eager *eager;
-    if (trl_unlikely(!trl_op_is_plain(peer->core, opts) || !trl_stream_has_room(conn) ||
-                     conn->leaving || !is_eager(conn, size) || tag == TRL_ANY_TAG ||
-                     !trl_list_empty(&channel->sends) || !trl_list_empty(&channel->rtrs) ||
-                     !trl_buffer_is_plain(peer->core, region, data, size) ||
-                     !trl_stream_fits(conn, sizeof(*eager) + size) ||
-                     !trl_credit_spend(channel, size)))
-        return post(channel, tag, region, data, size, opts, handle);
-    const struct trl_slot *slot = conn->stream_path->slot;
-    if (trl_unlikely(!trl_op_at_once(peer, TRL_OP_SEND, opts, slot, tag, size, handle))) {
+    if (trl_unlikely(tag == TRL_ANY_TAG) || trl_unlikely(size >= conn->eager_below) ||
+        !trl_op_is_plain(peer->core, opts) ||
+        !trl_buffer_is_plain(peer->core, region, data, size) ||
+        trl_unlikely(!trl_list_empty(&channel->sends) || !trl_list_empty(&channel->rtrs)) ||
+        !trl_stream_has_room(conn) || trl_unlikely(conn->leaving) ||
+        trl_unlikely(!trl_stream_fits(conn, sizeof(*eager) + size)) ||
+        !trl_credit_spend(channel, size))
+        return false;
+    struct trl_op *op = trl_op_alloc_result(peer->core);
+    if (trl_unlikely(!op)) {
         trl_credit_refund(channel, size);
-        return trl_fail_memory();
+        return false;
     }
     eager = trl_stream_append(conn, TRL_RECORD_EAGER, 0, sizeof(*eager) + size);
+    channel->unmatched_end = conn->tx.end;
+    promise(channel);
     fill_eager(eager, channel, tag);
     trl_copy_small(eager + 1, data, size);
-    trl_rtrs_cancelled(channel);
-    promise(channel);
+    const struct trl_slot *slot = conn->stream_path->slot;
+    /* Without fast ticks, the deferred work has a timer to set. */
+    if (!flush || !trl_stream_send_alone(conn, eager) || trl_unlikely(!conn->fast_ticks))
+        trl_conn_mark_dirty(conn);
     trl_peer_count(peer, slot, true, size, NULL);
-    return TRL_OK;
+    trl_op_at_once(op, peer, TRL_OP_SEND, opts, slot, tag, size, handle);
+    return true;
 }

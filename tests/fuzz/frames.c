@@ -285,7 +285,9 @@ static void post_op(struct trl_link *unused)
     if (type == TRL_OP_RECV && opts.flags & TRL_OP_CHECKSUM)
         opts.flags = TRL_OP_ADVERTISE;
     if (type == TRL_OP_SEND)
-        op_count += !trl_send_post(channel, 0, region, data, size, &opts, &ops[op_count]);
+        op_count +=
+            trl_send_at_once(channel, 0, region, data, size, &opts, false, &ops[op_count]) ||
+            !trl_send_post(channel, 0, region, data, size, &opts, &ops[op_count]);
     else if (type == TRL_OP_RECV)
         op_count += !trl_recv_post(channel, code >> 7 ? TRL_ANY_TAG : 0, region, data, size, &opts,
                                    &ops[op_count]);
@@ -299,7 +301,7 @@ static void give_up(struct trl_link *unused)
     uint8_t code = take_byte(&input) % 32;
     (void)unused;
     if (code < op_count) {
-        trl_op_cancel_by_user(ops[code]);
+        trl_core_cancel(ops[code]);
     } else if (code >= OPS_MAX && code < OPS_MAX + GRANTS) {
         trl_grant_drain(grants[code - OPS_MAX]);
     } else if (code == 29 && channel) {

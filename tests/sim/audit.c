@@ -64,6 +64,9 @@ void audit_retries(const struct end *end)
 
 void audit_matching(const struct trl_channel *channel)
 {
+    check(trl_list_empty(&channel->lazy) ||
+              (trl_list_empty(&channel->messages) && channel->peer->core->sweep.place),
+          "a lazy receive waits beside a message, or with no sweep to come");
     trl_list_each (recv, &channel->recvs, struct trl_op, entry)
         trl_list_each (message, &channel->messages, struct trl_message, entry)
             check(message == channel->storing ||

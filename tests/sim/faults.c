@@ -96,8 +96,7 @@ void fault_pause(void)
     /* The time of an untimed op runs from its sweep, which a pause would put off. */
     struct trl_core *core = &node->shell.core;
     enter_core(node);
-    trl_list_each (peer, &core->peers, struct trl_peer, entry)
-        trl_ops_sweep(&peer->sweep);
+    core->sweep.fire(&core->sweep);
     leave_core(node);
     node->paused_until = begin_fault();
     trace("node %u is paused for %.6f s", node->name,

@@ -54,6 +54,7 @@ void enter(struct node *node)
     world.current = node;
     if (one_in(2)) { /* as if in a flood of ops */
         node->shell.core.untimed = 4;
+        node->shell.core.flooded = true;
         node->shell.core.ctx.now = world.now;
     }
 }

@@ -50,47 +50,68 @@ static bool has_room(struct trl_shm_link *link, size_t size)
     return trl_ring_fits(link->tx_at, size, link->tx_consumed);
 }
 
-int trl_shm_send(struct trl_link *base, const void *head, size_t head_size, const void *body,
-                 size_t body_size)
+static TRL_HOT int put(struct trl_shm_link *link, const void *head, const void *body, size_t size)
 {
-    struct trl_shm_link *link = trl_shm_link(base);
-    size_t size = head_size + body_size;
-    if (trl_unlikely(size > TRL_SHM_PACKET_MAX))
-        return trl_fail(TRL_EINVAL, "a packet of %zu bytes is too large for the shm rail", size);
-    if (trl_unlikely(!link->peer || (!trl_ring_fits(link->tx_at, size, link->tx_consumed) &&
-                                     !has_room(link, size)))) {
-        link->blocked = true;
-        trl_shm_activate(link);
-        return TRL_EAGAIN;
-    }
-    link->tx_at = trl_ring_put(link->own->ring, link->tx_at, &link->tx_dirty_end, head, head_size,
-                               body, body_size);
-    ring_if_wanted(link, &link->peer->wants_packet, &link->answered_packet);
+    link->tx_at = trl_ring_put(link->own->ring, link->tx_at, &link->tx_dirty_end, head, body, size);
     /* This multiplies the rate of a stream, but in a ping-pong it would add to the latency. */
     if (++link->unanswered > BURST_AFTER_PACKETS)
         trl_ring_prefetch(link->own->ring, link->tx_at + PREFETCH_AHEAD);
     make_hot(link); /* an answer is likely */
+    ring_if_wanted(link, &link->peer->wants_packet, &link->answered_packet);
     return TRL_OK;
 }
 
-int trl_shm_deliver(struct trl_shm_link *link, uint64_t budget)
+static __attribute__((noinline)) int send_any(struct trl_shm_link *link, const void *head,
+                                              const void *body, size_t body_size)
+{
+    size_t size = TRL_PACKET_HEAD + body_size;
+    if (size > TRL_SHM_PACKET_MAX)
+        return trl_fail(TRL_EINVAL, "a packet of %zu bytes is too large for the shm rail", size);
+    if (link->peer && (trl_ring_fits(link->tx_at, size, link->tx_consumed) || has_room(link, size)))
+        return put(link, head, body, body_size);
+    link->blocked = true;
+    trl_shm_activate(link);
+    return TRL_EAGAIN;
+}
+
+int trl_shm_send(struct trl_link *base, const void *head, size_t head_size, const void *body,
+                 size_t body_size)
+{
+    struct trl_shm_link *link = trl_shm_link(base);
+    (void)head_size; /* it is TRL_PACKET_HEAD */
+    /* With a constant size, a packet that fills one line needs no call and hardly a branch. */
+    if (body_size == TRL_SHM_ONE_LINE - TRL_PACKET_HEAD && trl_likely(link->peer) &&
+        trl_likely(trl_ring_fits(link->tx_at, TRL_SHM_ONE_LINE, link->tx_consumed)))
+        return put(link, head, body, TRL_SHM_ONE_LINE - TRL_PACKET_HEAD);
+    return send_any(link, head, body, body_size);
+}
+
+/* `size` is what trl_ring_peek gave. False if no packet can have it. */
+static TRL_HOT bool deliver(struct trl_shm_link *link, size_t size)
 {
     struct trl_shm_rail *rail = trl_shm_rail_of(link);
+    if (trl_unlikely(size > TRL_SHM_PACKET_MAX))
+        return false;
+    link->rx_at = trl_ring_take(link->peer->ring, link->rx_at, rail->packet, size);
+    if (trl_unlikely(link->rx_at - link->rx_reported >= TRL_SHM_REPORT_EVERY)) {
+        link->rx_reported = link->rx_at;
+        atomic_store(&link->own->consumed, link->rx_at);
+        ring_if_wanted(link, &link->peer->wants_room, &link->answered_room);
+    }
+    link->unanswered = 0;
+    rail->base.env->up->packet(&link->base, rail->packet, size);
+    return true;
+}
+
+__attribute__((noinline)) int trl_shm_deliver(struct trl_shm_link *link, uint64_t budget)
+{
     int count = 0;
     for (uint64_t began = link->rx_at; link->rx_at - began < budget; count++) {
         int size = trl_ring_peek(link->peer->ring, link->rx_at);
         if (size < 0)
             break;
-        if (trl_unlikely((size_t)size > TRL_SHM_PACKET_MAX))
+        if (!deliver(link, (size_t)size))
             return TRL_EPROTO;
-        link->rx_at = trl_ring_take(link->peer->ring, link->rx_at, rail->packet, (size_t)size);
-        if (trl_unlikely(link->rx_at - link->rx_reported >= TRL_SHM_REPORT_EVERY)) {
-            link->rx_reported = link->rx_at;
-            atomic_store(&link->own->consumed, link->rx_at);
-            ring_if_wanted(link, &link->peer->wants_room, &link->answered_room);
-        }
-        link->unanswered = 0;
-        rail->base.env->up->packet(&link->base, rail->packet, (size_t)size);
     }
     return count;
 }
@@ -107,14 +128,14 @@ static inline bool unblocked(struct trl_shm_link *link)
 
 static int poll_hot(struct trl_shm_link *link)
 {
-    int events = 0;
-    if (has_packet(link)) {
+    int events = 0, size = trl_ring_peek(link->peer->ring, link->rx_at);
+    if (size >= 0 && trl_likely(link->unanswered == 1)) {
         /* In a ping-pong, the reply's cache line is prefetched while the reply is prepared. Looking
          * for a second packet would only delay the reply by a cache miss. */
-        bool ping_pong = link->unanswered == 1;
-        if (ping_pong)
-            trl_ring_prefetch(link->own->ring, link->tx_at);
-        events = trl_shm_deliver(link, ping_pong ? 1 : BYTES_PER_POLL);
+        trl_ring_prefetch(link->own->ring, link->tx_at);
+        events = deliver(link, (size_t)size) ? 1 : TRL_EPROTO;
+    } else if (size >= 0) {
+        events = trl_shm_deliver(link, BYTES_PER_POLL);
     }
     if (trl_unlikely(events < 0)) {
         trl_error_set("the peer put a malformed packet in shared memory");

@@ -12,7 +12,8 @@
 #define TRL_SHM_LINE 64
 #define TRL_SHM_APART 128 /* CPUs fetch lines in pairs */
 #define TRL_SHM_RING (64 * TRL_KIB)
-#define TRL_SHM_PACKET_MAX (16 * TRL_KIB - sizeof(uint32_t))
+#define TRL_SHM_HEADER 8 /* of a packet; only half is used, but the packet's words stay aligned */
+#define TRL_SHM_PACKET_MAX (16 * TRL_KIB - TRL_SHM_HEADER)
 
 /* Extent n of a link's key table has TRL_SHM_SLOTS << 3n slots. Extent 0 is in the segment. */
 #define TRL_SHM_SLOTS 128
