@@ -205,11 +205,7 @@ struct trl_message *trl_match_message(struct trl_channel *channel, uint64_t tag)
 void trl_tag_index_add(struct trl_tag_index *index, struct trl_list *entry, uint64_t tag);
 void trl_tag_index_drop(struct trl_tag_index *index);
 
-/* recv.c. In a flood, most receives need only the first, which leaves no deferred work. If it
- * returns false, nothing has changed. */
-bool trl_recv_post_lazily(struct trl_channel *channel, uint64_t tag, struct trl_region *region,
-                          void *data, uint64_t capacity, const struct trl_op_opts *opts,
-                          struct trl_op **handle);
+/* recv.c */
 int trl_recv_post(struct trl_channel *channel, uint64_t tag, struct trl_region *region, void *data,
                   uint64_t capacity, const struct trl_op_opts *opts, struct trl_op **handle);
 /* Makes the lazy receives into ordinary ones. */
@@ -218,15 +214,21 @@ void trl_recvs_enrol_all(struct trl_core *core);
 void trl_recv_start(struct trl_recv *recv);
 /* Ends the channel's store now. If it had not started, its receive waits to start again. */
 void trl_recv_end_store(struct trl_channel *channel);
-/* Says RTR for the oldest receives, as far as they ask for it. False if that has to wait. */
-bool trl_recvs_advertise(struct trl_channel *channel);
 /* Frees a message that no receive has taken. */
 void trl_message_drop(struct trl_message *message);
 /* A link has closed, so the sender may now repeat bytes that have landed. */
 void trl_recvs_stop_counting(struct trl_peer *peer);
-/* True if the record is a small message, and has ended a lazy receive. */
-bool trl_recv_lazily(struct trl_peer *peer, const struct trl_record *record);
 void trl_on_eager(struct trl_peer *peer, const struct trl_wire_eager *eager);
 void trl_on_rts(struct trl_peer *peer, const struct trl_wire_rts *rts);
-void trl_on_rtr_request(struct trl_peer *peer, const struct trl_wire_rtr_request *request);
 void trl_on_send_end(struct trl_peer *peer, const struct trl_wire_end *end);
+
+/* advertise.c. Says RTR for the oldest receives that ask for it. False if that has to wait. */
+bool trl_recvs_advertise(struct trl_channel *channel);
+void trl_on_rtr_request(struct trl_peer *peer, const struct trl_wire_rtr_request *request);
+
+/* lazy.c. The post leaves no deferred work. If it returns false, nothing has changed. */
+bool trl_recv_post_lazily(struct trl_channel *channel, uint64_t tag, struct trl_region *region,
+                          void *data, uint64_t capacity, const struct trl_op_opts *opts,
+                          struct trl_op **handle);
+/* True if the record is a small message, and has ended a lazy receive. */
+bool trl_recv_lazily(struct trl_peer *peer, const struct trl_record *record);

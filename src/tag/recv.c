@@ -1,17 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* The receiving side of a channel. */
+#include "tag/recv.h"
+
 #include <inttypes.h>
-
-#include "tag/channel.h"
-
-/* A message that matches no RTR has them all sent again, so a channel has only this many. */
-#define ADVERTISED_MAX 64
-
-static void pump_later(struct trl_channel *channel)
-{
-    trl_channel_stall(channel);
-    trl_conn_mark_dirty(&channel->peer->conn);
-}
 
 /* Puts the receive into a list that is in the order of posting. */
 static void insert(struct trl_list *list, struct trl_recv *recv)
@@ -37,7 +28,7 @@ static TRL_COLD void rematch_later(struct trl_channel *channel)
         trl_list_remove(&recv->tag_entry);
         trl_list_move(at, &recv->op.entry);
     }
-    pump_later(channel);
+    trl_channel_pump_later(channel);
 }
 
 static TRL_COLD void restart_later(struct trl_recv *recv)
@@ -62,7 +53,7 @@ static TRL_COLD void unpark(struct trl_channel *channel)
         return;
     trl_list_each (recv, &channel->parked, struct trl_recv, op.entry)
         insert(&channel->unstarted, recv);
-    pump_later(channel);
+    trl_channel_pump_later(channel);
 }
 
 /* One receive fails, which tells the user the size. Those that were posted before the user could
@@ -215,7 +206,7 @@ static void on_stored(struct trl_op *op, int status, const void *bytes)
         trl_op_clear_status(op);
         delivered(recv, message->tag, message->size, message->slot);
         consume(message);
-        pump_later(channel);
+        trl_channel_pump_later(channel);
     } else if (status == TRL_ECANCELLED && !op->status) {
         restart_later(recv);
     } else {
@@ -285,7 +276,7 @@ static void landed(struct trl_op *op, struct trl_path *path, uint64_t bytes, con
         message->send = send;
         message->tag = op->tag;
         message->size = message->landed;
-        pump_later(recv->channel);
+        trl_channel_pump_later(recv->channel);
     }
     if (message->send && message->counting && message->landed == message->size)
         trl_op_end(op);
@@ -297,8 +288,7 @@ void trl_recvs_stop_counting(struct trl_peer *peer)
         message->counting = false;
 }
 
-/* Opens the receive's buffer to the message. False if the receive has failed. */
-static bool grant_buffer(struct trl_recv *recv, struct trl_message *message)
+bool trl_recv_grant_buffer(struct trl_recv *recv, struct trl_message *message)
 {
     struct trl_op *op = &recv->op;
     int status = trl_grant_for_receive(op, message->size, &message->grant);
@@ -316,7 +306,7 @@ static bool grant_buffer(struct trl_recv *recv, struct trl_message *message)
 static bool clear_to_send(struct trl_recv *recv, struct trl_message *message)
 {
     struct trl_op *op = &recv->op;
-    if (!grant_buffer(recv, message))
+    if (!trl_recv_grant_buffer(recv, message))
         return false;
     trl_list_remove(&op->entry);
     trl_list_remove(&recv->tag_entry);
@@ -327,8 +317,7 @@ static bool clear_to_send(struct trl_recv *recv, struct trl_message *message)
     return true;
 }
 
-/* Parts a receive from its large message. `idle` is as for trl_grant_end. */
-static void unmatch(struct trl_recv *recv, bool idle)
+void trl_recv_unmatch(struct trl_recv *recv, bool idle)
 {
     struct trl_message *message = recv->message;
     recv->message = NULL;
@@ -337,7 +326,7 @@ static void unmatch(struct trl_recv *recv, bool idle)
     free_message(recv->op.peer, message);
 }
 
-static void send_verdict(struct trl_peer *peer, uint64_t send, int status)
+void trl_recv_put_verdict(struct trl_peer *peer, uint64_t send, int status)
 {
     struct trl_wire_end *end = trl_stream_put(&peer->conn, TRL_RECORD_RECV_END, 0, sizeof(*end));
     if (end) {
@@ -380,7 +369,7 @@ static void end_matched(struct trl_recv *recv, const struct trl_wire_end *end)
     } else if (!(end->head.flags & TRL_WIRE_TOUCHED) &&
                recv->serial == recv->channel->last_served) {
         /* Had a later receive got a message or said RTR, this one would be served out of order. */
-        unmatch(recv, true);
+        trl_recv_unmatch(recv, true);
         restart_later(recv);
     } else {
         fail_with_its_send(op, end->status);
@@ -396,123 +385,6 @@ void trl_on_send_end(struct trl_peer *peer, const struct trl_wire_end *end)
         trl_channel_review(channel);
     } else if (message && !message->grant->op->status) {
         end_matched(trl_recv_of(message->grant->op), end);
-    }
-}
-
-/* ---- Advertised receives -------------------------------------------------------------------- */
-
-static bool is_counted(const struct trl_peer *peer, const struct trl_wire_rts *rts)
-{
-    return !(rts->head.flags & TRL_WIRE_CHECKSUM) && !peer->conn.checksum;
-}
-
-/* Bytes may land before their RTS comes, so the message that counts them is made now. */
-static void advertise(struct trl_recv *recv)
-{
-    struct trl_op *op = &recv->op;
-    struct trl_peer *peer = op->peer;
-    struct trl_message *message = trl_freelist_get(&peer->core->freelist, sizeof(*message));
-    if (!message) {
-        trl_op_fail(op, TRL_ENOMEM, "out of memory");
-        return;
-    }
-    *message = (struct trl_message){.size = op->view.size, .counting = true};
-    if (!grant_buffer(recv, message)) {
-        free_message(peer, message);
-        return;
-    }
-    trl_list_append(&peer->tag->landing, &message->entry);
-    struct trl_wire_rtr *rtr = trl_stream_put(&peer->conn, TRL_RECORD_RTR, 0, sizeof(*rtr));
-    if (rtr) {
-        rtr->channel = recv->channel->id;
-        rtr->tag = op->tag;
-        rtr->capacity = op->view.size;
-        rtr->received = peer->conn.rx.received;
-        rtr->grant = (uint32_t)message->grant->id;
-        rtr->kind = message->grant->kind;
-        rtr->oldest = op->entry.prev == &recv->channel->recvs;
-    }
-    trl_grant_push_keys(message->grant);
-}
-
-bool trl_recvs_advertise(struct trl_channel *channel)
-{
-    unsigned count = 0;
-    trl_list_each (recv, &channel->recvs, struct trl_recv, op.entry) {
-        if (!(recv->op.flags & TRL_OP_ADVERTISE) || ++count > ADVERTISED_MAX ||
-            !trl_list_empty(&channel->parked))
-            break;
-        if (!trl_stream_has_room(&channel->peer->conn))
-            return false;
-        if (!recv->message)
-            advertise(recv);
-    }
-    return true;
-}
-
-/* A message has come that matched no RTR. Its sender has forgotten them, and writes to none. */
-static __attribute__((noinline)) void cancel_rtrs(struct trl_channel *channel)
-{
-    trl_list_each (recv, &channel->recvs, struct trl_recv, op.entry) {
-        if (!recv->message)
-            break;
-        unmatch(recv, true);
-    }
-    pump_later(channel);
-}
-
-void trl_on_rtr_request(struct trl_peer *peer, const struct trl_wire_rtr_request *request)
-{
-    struct trl_channel *channel = trl_map_get(&peer->tag->channel_ids, request->channel);
-    if (channel && channel->advertises)
-        cancel_rtrs(channel);
-}
-
-static void send_rtr_end(const struct trl_recv *recv)
-{
-    struct trl_wire_rtr_end *end =
-        trl_stream_put(&recv->op.peer->conn, TRL_RECORD_RTR_END, 0, sizeof(*end));
-    if (end) {
-        end->channel = recv->channel->id;
-        end->grant = recv->message->grant->id;
-    }
-}
-
-static struct trl_recv *find_advertised(struct trl_peer *peer, const struct trl_wire_rts *rts)
-{
-    struct trl_channel *channel = trl_map_get(&peer->tag->channel_ids, rts->channel);
-    if (channel)
-        trl_list_each (recv, &channel->recvs, struct trl_recv, op.entry)
-            if (!recv->message || recv->message->grant->id == rts->grant)
-                return recv->message ? recv : NULL;
-    return NULL;
-}
-
-/* If its receive has failed the send does too, since later messages may have been written. That of
- * a ready send has mostly succeeded already. */
-static void on_matched_rts(struct trl_peer *peer, const struct trl_wire_rts *rts)
-{
-    struct trl_recv *recv = find_advertised(peer, rts);
-    struct trl_message *message = recv ? recv->message : NULL;
-    if (!recv) {
-        if (!(rts->send & TRL_SEND_READY))
-            send_verdict(peer, rts->send, TRL_ECANCELLED);
-    } else if (rts->size > message->size ||
-               (recv->op.tag != rts->tag && recv->op.tag != TRL_ANY_TAG)) {
-        trl_conn_violation(&peer->conn, "sent a message that does not match its receive");
-    } else if (trl_map_put(&peer->tag->messages, rts->send, message)) {
-        trl_conn_fail_memory(&peer->conn);
-    } else {
-        message->send = rts->send;
-        message->tag = rts->tag;
-        message->size = rts->size;
-        message->landed = trl_min(message->landed, message->size);
-        message->counting &= is_counted(peer, rts);
-        trl_list_remove(&recv->op.entry);
-        trl_list_remove(&recv->tag_entry);
-        pump_later(recv->channel);
-        if (message->counting && message->landed == message->size)
-            trl_op_end(&recv->op);
     }
 }
 
@@ -561,7 +433,7 @@ void trl_recv_start(struct trl_recv *recv)
     /* A receive that has waited, or whose message was withdrawn, goes back to its old place. */
     insert(&channel->recvs, recv);
     if (channel->advertises)
-        pump_later(channel);
+        trl_channel_pump_later(channel);
     if (trl_unlikely(recv->op.entry.next != &channel->recvs))
         trl_tag_index_drop(&channel->recv_index);
     else if (trl_unlikely(channel->recv_index.buckets))
@@ -577,7 +449,7 @@ static TRL_HOT struct trl_channel *admit(struct trl_peer *peer, uint64_t id, uin
              trl_channel_get(peer, id, &channel))
         trl_conn_fail_memory(&peer->conn);
     if (trl_unlikely(channel && channel->advertises))
-        cancel_rtrs(channel);
+        trl_recvs_cancel_rtrs(channel);
     if (trl_unlikely(channel && channel->storing))
         rematch_later(channel);
     return channel;
@@ -617,7 +489,7 @@ void trl_on_rts(struct trl_peer *peer, const struct trl_wire_rts *rts)
         return;
     }
     if (rts->grant) {
-        on_matched_rts(peer, rts);
+        trl_on_matched_rts(peer, rts);
         return;
     }
     struct trl_channel *channel = admit(peer, rts->channel, 0);
@@ -632,7 +504,7 @@ void trl_on_rts(struct trl_peer *peer, const struct trl_wire_rts *rts)
     }
     message->send = rts->send;
     message->grant = NULL;
-    message->counting = is_counted(peer, rts);
+    message->counting = trl_rts_is_counted(peer, rts);
     offer(message);
 }
 
@@ -672,11 +544,11 @@ static bool withdraw(struct trl_op *op, bool force)
     if (trl_unlikely(recv->was_parked) && recv->channel)
         unpark(recv->channel);
     if (recv->channel && recv->channel->advertises)
-        pump_later(recv->channel);
+        trl_channel_pump_later(recv->channel);
     if (recv->channel && recv->message && recv->message->send)
-        send_verdict(op->peer, recv->message->send, op->status);
+        trl_recv_put_verdict(op->peer, recv->message->send, op->status);
     else if (recv->channel && recv->message)
-        send_rtr_end(recv);
+        trl_recv_retract_rtr(recv);
     recv->channel = NULL; /* it may outlive its channel while it drains */
     trl_list_remove(&recv->tag_entry);
     return recv->message && trl_grant_drain(recv->message->grant) && (!force || op->overdue);
@@ -693,11 +565,11 @@ static void release(struct trl_op *op)
         op->size = recv->message->size;
     }
     if (!op->status)
-        send_verdict(op->peer, recv->message->send, TRL_OK);
-    unmatch(recv, !op->status);
+        trl_recv_put_verdict(op->peer, recv->message->send, TRL_OK);
+    trl_recv_unmatch(recv, !op->status);
 }
 
-static const struct trl_op_class class = {
+const struct trl_op_class trl_recv_class = {
     TRL_OP_RECV, sizeof(struct trl_recv), obstacle, progress, resume, withdraw, release};
 
 /* ---- Posting -------------------------------------------------------------------------------- */
@@ -729,7 +601,7 @@ void trl_recvs_enrol(struct trl_channel *channel)
 {
     trl_list_each (op, &channel->lazy, struct trl_op, entry) {
         trl_list_unlink(&op->entry);
-        trl_op_enrol(op, &class);
+        trl_op_enrol(op, &trl_recv_class);
         init(trl_recv_of(op), channel);
         join(trl_recv_of(op));
         trl_op_watch(op);
@@ -743,13 +615,6 @@ void trl_recvs_enrol_all(struct trl_core *core)
         trl_recvs_enrol(channel);
 }
 
-static inline bool is_plain(const struct trl_core *core, const struct trl_region *region,
-                            const void *data, uint64_t capacity, const struct trl_op_opts *opts)
-{
-    return trl_op_is_plain(core, opts) && trl_buffer_is_plain(core, region, data, capacity) &&
-           trl_likely(!region || !region->read_only);
-}
-
 /* Takes the oldest message, if it is a small one that needs no more than a copy. */
 static inline bool receive_at_once(struct trl_channel *channel, uint64_t tag,
                                    struct trl_region *region, void *data, uint64_t capacity,
@@ -759,7 +624,7 @@ static inline bool receive_at_once(struct trl_channel *channel, uint64_t tag,
     struct trl_message *message = trl_list_first(&channel->messages, struct trl_message, entry);
     struct trl_op *op;
     if (!message || (tag != message->tag && tag != TRL_ANY_TAG) || message->send ||
-        message->size > capacity || !is_plain(peer->core, region, data, capacity, opts) ||
+        message->size > capacity || !trl_recv_is_plain(peer->core, region, data, capacity, opts) ||
         channel->storing || !trl_list_empty(&channel->unstarted) ||
         !trl_list_empty(&channel->parked) || !(op = trl_op_alloc_result(peer->core)))
         return false;
@@ -780,7 +645,7 @@ int trl_recv_post(struct trl_channel *channel, uint64_t tag, struct trl_region *
         return TRL_OK;
     if (!trl_list_empty(&channel->lazy))
         trl_recvs_enrol(channel);
-    int status = trl_channel_op(channel, &class, region, data, capacity, opts, &op);
+    int status = trl_channel_op(channel, &trl_recv_class, region, data, capacity, opts, &op);
     if (trl_unlikely(status))
         return status;
     op->tag = tag;
@@ -794,58 +659,4 @@ int trl_recv_post(struct trl_channel *channel, uint64_t tag, struct trl_region *
     join(trl_recv_of(op));
     trl_op_launched(op, handle);
     return TRL_OK;
-}
-
-/* ---- Lazy receives -------------------------------------------------------------------------- */
-
-TRL_HOT bool trl_recv_post_lazily(struct trl_channel *channel, uint64_t tag,
-                                  struct trl_region *region, void *data, uint64_t capacity,
-                                  const struct trl_op_opts *opts, struct trl_op **handle)
-{
-    struct trl_peer *peer = channel->peer;
-    struct trl_core *core = peer->core;
-    if (trl_unlikely(!trl_list_empty(&channel->messages)) ||
-        !trl_op_may_be_lazy(core, opts, capacity) ||
-        !is_plain(core, region, data, capacity, opts) ||
-        trl_unlikely(peer->conn.status || peer->conn.leaving))
-        return false;
-    struct trl_view view = {region ? region->view.arena : core->memory.anywhere, data, capacity};
-    struct trl_op *op = trl_op_new_lazy(core, peer, &class, opts, region, &view);
-    if (trl_unlikely(!op))
-        return false;
-    op->tag = tag;
-    op->holds = handle != NULL;
-    if (handle)
-        *handle = op;
-    trl_list_append(&channel->lazy, &op->entry);
-    if (trl_unlikely(trl_list_empty(&channel->lazy_entry)))
-        trl_list_append(&core->lazy_channels, &channel->lazy_entry);
-    return true;
-}
-
-_Static_assert(TRL_SAMPLED_MAX <= TRL_EAGER_MAX, "a message that fits a lazy receive is legal");
-
-TRL_HOT bool trl_recv_lazily(struct trl_peer *peer, const struct trl_record *record)
-{
-    const struct trl_wire_eager *eager = (const struct trl_wire_eager *)record;
-    struct trl_channel *channel = peer->tag->recent;
-    if (trl_unlikely(record->type != TRL_RECORD_EAGER || record->size < sizeof(*eager)))
-        return false;
-    if (trl_unlikely(!channel || channel->id != eager->channel))
-        channel = peer->tag->recent = trl_map_get(&peer->tag->channel_ids, eager->channel);
-    if (trl_unlikely(!channel || trl_list_empty(&channel->lazy) ||
-                     !trl_list_empty(&channel->recvs) || !trl_list_empty(&channel->unstarted) ||
-                     !trl_list_empty(&channel->parked)))
-        return false;
-    struct trl_op *op = trl_container(channel->lazy.next, struct trl_op, entry);
-    uint64_t tag = eager->tag, size = trl_wire_tail_size(eager);
-    if (trl_unlikely((op->tag != tag && op->tag != TRL_ANY_TAG) || size > op->view.size))
-        return false;
-    const struct trl_slot *slot = peer->conn.rx.path->slot;
-    trl_copy_small(op->view.addr, trl_wire_tail(eager), size);
-    channel->last_served = ++channel->last_recv;
-    trl_peer_count(peer, slot, false, size, NULL);
-    trl_op_end_lazy(op, slot, tag, size);
-    trl_credit_pass(channel, size);
-    return true;
 }
