@@ -5,22 +5,24 @@
 /* Larger ops gain nothing from sharing a packet. */
 #define BURST_SIZE_MAX (64 * TRL_KIB)
 
-static const struct trl_op_opts defaults = {.struct_size = sizeof(defaults)};
+/* Options of this release's size are used where they lie. Others are imported into `copy`. */
+static inline int import_options(const struct trl_op_opts **opts, struct trl_op_opts *copy)
+{
+    static const struct trl_op_opts defaults;
+    const struct trl_op_opts *given = *opts;
+    if (given && trl_unlikely(given->struct_size != sizeof(*copy))) {
+        *opts = copy;
+        return trl_import(trl_op_opts, copy, given);
+    }
+    *opts = given ? given : &defaults;
+    return TRL_OK;
+}
 
-/* Options of this release's size are used where they lie. Others become `*opts` by way of `copy`.
- */
 static inline int begin(struct trl_node *node, const struct trl_op_opts **opts,
                         struct trl_op_opts *copy)
 {
-    if (!*opts) {
-        *opts = &defaults;
-    } else if (trl_unlikely((*opts)->struct_size != sizeof(*copy))) {
-        int status = trl_import(trl_op_opts, copy, *opts);
-        if (status)
-            return status;
-        *opts = copy;
-    }
-    return trl_enter_briefly(node);
+    int status = import_options(opts, copy);
+    return trl_unlikely(status) ? status : trl_enter_briefly(node);
 }
 
 static inline int finish(struct trl_node *node, int status, bool small, struct trl_op **handle)
@@ -30,6 +32,16 @@ static inline int finish(struct trl_node *node, int status, bool small, struct t
     node->unpolled++;
     node->refs += !status && handle;
     return trl_leave(node, status);
+}
+
+/* A fenced write is a group even if it is alone, since only a group waits for leases. */
+static inline int post_one(struct trl_peer *peer, enum trl_op_type type,
+                           const struct trl_transfer *transfer, struct trl_notice *notice,
+                           const struct trl_op_opts *opts, struct trl_op **op)
+{
+    if (trl_unlikely(opts->flags & TRL_OP_FENCED) && type == TRL_OP_WRITE)
+        return trl_group_post(peer, type, transfer, 1, notice, opts, op);
+    return trl_transfer_post(peer, type, transfer, notice, opts, op);
 }
 
 /* What a post has made without the lock. */
@@ -99,21 +111,20 @@ static int post_prepared(struct trl_peer *peer, enum trl_op_type type, struct pr
     struct trl_node *node = trl_node_of(peer->core);
     struct trl_notice *notice = &prepared.notice;
     struct trl_op_opts copy;
-    int status = begin(node, &opts, &copy);
-    if (status)
-        return status;
-    bool checked = opts->flags & TRL_OP_CHECKSUM || peer->conn.checksum;
-    trl_step_out(node);
-    status = make_plans(&prepared, count, type, checked);
+    int status = import_options(&opts, &copy);
+    if (!status)
+        status = make_plans(&prepared, count, type,
+                            opts->flags & TRL_OP_CHECKSUM || peer->conn.checksum);
     if (notice->payload && notice->size > TRL_INLINE_MAX && notice->size <= TRL_NOTIFY_LONG_MAX &&
         (notice->copy = malloc(notice->size)))
         memcpy(notice->copy, notice->payload, notice->size);
-    trl_step_in(node);
-    if (!status && (group || (type == TRL_OP_WRITE && opts->flags & TRL_OP_FENCED)))
-        status = trl_group_post(peer, type, prepared.transfers, count, notice, opts, op);
-    else if (!status)
-        status = trl_transfer_post(peer, type, prepared.transfers, notice, opts, op);
-    status = finish(node, status, false, op);
+    if (!status)
+        status = trl_enter(node);
+    if (!status) {
+        status = group ? trl_group_post(peer, type, prepared.transfers, count, notice, opts, op)
+                       : post_one(peer, type, prepared.transfers, notice, opts, op);
+        status = finish(node, status, false, op);
+    }
     while (prepared.count)
         trl_plan_release(prepared.transfers[--prepared.count].plan);
     free(notice->copy);
@@ -135,10 +146,7 @@ static int post(struct trl_peer *peer, enum trl_op_type type, const struct trl_t
     int status = begin(node, &opts, &copy);
     if (trl_unlikely(status))
         return status;
-    if (trl_unlikely(opts->flags & TRL_OP_FENCED) && type == TRL_OP_WRITE)
-        status = trl_group_post(peer, type, transfer, 1, &notice, opts, op);
-    else
-        status = trl_transfer_post(peer, type, transfer, &notice, opts, op);
+    status = post_one(peer, type, transfer, &notice, opts, op);
     return finish(node, status, trl_list_empty(&peer->rma->ready[1]), op);
 }
 
@@ -159,16 +167,14 @@ static int post_transfer(struct trl_peer *peer, enum trl_op_type type,
 static int import_transfers(struct trl_transfer *to, const struct trl_transfer *given, size_t count)
 {
     for (size_t i = 0; i < count; i++) {
-        const struct trl_transfer *each =
-            (const void *)((const char *)given + i * given->struct_size);
-        if (each->struct_size != given->struct_size)
+        int status = trl_array_import(&to[i], sizeof(*to), given, i, "trl_transfer");
+        if (status)
+            return status;
+        if (to[i].struct_size != given->struct_size)
             return trl_fail(TRL_EINVAL,
                             "transfer %zu has another struct_size than the first; make each with "
                             "TRL_INIT(trl_transfer, ...)",
                             i);
-        int status = trl_import(trl_transfer, &to[i], each);
-        if (status)
-            return status;
         if (to[i].notify || to[i].notify_size)
             return trl_fail(TRL_EINVAL,
                             "transfer %zu has a notification; pass the op's as an argument", i);
@@ -305,7 +311,8 @@ int trl_send(trl_channel *channel, uint64_t tag, trl_region *region, const void 
         return send_in_full(channel, tag, region, data, size, opts, op);
     node->refs += op != NULL;
     node->burst++;
-    /* Amid a burst the deferred work waits, so there is none unless a thread must be woken. */
+    /* Amid a burst the deferred work waits, so leaving is only unlocking, unless a poll is due or a
+     * thread must be woken. */
     if (node->burst <= TRL_BURST_EAGER || trl_unlikely(node->burst >= TRL_BURST_MAX) ||
         trl_unlikely(node->sleepers || !trl_list_empty(&node->waiters)))
         return trl_leave(node, TRL_OK);

@@ -32,7 +32,8 @@ int trl_conn_init(struct trl_conn *conn, struct trl_context *ctx, uint64_t id, b
     conn->ctx = ctx;
     conn->id = id;
     conn->dialled = dialled;
-    conn->sealed = conn->checksum = ctx->settings.checksum;
+    conn->sealed = ctx->settings.checksum;
+    atomic_init(&conn->checksum, conn->sealed);
     conn->deadline = deadline;
     conn->opened_at = conn->ticked_at = conn->heard_at = ctx->now;
     conn->tick_at = TRL_NEVER;

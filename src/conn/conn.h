@@ -167,7 +167,8 @@ struct trl_conn {
     bool redialling; /* to replace a control link that was still open, and not yet refused */
     bool rotates;    /* the active paths take turns to carry the stream */
     bool sealed;     /* packets carry checksums */
-    bool dialled, was_ready, leaving, said_bye, checksum;
+    bool dialled, was_ready, leaving, said_bye;
+    atomic_bool checksum; /* every op is checked; a post reads it before it takes the lock */
     struct trl_list dirty;
     struct trl_tx tx;
     struct trl_rx rx;

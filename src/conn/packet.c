@@ -138,8 +138,8 @@ static TRL_COLD bool take_hello(struct trl_conn *conn, const struct trl_wire_hel
     conn->incarnation = hello->incarnation;
     conn->stage_size =
         (uint32_t)trl_min(hello->stage_size, (uint64_t)conn->ctx->settings.stage_size);
-    conn->checksum |= hello->checksum != 0;
-    conn->sealed |= conn->checksum;
+    if (hello->checksum)
+        conn->checksum = conn->sealed = true;
     for (unsigned i = 0; i <= path_count; i++)
         trl_path_init(&conn->paths[i], conn, i);
     if (!conn->ctx->up->greeted(conn))
