@@ -31,13 +31,11 @@ enum cu_device_attribute {
 };
 
 enum cu_pointer_attribute {
-    CU_POINTER_CONTEXT = 1,
     CU_POINTER_MEMORY_TYPE = 2,
     CU_POINTER_ON_DEVICE = 3,
     CU_POINTER_SYNC_MEMOPS = 6,
     CU_POINTER_IS_MANAGED = 8,
     CU_POINTER_ORDINAL = 9,
-    CU_POINTER_IS_IPC_CAPABLE = 10,
     CU_POINTER_IS_RDMA_CAPABLE = 15,
     CU_POINTER_ACCESS = 16,
     CU_POINTER_POOL = 17,
