@@ -1,9 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Usage: summary.py REPORTS STAGE:STATUS:SECONDS...
+"""Usage: summary.py REPORTS STAGE...
 
-Adds up the JUnit reports of tests/run, and lists every skip and failure. A test that runs many
-cases prints "cases: N passed, N failed, N skipped" and, unless all of them skipped, is
-counted by those lines.
+Adds up the JUnit reports of tests/run, and lists every skip and failure. REPORTS/outcomes has a
+line STAGE:STATUS:SECONDS for each stage that reached its end. A test that runs many cases prints
+"cases: N passed, N failed, N skipped" and, unless all of them skipped, is counted by those lines.
 """
 
 import re
@@ -61,15 +61,17 @@ def describe(counts: Counter[str]) -> str:
     return ", ".join(f"{counts[kind]} {kind}" for kind in KINDS)
 
 
-def main(reports: str, *outcomes: str) -> int:
+def main(reports: str, *stages: str) -> int:
     print("==== summary")
     total: Counter[str] = Counter()
     lines = []
-    for outcome in outcomes:
-        stage, status, seconds = outcome.rsplit(":", 2)
+    ended = (line.rsplit(":", 2) for line in Path(reports, "outcomes").read_text().splitlines())
+    outcomes = {stage: (status, seconds) for stage, status, seconds in ended}
+    for stage in stages:
+        status, seconds = outcomes.get(stage, ("unfinished", "?"))
         counts = count_stage(Path(reports), stage, status == "0")
         total.update(counts)
-        lines.append(f"{stage:8}{seconds:>4} s  {describe(counts)}")
+        lines.append(f"{stage:8}{seconds:>5} s  {describe(counts)}")
     print(*lines, describe(total), sep="\n")
     return 1 if total["failed"] else 0
 

@@ -10,7 +10,7 @@ from agents import GPUS, SITES, Agent
 
 def pytest_runtest_setup():
     if not SITES:
-        pytest.skip("TRL_NIXL_SITES names no NIXL; run tests/nixl/run")
+        pytest.skip("TRL_NIXL_SITES names no NIXL; run `tests/run nixl`")
 
 
 @pytest.fixture(scope="session")
