@@ -347,7 +347,11 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
     LLVMFuzzerTestOneInput(honest_rank, sizeof(honest_rank));
     require(opened == 1, "a pull from an honest rank opens");
     LLVMFuzzerTestOneInput(later_release, sizeof(later_release));
-    require(strstr(refusal, "version 2") && strstr(refusal, "version 3"),
-            "a puller of another protocol is refused, and told both versions");
+    for (int protocol = TRL_MODEL_PROTOCOL; protocol <= TRL_MODEL_PROTOCOL + 1; protocol++) {
+        char words[32];
+        snprintf(words, sizeof(words), "version %d", protocol);
+        require(strstr(refusal, words),
+                "a puller of another protocol is refused, and told both versions");
+    }
     return 0;
 }
