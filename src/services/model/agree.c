@@ -93,9 +93,10 @@ static int compare(struct trl_pull *pull, const struct trl_catalog *catalog)
         if (pull->ranks[one->rank].replicas.digests[one->index] ==
             pull->ranks[other->rank].replicas.digests[other->index])
             continue;
-        if (!pull->rivals && !(pull->rivals = calloc(catalog->weight_count, sizeof(*pull->rivals))))
+        if (!pull->conflicts &&
+            !(pull->conflicts = calloc(catalog->weight_count, sizeof(*pull->conflicts))))
             return trl_fail_memory();
-        pull->rivals[overlap->weight] = (struct trl_rivals){true, {one->rank, other->rank}};
+        pull->conflicts[overlap->weight] = (struct trl_conflict){true, {one->rank, other->rank}};
     }
     return TRL_OK;
 }
@@ -119,18 +120,18 @@ int trl_replicas_compare(struct trl_pull *pull, const struct trl_catalog *catalo
 
 int trl_replicas_check(const struct trl_pull *pull, const struct trl_slice *slices, size_t count)
 {
-    for (size_t i = 0; pull->rivals && i < count; i++) {
+    for (size_t i = 0; pull->conflicts && i < count; i++) {
         struct trl_slice slice;
         int status = trl_array_import(&slice, sizeof(slice), slices, i, "trl_slice");
         if (status)
             return status;
-        if (slice.weight < pull->catalog->weight_count && pull->rivals[slice.weight].differ)
+        if (slice.weight < pull->catalog->weight_count && pull->conflicts[slice.weight].differ)
             return trl_fail(TRL_EINVAL,
                             "ranks %u and %u publish the same elements of '%s', with different "
                             "bytes; publish a shard as a Slice with its own place in the whole, "
                             "and a value of each rank's own from only one of them",
-                            pull->rivals[slice.weight].ranks[0],
-                            pull->rivals[slice.weight].ranks[1],
+                            pull->conflicts[slice.weight].ranks[0],
+                            pull->conflicts[slice.weight].ranks[1],
                             trl_shard_quote(pull->catalog->weights[slice.weight].shard));
     }
     return TRL_OK;

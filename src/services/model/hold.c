@@ -139,7 +139,7 @@ static void offer(struct trl_hold *hold)
 static void confirm(struct trl_hold *hold)
 {
     trl_ledger_note(hold, hold->confirm_flags & TRL_PULL_APPLIED);
-    trl_talk_send(&hold->talk, TRL_MODEL_STANDS, NULL, 0);
+    trl_talk_send(&hold->talk, TRL_MODEL_CONFIRMED, NULL, 0);
     if (hold->confirm_flags & TRL_PULL_KEEP)
         return;
     trl_exchange_remove(&hold->talk.exchange);

@@ -5,7 +5,7 @@
 /* For one connection. Past it, the one that has been quiet for longest is forgotten. */
 #define WORKERS_MAX 1024
 
-struct vigil {
+struct waiter {
     struct trl_service_op op;
     struct trl_list entry;
     uint64_t version;
@@ -18,7 +18,8 @@ static int64_t version_of(const struct trl_worker_record *worker)
 }
 
 /* Counts the workers that have at least that version, and describes the first `capacity`. */
-static size_t survey(struct trl_name *name, int64_t least, struct trl_worker *out, size_t capacity)
+static size_t list_workers(struct trl_name *name, int64_t least, struct trl_worker *out,
+                           size_t capacity)
 {
     uint32_t stride = capacity ? out->struct_size : 0;
     size_t count = 0;
@@ -37,19 +38,19 @@ static size_t survey(struct trl_name *name, int64_t least, struct trl_worker *ou
     return count;
 }
 
-static void end_vigil(struct trl_service_op *op, struct trl_error error)
+static void end_waiter(struct trl_service_op *op, struct trl_error error)
 {
-    struct vigil *vigil = trl_container(op, struct vigil, op);
-    trl_list_remove(&vigil->entry);
+    struct waiter *waiter = trl_container(op, struct waiter, op);
+    trl_list_remove(&waiter->entry);
     trl_model_op_end(op, error);
-    free(vigil);
+    free(waiter);
 }
 
-static void check_vigils(struct trl_name *name)
+static void check_waiters(struct trl_name *name)
 {
-    trl_list_each (vigil, &name->vigils, struct vigil, entry)
-        if (survey(name, (int64_t)vigil->version, NULL, 0) >= vigil->count)
-            end_vigil(&vigil->op, TRL_NO_ERROR);
+    trl_list_each (waiter, &name->waiters, struct waiter, entry)
+        if (list_workers(name, (int64_t)waiter->version, NULL, 0) >= waiter->count)
+            end_waiter(&waiter->op, TRL_NO_ERROR);
 }
 
 static struct trl_worker_record *record_of(struct trl_contact *contact, const struct trl_hold *hold)
@@ -83,7 +84,7 @@ void trl_ledger_note(const struct trl_hold *hold, bool applied)
         return;
     worker->run = hold->version->run;
     worker->version = (int64_t)hold->version->number;
-    check_vigils(hold->version->name);
+    check_waiters(hold->version->name);
 }
 
 int trl_model_workers(trl_models *models, const char *text, struct trl_worker *workers,
@@ -95,7 +96,7 @@ int trl_model_workers(trl_models *models, const char *text, struct trl_worker *w
     if (status)
         return status;
     struct trl_name *name = trl_name_get(models, text, false);
-    size_t count = name ? survey(name, -1, workers, capacity) : 0;
+    size_t count = name ? list_workers(name, -1, workers, capacity) : 0;
     trl_service_unlock(&models->service, TRL_OK);
     return (int)count;
 }
@@ -108,16 +109,16 @@ int trl_model_await(trl_models *models, const char *text, uint64_t version, size
     if (status)
         return status;
     struct trl_name *name = trl_name_get(models, text, true);
-    struct vigil *vigil = name ? malloc(sizeof(*vigil)) : NULL;
-    if (!vigil)
+    struct waiter *waiter = name ? malloc(sizeof(*waiter)) : NULL;
+    if (!waiter)
         return trl_service_unlock(&models->service, trl_fail_memory());
-    *vigil = (struct vigil){.op.signal = end_vigil, .version = version, .count = count};
-    status = trl_model_op_begin(models, &vigil->op, opts, 0, op);
+    *waiter = (struct waiter){.op.signal = end_waiter, .version = version, .count = count};
+    status = trl_model_op_begin(models, &waiter->op, opts, 0, op);
     if (status) {
-        free(vigil);
+        free(waiter);
     } else {
-        trl_list_append(&name->vigils, &vigil->entry);
-        check_vigils(name);
+        trl_list_append(&name->waiters, &waiter->entry);
+        check_waiters(name);
     }
     return trl_service_unlock(&models->service, status);
 }

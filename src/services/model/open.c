@@ -95,7 +95,7 @@ static int ask(struct trl_rank *rank)
 static int ask_all(struct trl_pull *pull)
 {
     int status = TRL_OK;
-    pull->aligning = pull->resting = false;
+    pull->aligning = pull->backs_off = false;
     for (size_t i = 0; !status && i < pull->rank_count; i++) {
         struct trl_rank *rank = &pull->ranks[i];
         rank->request = pull->request;
@@ -167,7 +167,7 @@ static bool hear(struct trl_talk *talk, uint32_t kind, struct trl_reader *frame)
         rank->state = TRL_RANK_PARKED;
         (void)trl_frame_failure(talk->exchange.session, TRL_EDEADLINE, frame);
         trl_keep_error(pull->reason, sizeof(pull->reason));
-    } else if (kind == TRL_MODEL_STANDS && (valid = rank->state == TRL_RANK_CONFIRMING)) {
+    } else if (kind == TRL_MODEL_CONFIRMED && (valid = rank->state == TRL_RANK_CONFIRMING)) {
         rank->state = pull->keeps ? TRL_RANK_HELD : TRL_RANK_DONE;
         if (!pull->keeps)
             trl_exchange_remove(&talk->exchange);
@@ -240,9 +240,9 @@ static int finish(struct trl_pull *pull, struct trl_catalog *catalog)
 }
 
 /* Lets go of a version that may be of two runs. */
-static int rest(struct trl_pull *pull, int64_t now)
+static int back_off(struct trl_pull *pull, int64_t now)
 {
-    pull->resting = true;
+    pull->backs_off = true;
     for (size_t i = 0; i < pull->rank_count; i++)
         trl_rank_leave(&pull->ranks[i]);
     return now < pull->wait_until ? TRL_OK : trl_fail(TRL_EDEADLINE, "%s", pull->reason);
@@ -251,7 +251,7 @@ static int rest(struct trl_pull *pull, int64_t now)
 static int advance(struct trl_pull *pull, int64_t now)
 {
     uint64_t low = UINT64_MAX, high = 0;
-    bool all = !pull->resting;
+    bool all = !pull->backs_off;
     for (size_t i = 0; i < pull->rank_count; i++) {
         const struct trl_rank *rank = &pull->ranks[i];
         if ((rank->state == TRL_RANK_ABSENT || rank->state == TRL_RANK_PARKED) &&
@@ -267,7 +267,7 @@ static int advance(struct trl_pull *pull, int64_t now)
         return align(pull, pull->aligning ? high : low);
     int status = trl_ranks_check_run(pull);
     if (status)
-        return status == TRL_EAGAIN ? rest(pull, now) : status;
+        return status == TRL_EAGAIN ? back_off(pull, now) : status;
     /* Only now is the version worth the ranks' waiting. */
     for (size_t i = 0; i < pull->rank_count; i++)
         trl_rank_renew(&pull->ranks[i], now);
@@ -306,7 +306,7 @@ static int tick_rank(struct trl_rank *rank, int64_t now)
 
 void trl_opening_tick(struct trl_pull *pull, int64_t now)
 {
-    if (pull->resting)
+    if (pull->backs_off)
         fail_with(pull, ask_all(pull));
     for (size_t i = 0; i < pull->rank_count && pull->state == TRL_PULL_IS_OPENING; i++)
         fail_with(pull, tick_rank(&pull->ranks[i], now));

@@ -23,7 +23,7 @@ struct trl_name *trl_name_get(struct trl_models *models, const char *text, bool 
     name->models = models;
     trl_list_init(&name->versions);
     trl_list_init(&name->retirements);
-    trl_list_init(&name->vigils);
+    trl_list_init(&name->waiters);
     memcpy(name->text, text, strlen(text) + 1);
     trl_list_append(&models->names, &name->entry);
     return name;

@@ -13,7 +13,7 @@ struct trl_name {
     struct trl_list entry;
     struct trl_models *models;
     struct trl_list versions; /* in the order of their publishing */
-    struct trl_list retirements, vigils;
+    struct trl_list retirements, waiters;
     uint64_t run;  /* 0 until the first version */
     uint64_t last; /* version, even if it has been retired */
     uint64_t serial;

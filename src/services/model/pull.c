@@ -289,7 +289,7 @@ void trl_pull_close(trl_pull *pull)
     trl_list_splice(&commits, &pull->commits);
     trl_list_remove(&pull->entry);
     free(pull->end.message);
-    free(pull->rivals);
+    free(pull->conflicts);
     free(pull->name);
     free(pull);
     trl_models_unref(models);

@@ -19,7 +19,7 @@ struct trl_replicas {
 };
 
 /* Two ranks that have different bytes for the same elements of a weight. */
-struct trl_rivals {
+struct trl_conflict {
     bool differ;
     uint32_t ranks[2];
 };
@@ -62,13 +62,13 @@ struct trl_pull {
     char *name;
     struct trl_wire_open request;
     int64_t wait_until, linger_until;
-    bool aligning; /* the ranks have offered different versions */
-    bool resting;  /* they are in different runs, and will be asked again at the next tick */
-    bool keeps;    /* the confirmation in progress has TRL_PULL_KEEP */
+    bool aligning;  /* the ranks have offered different versions */
+    bool backs_off; /* they are in different runs, and will be asked again at the next tick */
+    bool keeps;     /* the confirmation in progress has TRL_PULL_KEEP */
     char reason[TRL_ERROR_MAX]; /* why it is still opening */
     struct trl_job merge;
     struct trl_catalog *merging, *catalog;
-    struct trl_rivals *rivals; /* by weight, or NULL if there are none */
+    struct trl_conflict *conflicts; /* by weight, or NULL if there are none */
     struct trl_pull_info info;
     uint64_t turn;
     struct trl_list readings;

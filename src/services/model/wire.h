@@ -26,7 +26,7 @@ enum trl_model_frame {
     TRL_MODEL_WAITING, /* with a text that says what is on offer */
     TRL_MODEL_OFFER,
     TRL_MODEL_MANIFEST, /* its next bytes */
-    TRL_MODEL_STANDS,
+    TRL_MODEL_CONFIRMED,
     TRL_MODEL_LEADERS, /* an array of struct trl_wire_sharer, nearest first */
     TRL_MODEL_DIGESTS, /* of the next pieces, 64 bits each */
     TRL_MODEL_LAYOUT,  /* a struct trl_wire_place for each run, and then tickets */
