@@ -16,6 +16,7 @@ POOL, PLAIN = "Tensorrail, pool", "Tensorrail, plain"
 
 SHM = "UCX_TLS=sm,self"
 STREAMING = "GLIBC_TUNABLES=glibc.cpu.x86_non_temporal_threshold=0x100000"
+LOW_WATER = "--notsent-lowat 131072 --rcvlowat 524288"
 MOONCAKE_QUEUE = "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER=32768"
 
 SAME_BULK = (
@@ -80,12 +81,17 @@ def bulk_over_tcp(name: str, title: str, mtu: int | None = None) -> Row:
         f"Tensorrail, {op}": f"--rails tcp --op {op} --size 64M --memory plain"
         for op in ("write", "read", "send")
     }
-    tuned = [f"{segments(size)} tag" for size in ("1m", "256k", "4m")]
+    tuned = [f"{segments(size)} tag" for size in ("1m", "256k", "512k", "128k", "4m")]
     tuned += [f"{segments('1m')} {mode}" for mode in ("put", "get")]
     plain = [
         f"sockets --threads {streams} {sizes}"
-        for streams in (max(CORES, 4), max(CORES // 2, 2), 1)
-        for sizes in ("--chunk 2097152", "--chunk 262144", "--chunk 262144 --buffer 524288")
+        for streams in (max(CORES // 2, 2), max(CORES, 4))
+        for sizes in (
+            f"--chunk 524288 {LOW_WATER}",
+            f"--chunk 2097152 {LOW_WATER}",
+            "--chunk 2097152",
+            "--chunk 262144 --buffer 524288",
+        )
     ]
     targets = [Target(way, ["UCX"], 1.25) for way in ways]
     targets += [Target(way, ["plain sockets"], 0.9) for way in ways]
@@ -135,7 +141,7 @@ ROWS = [
             libfabric(8, 2e6, "-p shm -e rdm", "-p shm -e rdm -m tagged"),
             limit("a cache line", "line-pingpong"),
         ],
-        [Target("Tensorrail", ["UCX", "libfabric"], 1)],
+        [Target("Tensorrail", [peer], 1) for peer in ("UCX", "libfabric")],
         f"Means. {SAME_SMALL}",
     ),
     Row(
@@ -192,7 +198,7 @@ ROWS = [
     bulk_over_tcp("host/tcp-bulk", "TCP, 64 MiB"),
     Row(
         "host/tcp-others",
-        "TCP, 64 MiB",
+        "TCP, 64 MiB, beside the other libraries",
         BANDWIDTH,
         [
             ours("--rails tcp --size 64M --memory plain"),

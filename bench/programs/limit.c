@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* What the hardware and the kernel can do with no library in the way.
  *   bench-limit memcpy  [--size BYTES] [--threads N] [--seconds S]
- *   bench-limit sockets [--size BYTES] [--threads N] [--chunk BYTES] [--buffer BYTES] [--seconds S]
+ *   bench-limit sockets [--size BYTES] [--threads N] [--chunk BYTES] [--buffer BYTES]
+ *                       [--notsent-lowat BYTES] [--rcvlowat BYTES] [--seconds S]
  *   bench-limit socket-pingpong | line-pingpong [--seconds S]
  * The threads run until the process ends, and the main thread reads their counts. */
 #include <arpa/inet.h>
@@ -106,14 +107,21 @@ static void *work(void *worker)
     return NULL;
 }
 
+/* An option that is not given keeps the kernel's default. */
+static void tune(int fd, int level, int name, const char *option)
+{
+    int value = (int)bench_option(option, 0);
+    bench_system(!value || !setsockopt(fd, level, name, &value, sizeof(value)), option);
+}
+
 static int tuned_socket(void)
 {
-    int fd = socket(AF_INET, SOCK_STREAM, 0), on = 1, buffer = (int)bench_option("--buffer", 0);
+    int fd = socket(AF_INET, SOCK_STREAM, 0), on = 1;
     bench_system(fd >= 0 && !setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on)), "socket");
-    if (buffer)
-        bench_system(!setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &buffer, sizeof(buffer)) &&
-                         !setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &buffer, sizeof(buffer)),
-                     "setsockopt");
+    tune(fd, SOL_SOCKET, SO_SNDBUF, "--buffer");
+    tune(fd, SOL_SOCKET, SO_RCVBUF, "--buffer");
+    tune(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, "--notsent-lowat");
+    tune(fd, SOL_SOCKET, SO_RCVLOWAT, "--rcvlowat");
     return fd;
 }
 
