@@ -67,7 +67,7 @@ def main(folder: Path) -> None:
     matplotlib.rc("axes", titlesize=8)
     matplotlib.rc("axes.spines", top=False, right=False)
     groups: dict[str, list[Record]] = {}
-    for row in json.loads((folder / "results.json").read_text())["rows"]:
+    for row in json.loads((folder / "results.json").read_text()):
         groups.setdefault(row["name"].split("/")[0], []).append(row)
     for group, rows in groups.items():
         draw(rows, folder / f"{group}.svg")

@@ -54,6 +54,7 @@ ROWS = [
                 "NIXL",
                 "peer",
                 script("nixl", *(f"UCX_TLS=sm,self,tcp --size 8 --depth {n}" for n in (1, 64))),
+                package_version("nixl-cu12"),
             ),
             from_c("--rails shm --op write --size 8 --depth 64"),
         ],

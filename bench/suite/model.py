@@ -3,6 +3,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from typing import Any, Literal
 
 # The outcome of one run, under the names that `tensorrail bench --json` uses.
@@ -65,3 +66,8 @@ class Row:
     contenders: Sequence[Contender]
     targets: Sequence[Target] = ()
     note: str = ""  # what is timed, and any way in which the contenders' work differs
+
+
+def is_chosen(name: str, pattern: str) -> bool:
+    """Whether a row is in that group, or matches that glob."""
+    return fnmatch(name, pattern) or name.startswith(f"{pattern}/")

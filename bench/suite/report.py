@@ -38,23 +38,54 @@ def table(head: Sequence[str], lines: Sequence[Sequence[str]]) -> list[str]:
     return [cells[0], "|" + "---|" * len(head), *cells[1:], ""]
 
 
-def target_line(row: Record, target: Record) -> list[str]:
-    metric = Metric(**(target["metric"] or row["metric"]))
+def metric_of(row: Record, target: Record) -> Metric:
+    return Metric(**(target["metric"] or row["metric"]))
+
+
+def target_line(row: Record, targets: Sequence[Record]) -> list[str]:
+    """For targets that have the same bound."""
+    first = targets[0]
+    metric = metric_of(row, first)
     by_name = {each["name"]: each for each in row["contenders"]}
 
-    def figure(name: str) -> str:
-        return f"{name}: {number(median(by_name[name], metric.key, metric.scale))} {metric.unit}"
+    def figures(role: str) -> str:
+        names = [*dict.fromkeys(target[role] for target in targets if target[role])]
+        values = " / ".join(number(median(by_name[n], metric.key, metric.scale)) for n in names)
+        labels = " / ".join(name.removeprefix("Tensorrail, ") for name in names)
+        label = "" if labels == "Tensorrail" else f" ({labels})"
+        return f"{values} {metric.unit}{label}" if names else "-"
 
-    unit = "" if target["against"] else f" {metric.unit}"
-    absent = f" ({', '.join(target['absent'])} did not run)" if target["absent"] else ""
+    ratios = [number(target["measured"] if target["against"] else None) for target in targets]
+    unit = "" if first["against"] else f" {metric.unit}"
+    verdicts = [VERDICTS[target["met"]] for target in targets]
+    absent = ", ".join(dict.fromkeys(name for target in targets for name in target["absent"]))
     return [
         row["title"],
-        figure(target["ours"]),
-        figure(target["best"]) if target["best"] else "-",
-        number(target["measured"] if target["against"] else None),
-        f"{'≤' if metric.lower_wins else '≥'} {target['ratio']:g}{unit}",
-        VERDICTS[target["met"]] + absent,
+        figures("ours"),
+        figures("best"),
+        " / ".join(ratios),
+        f"{'≤' if metric.lower_wins else '≥'} {first['ratio']:g}{unit}",
+        " / ".join(verdicts if len(set(verdicts)) > 1 else verdicts[:1])
+        + (f" ({absent} did not run)" if absent else ""),
     ]
+
+
+def target_lines(row: Record) -> list[list[str]]:
+    """Neighbouring comparisons share a line if they set one bound for different contenders."""
+    groups: list[list[Record]] = []
+    for target in row["targets"]:
+        joins = groups and all(
+            other["against"]
+            and target["against"]
+            and other["ours"] != target["ours"]
+            and (other["ratio"], other["metric"]) == (target["ratio"], target["metric"])
+            for other in groups[-1]
+        )
+        if not joins:
+            groups.append([])
+        groups[-1].append(target)
+    lines = [target_line(row, group) for group in groups]
+    return lines[:1] + [["", *line[1:]] for line in lines[1:]]
 
 
 def steps_text(row: Record, cliffs: bool) -> str:
@@ -70,7 +101,10 @@ def steps_text(row: Record, cliffs: bool) -> str:
 
 def summary(rows: Sequence[Record]) -> list[str]:
     """Every target, cliff and contender that gave no figure."""
-    targets = [target_line(row, target) for row in rows for target in row["targets"]]
+    targets = [line for row in rows for line in target_lines(row)]
+    head = ["work", "Tensorrail", "compared with", "ratio", "target", ""]
+    if not any(target["against"] for row in rows for target in row["targets"]):
+        head, *targets = [line[:2] + line[4:] for line in (head, *targets)]
     sweeps = [[r["title"], steps_text(r, True), steps_text(r, False)] for r in rows if "steps" in r]
     absent = [
         [row["title"], each["name"], code(each["failures"][-1]["reason"])]
@@ -79,10 +113,17 @@ def summary(rows: Sequence[Record]) -> list[str]:
         if not each["samples"]
     ]
     return [
-        *table(["work", "Tensorrail", "best of the others", "ratio", "target", ""], targets),
+        *table(head, targets),
         *table(["sweep", "cliffs", "steps that memcpy has too"], sweeps),
         *table(["work", "did not run", "why"], absent),
     ]
+
+
+def conditions(row: Record) -> str:
+    given = row["conditions"]
+    facts = {**given["machine"], **given["peers"]}
+    listed = "; ".join(f"{name}: {code(value)}" for name, value in facts.items())
+    return f"Rounds of {given['seconds']:g} s. {listed}."
 
 
 def details(row: Record) -> list[str]:
@@ -119,29 +160,13 @@ def details(row: Record) -> list[str]:
         "",
         f"`{row['name']}`. {row['note']}".strip(),
         "",
+        conditions(row),
+        "",
         *table(head, lines),
         *([*dict.fromkeys(failures), ""] if failures else []),
     ]
 
 
-def conditions(results: Record) -> list[str]:
-    facts = {**results["machine"], **results["versions"]}
-    listed = "; ".join(f"{name}: {code(value)}" for name, value in facts.items())
-    return [f"Medians of {results['rounds']} rounds of {results['seconds']:g} s. {listed}.", ""]
-
-
-def markdown(results: Record) -> str:
-    lines = ["# Benchmark results", "", *conditions(results), *summary(results["rows"])]
-    return "\n".join(lines + [line for row in results["rows"] for line in details(row)])
-
-
-def update_page(page: str, results: Record) -> str:
-    """Fills what lies between `<!-- bench GROUP... -->` and `<!-- end -->`, for groups that ran."""
-
-    def fill(match: re.Match[str]) -> str:
-        groups = match[2].split()
-        rows = [row for row in results["rows"] if row["name"].split("/")[0] in groups]
-        lines = [*(conditions(results) if "conditions" in groups else []), *summary(rows)]
-        return "\n".join([match[1], *lines, match[3]]) if rows else match[0]
-
-    return re.sub(r"(<!-- bench ([\w ]+) -->).*?(<!-- end -->)", fill, page, flags=re.DOTALL)
+def markdown(rows: Sequence[Record]) -> str:
+    lines = ["# Benchmark results", "", *summary(rows)]
+    return "\n".join(lines + [line for row in rows for line in details(row)])

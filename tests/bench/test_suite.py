@@ -3,11 +3,12 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
 import pytest
-from suite import peers, process, report
+from suite import pages, peers, process, report
 from suite.main import choose_rows
 from suite.model import BANDWIDTH, LATENCY, CannotRun, Contender, Row, Target
 from suite.runner import measure_row
@@ -87,7 +88,7 @@ def test_targets(metric, against, bound, best, measured, met):
     row = outcome(measures | {"absent": failing}, [Target("ours", against, bound)], metric)
     (target,) = row["targets"]
     assert (target["best"], target["measured"], target["met"]) == (best, measured, met)
-    assert report.VERDICTS[met] in report.target_line(row, target)[-1]
+    assert report.VERDICTS[met] in report.target_line(row, [target])[-1]
 
 
 def test_whoever_gave_no_figure_is_named_with_the_reason():
@@ -122,12 +123,77 @@ def test_a_step_that_memcpy_has_too_is_no_cliff(ours, bare, cliff):
     assert (step["memcpy_factor"], step["cliff"]) == (bare, cliff)
 
 
-def test_a_page_gets_only_the_groups_that_ran():
-    row = outcome({"a": giving(2), "b": giving(1)}, [Target("a", ["b"], 2)])
-    other = "<!-- end -->\ntext\n<!-- bench gpu -->\nkept\n<!-- end -->\n"
-    page = report.update_page(f"top\n<!-- bench made -->\nstale\n{other}", {"rows": [row]})
-    assert page.startswith("top\n<!-- bench made -->\n| work |")
-    assert page.endswith(f"| made up | a: 2.00 GB/s | b: 1.00 GB/s | 2.00 | ≥ 2 | met |\n\n{other}")
+def measured(name="made/up", cpu="Abacus", metric=BANDWIDTH, rounds=3):
+    values = {"Tensorrail": 4, "slow": 2, "quick": 5}
+    measures = {name: giving(value, key=metric.key) for name, value in values.items()}
+    targets = [Target("Tensorrail", [name], 1) for name in ("slow", "quick")]
+    machine = {"CPU": cpu, "kernel": "Linux 9"}
+    conditions = {"machine": machine, "peers": {"quick": "1.0"}, "seconds": 1}
+    return outcome(measures, targets, metric, rounds) | {"name": name, "conditions": conditions}
+
+
+def filled(words, rows, known=("made/up",)):
+    page = pages.fill(f"top\n<!-- bench {words} -->\nstale\n<!-- end -->\n", rows, known)
+    top, _, *lines, end = page.splitlines()
+    assert (top, end) == ("top", "<!-- end -->")
+    return [line for line in lines if line]
+
+
+def test_a_table_has_its_targets_and_conditions():
+    assert filled("made", [measured()])[2:] == [
+        "| made up | 4.00 GB/s | 2.00 GB/s (slow) | 2.00 | ≥ 1 | met |",
+        "|  | 4.00 GB/s | 5.00 GB/s (quick) | 0.800 | ≥ 1 | **missed** |",
+        "Medians of 3 rounds on Abacus, with Linux 9.",
+        "Peers: quick 1.0.",
+    ]
+
+
+def test_contenders_with_one_bound_share_a_line():
+    measures = {"a": giving(1), "b": giving(3), "peer": giving(2)}
+    row = outcome(measures, [Target(name, ["peer"], 1) for name in "ab"])
+    ((_, ours, peer, ratios, _, verdicts),) = report.target_lines(row)
+    assert (ours, peer) == ("1.00 / 3.00 GB/s (a / b)", "2.00 GB/s (peer)")
+    assert (ratios, verdicts) == ("0.500 / 1.50", "**missed** / met")
+
+
+@pytest.mark.parametrize("words", ["gpu", "made", "made/up gpu/*"])
+def test_a_table_stays_unless_all_its_rows_ran(words):
+    assert filled(words, [measured()], ["made/up", "made/too", "gpu/one"]) == ["stale"]
+
+
+@pytest.mark.parametrize(
+    ("style", "metric", "line"),
+    [
+        ("brief", BANDWIDTH, "4.00 GB/s | 5.00 GB/s (quick) | **0.80 times**"),
+        ("brief", LATENCY, "4.00 us | 2.00 us (slow) | **0.50 times**"),
+        ("losses", BANDWIDTH, "quick | 1.25 times"),
+        ("losses", LATENCY, "slow | 2.00 times"),
+    ],
+)
+def test_a_short_table_shows_the_loss(style, metric, line):
+    assert filled(f"{style} made/u*", [measured(metric=metric)])[2:] == [f"| made up | {line} |"]
+
+
+def test_merged_results_keep_their_own_conditions(tmp_path):
+    runs = {
+        tmp_path / "first.json": [measured("core/op", "Old"), measured("core/block", "Abacus")],
+        tmp_path / "second.json": [measured("core/op", "New", rounds=1)],
+    }
+    for file, rows in runs.items():
+        file.write_text(json.dumps(rows))
+    (page := tmp_path / "page.md").write_text("<!-- bench core -->\n<!-- end -->\n")
+    done = bench("--quick", "--out", tmp_path, "--page", page, "--load", *runs)
+    assert done.returncode == 0, done.stderr
+    said = re.findall(r"^(.* on \w+), with Linux", page.read_text(), re.MULTILINE)
+    assert said == ["One round on New", "Medians of 3 rounds on Abacus"]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/performance.md"])
+def test_the_pages_name_rows_that_exist(page):
+    tables = pages.TABLE.findall((process.ROOT / page).read_text(encoding="utf-8"))
+    words = {word for _, marker, _ in tables for word in marker.split()}
+    assert words
+    assert choose_rows(sorted(words - pages.STYLES.keys()))
 
 
 def test_the_peers_output_is_read_as_means():
@@ -176,6 +242,7 @@ def test_every_target_names_contenders_of_its_row():
     [
         ("bench-limit", "memcpy --size 65536 --threads 2"),
         ("bench-limit", "sockets --size 65536 --threads 2 --chunk 4096 --buffer 65536"),
+        ("bench-limit", "sockets --size 65536 --notsent-lowat 8192 --rcvlowat 8192"),
         ("bench-limit", "line-pingpong"),
         *(("bench-growth", f"{what} --count 3") for what in ("blocks", "tensors", "peers")),
     ],
@@ -184,6 +251,13 @@ def test_the_suites_programs_run(name, settings):
     figures = peers.own(name, settings)[settings](0.01)
     assert figures["gbytes_per_s"] > 0
     assert figures["latency_us_mean"] == pytest.approx(1e6 / figures["ops_per_s"], 1e-3)
+
+
+def test_pages_go_over_verbs_on_a_nic_with_no_data_path():
+    (row,) = choose_rows(["projection"])
+    for contender in row.contenders:
+        (measure,) = contender.settings.values()
+        assert measure(0.01)["ns_per_block"] > 0
 
 
 def bench(*arguments, **env):
@@ -199,7 +273,7 @@ def test_a_run_with_no_peers_installed(tmp_path):
     done = bench(*options, TRL_BENCH_PEERS=str(tmp_path), TENSORRAIL_TIMEOUT="nonsense")
     assert done.returncode == 0, done.stderr
     assert "not shown (UCX did not run)" in done.stdout
-    (row,) = json.loads((tmp_path / "results.json").read_text())["rows"]
+    (row,) = json.loads((tmp_path / "results.json").read_text())
     ours, ucx = row["contenders"]
     assert [list(sample["rails"]) for sample in ours["samples"]] == [["tcp"], ["tcp"]]
     assert "ucx_perftest" in ucx["failures"][0]["reason"]
