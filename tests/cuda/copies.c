@@ -1,5 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* How pages are staged, and the program's own blocking copies into registered memory. */
+#include <limits.h>
+
 #include "cases.h"
 
 #define BLOCKING_SYNC 4U
@@ -88,4 +90,28 @@ CASE(copies_of_pages_that_follow_one_another_here_are_one_range, .start = APART)
 {
     write_while_busy(s, 16 * KIB, true);
     expect_eq(stand_in.batched, s->client ? 0 : FRAGMENTS * 8);
+}
+
+/* No query finds the owner's first kernel ended, so the later pages are held back behind it. */
+CASE(copies_that_are_held_back_do_not_land_after_a_revoke, .start = APART)
+{
+    size_t count = FRAGMENTS * 32;
+    write_while_busy(s, 4 * KIB, false);
+    struct buffer_pair *pair = pair_new(s, count * 8 * KIB, POOL);
+    stand_in.pending_queries = s->client ? 0 : UINT_MAX;
+    stand_in.gathers = 0;
+    meet();
+    if (s->client) {
+        struct trl_transfer what =
+            transfer_of(pair, shuffled_blocks(count, 4 * KIB, 8 * KIB), count);
+        expect_status(transfer(s->peer, WRITE, &what, NULL), TRL_EREVOKED);
+    } else {
+        eventually(stand_in.gathers);
+        nap(MOMENT);
+        stand_in.pending_queries = 0;
+        pair_revoke(pair);
+        fill(pair->buffer, MARKER_SEED);
+    }
+    expect_healthy(s);
+    expect_pattern(pair->buffer, s->client ? CLIENT_SEED : MARKER_SEED);
 }
