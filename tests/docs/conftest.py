@@ -35,6 +35,8 @@ def environment(home, scratch):
     )
     (home / "bin").mkdir()
     (home / "bin/tensorrail").symlink_to(BUILD / "tensorrail")
+    (home / "bin/tensorrail-config").write_text('#!/bin/sh\nexec pkg-config "$@" tensorrail\n')
+    (home / "bin/tensorrail-config").chmod(0o755)
     variables = {
         "HOME": home,
         "PATH": f"{home}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}",
