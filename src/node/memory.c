@@ -260,27 +260,32 @@ static int copy_on_device(struct trl_node *node, const struct trl_mem *mem, stru
     return status;
 }
 
+static int copy_block(const struct trl_view *to, const struct trl_view *from, struct trl_block block)
+{
+    if (trl_view_is_plain(from))
+        return trl_view_store(to, block.local, from->addr + block.remote, block.size);
+    if (trl_view_is_plain(to) || (trl_view_is_host(to) && trl_view_is_host(from)))
+        return trl_view_load(from, block.remote, to->addr + block.local, block.size);
+    return bounce(to, from, block);
+}
+
 static int copy_views(struct trl_node *node, struct trl_view to, struct trl_view from,
-                      struct trl_block block)
+                      const struct trl_block *blocks, uint32_t count)
 {
     struct trl_copy copy = {
-        .local = to.addr, .other = from.addr, .blocks = &block, .count = 1, .to_local = true};
-    int status;
+        .local = to.addr, .other = from.addr, .blocks = blocks, .count = count, .to_local = true};
+    int status = TRL_OK;
     if (!trl_view_is_host(&to) && trl_device_equal(to.arena->mem.device, from.arena->mem.device))
         return copy_on_device(node, &to.arena->mem, &copy);
     trl_step_out(node);
-    if (trl_view_is_plain(&from))
-        status = trl_view_store(&to, block.local, from.addr + block.remote, block.size);
-    else if (trl_view_is_plain(&to) || (trl_view_is_host(&to) && trl_view_is_host(&from)))
-        status = trl_view_load(&from, block.remote, to.addr + block.local, block.size);
-    else
-        status = bounce(&to, &from, block);
+    for (uint32_t i = 0; !status && i < count; i++)
+        status = copy_block(&to, &from, blocks[i]);
     trl_step_in(node);
     return status;
 }
 
 int trl_node_copy_between(struct trl_node *node, struct trl_region *to, struct trl_region *from,
-                          struct trl_block block)
+                          const struct trl_block *blocks, uint32_t count)
 {
     struct range target = {.addr = to->view.addr, .size = to->view.size};
     struct range source = {.addr = from->view.addr, .size = from->view.size};
@@ -294,7 +299,7 @@ int trl_node_copy_between(struct trl_node *node, struct trl_region *to, struct t
     if (!status)
         status = trl_region_check(from, to->memory, false);
     if (!status)
-        status = copy_views(node, to->view, from->view, block);
+        status = copy_views(node, to->view, from->view, blocks, count);
     unlock_range(node, &source);
     unlock_range(node, &target);
     return status;

@@ -105,9 +105,9 @@ int trl_node_register(struct trl_node *node, void *addr, uint64_t size,
 int trl_node_allocate(struct trl_node *node, uint64_t size,
                       const struct trl_region_request *request, struct trl_region **region);
 void trl_node_release_region(struct trl_node *node, struct trl_region *region);
-/* `block.local` is in `to`. The caller holds a reference to each region. */
+/* Each block's `local` is in `to`. The caller holds a reference to each region. */
 int trl_node_copy_between(struct trl_node *node, struct trl_region *to, struct trl_region *from,
-                          struct trl_block block);
+                          const struct trl_block *blocks, uint32_t count);
 int trl_node_add_arena(struct trl_node *node, void *addr, uint64_t size,
                        const struct trl_region_request *request);
 int trl_node_remove_arena(struct trl_node *node, void *addr);

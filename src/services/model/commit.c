@@ -5,6 +5,8 @@
 
 #include "services/model/puller.h"
 
+#define BATCH 2048 /* blocks in one launch on a GPU */
+
 /* The second copy of the slices that go to one device. They lie end to end. */
 struct store {
     struct trl_device device;
@@ -192,12 +194,17 @@ static int check(const struct trl_commit *commit)
 
 static int copy(const struct trl_commit *commit)
 {
+    struct trl_block blocks[BATCH];
+    const struct move *move = commit->moves, *end = move + commit->move_count;
     int status = TRL_OK;
     trl_lock(commit->node);
-    for (size_t i = 0; !status && i < commit->move_count; i++) {
-        const struct move *move = &commit->moves[i];
-        status = trl_node_copy_between(commit->node, move->to, commit->stores[move->store].region,
-                                       move->block);
+    while (!status && move < end) {
+        const struct move *first = move;
+        uint32_t count = 0;
+        for (; move < end && move->to == first->to && count < BATCH; move++)
+            blocks[count++] = move->block;
+        status = trl_node_copy_between(commit->node, first->to, commit->stores[first->store].region,
+                                       blocks, count);
     }
     return trl_leave(commit->node, status);
 }

@@ -199,7 +199,7 @@ static void copy_slice(struct trl_key_recv *recv)
         struct trl_node *node = recv->batch->rendezvous->service.node;
         struct trl_block block = {to->offset + recv->copied, from->offset + recv->copied, size};
         trl_lock(node);
-        status = trl_leave(node, trl_node_copy_between(node, to->region, from->region, block));
+        status = trl_leave(node, trl_node_copy_between(node, to->region, from->region, &block, 1));
         recv->copied += size;
         recv->batch->outcome.result.size += size;
     }
