@@ -85,7 +85,7 @@ def timed(sync: Sync, tensors: list[torch.Tensor], value: int) -> float:
     wait_for_gpu()
     times = torch.tensor([-start, time.monotonic()], dtype=torch.float64)
     dist.all_reduce(times, dist.ReduceOp.MAX)
-    if any(bound != value for tensor in tensors for bound in tensor.aminmax()):
+    if not torch.cat([tensor.flatten() for tensor in tensors]).eq(value).all():
         raise SystemExit("wrong values arrived")
     return float(times.sum())
 

@@ -147,6 +147,19 @@ def test_each_pull_sees_the_model_as_it_is_then(peer, publish):
         weights.pull(peer, models[-1])
 
 
+def test_later_pulls_reach_a_modules_parameters(torch, peer, publish):
+    publish(source := {"weight": np.arange(6, dtype="f4").reshape(2, 3), "bias": np.ones(2, "f4")})
+    model = torch.nn.Linear(3, 2)
+    model.weight.data = torch.zeros(3, 2).t()
+    for _ in range(3):
+        for parameter in model.parameters():
+            torch.nn.init.zeros_(parameter)
+        weights.pull(peer, model)
+        for name, parameter in model.named_parameters():
+            assert parameter.is_leaf
+            assert parameter.tolist() == source[name].tolist()
+
+
 def test_values_that_are_only_copies(peer, publish, tmp_path):
     publish({"w": np.float32(1)})
     np.savez(tmp_path / "saved.npz", w=np.float32(0))

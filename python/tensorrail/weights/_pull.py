@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import tensorrail as trl
 
-from . import _hold, _service, _survey, _tensors
+from . import _hold, _service, _survey
 from ._hold import Peers
 from ._puller import Options, Pulled, Puller
 from ._survey import Model, Parts, Rename
@@ -35,7 +35,7 @@ class _Recycled(Puller):
             return False
         self._model = model
         for weight in self._destination.weights:
-            weight.value = _tensors.alias(parts.values[weight.index])
+            weight.value = parts.values[weight.index]
         return not _survey.detached(model, self._destination.weights)
 
 
