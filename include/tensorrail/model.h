@@ -97,7 +97,8 @@ TRL_API int trl_model_publish(trl_models *models, const struct trl_offer *offer)
 TRL_API int trl_model_retire(trl_models *models, const char *name, uint64_t first, uint64_t last,
                              const struct trl_op_opts *opts, trl_op **op);
 /* Stops offering the version and fails the pulls that hold it, with no wait. None can confirm it
- * any more, so its bytes may change at once. Releasing its regions waits unless it is retired. */
+ * any more, so its bytes may change at once. Releasing its regions waits unless it is retired.
+ * If it was the newest, pulls that may wait do so until the next, rather than take an older one. */
 TRL_API int trl_model_cut_off(trl_models *models, const char *name, uint64_t version);
 /* How many pulls hold the version, less those that have been silent for a second. */
 TRL_API int trl_model_readers(trl_models *models, const char *name, uint64_t version);

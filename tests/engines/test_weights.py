@@ -150,6 +150,7 @@ class TestMistakes:
         publisher.introduce()
         with pytest.raises(RefusedError, match=r"h\.3\.mlp"):
             publisher.update(part(publisher.halved))
+        assert publisher.version not in [w.version for w in weights.workers(publisher.node)]
         assert_original(publisher.server, GPT2)
         publisher.update(part(publisher.tensors), {"strict": False})
         assert_original(publisher.server, GPT2)

@@ -401,6 +401,28 @@ def test_the_first_pull_keeps_its_snapshot_for_the_timeout(torch, publisher, pee
             assert first_value(later) == 5
 
 
+def test_a_slow_reader_does_not_bring_its_version_back(publisher, peer, thread):
+    class Slow(np.ndarray):
+        def __array_function__(self, *arguments):
+            """It runs as the snapshot that had version 2 is being overwritten."""
+            assert weights.pull(peer, filled(0), wait=0).version == 1
+            with pytest.raises(weights.NotReadyError, match="replacing its newest"):
+                weights.pull(peer, filled(0), wait=0.01)
+            pulls.append(thread(weights.pull, peer, filled(0)))
+            return super().__array_function__(*arguments)
+
+    pulls = []
+    weights.publish(publisher, filled(1), version=1)
+    with weights.open(peer):
+        weights.publish(publisher, filled(2), version=2)
+        for bad in "text", weights.Slice(np.zeros(1), (0,)):
+            with pytest.raises((TypeError, trl.InvalidError)):
+                weights.publish(publisher, {"w": bad}, version=3)
+        assert weights.pull(peer, filled(0), wait=0).version == 2
+        weights.publish(publisher, filled(3) | {"layer0": np.full(100, 3).view(Slow)}, version=3)
+        assert [pull.result(PATIENCE).version for pull in pulls] == [3]
+
+
 def test_withdrawn_snapshots_serve_their_pulls_and_count_among_the_two(torch, publisher, peer):
     with contextlib.ExitStack() as stack:
         sources = []

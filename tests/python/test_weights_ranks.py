@@ -7,6 +7,7 @@ import gc
 import math
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -463,6 +464,45 @@ def test_a_host_with_no_room_for_a_second_copy(ranks, publish, monkeypatch):
     assert np.array_equal(model["w"], MATRIX)
 
 
+@pytest.mark.parametrize(
+    ("line", "limit", "stat"),
+    [
+        ("0::/job/step", "job/memory.max", "anon 100\nanon_thp 7\nshmem 20\n"),
+        ("4:memory:/job/step", "memory/job/memory.limit_in_bytes", "rss 1\ntotal_rss 120\n"),
+        ("4:memory:/docker/1", "memory/memory.limit_in_bytes", "total_rss 20\ntotal_shmem 100\n"),
+    ],
+)
+def test_a_cgroup_limits_the_second_copy(tmp_path, line, limit, stat):
+    limit = tmp_path / "sys/fs/cgroup" / limit
+    for path, text in {
+        tmp_path / "proc/meminfo": "MemAvailable: 9 kB\n",
+        tmp_path / "proc/self/cgroup": line,
+        limit: "1000\n",
+        limit.with_name("memory.stat"): stat,
+    }.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    assert weights._room._free_on_host(tmp_path) == 880
+
+
+def test_a_copy_into_the_model_that_fails_says_so(ranks, publish, monkeypatch):
+    def fail(*_):
+        raise MemoryError("no room")
+
+    publish(0, {"w": MATRIX})
+    monkeypatch.setattr(np, "copyto", fail)
+    with pytest.raises(trl.Error, match=r"no room.*partly overwritten"):
+        weights.pull(ranks[0], {"w": np.zeros_like(MATRIX)})
+
+
+def test_vllm_saves_no_code_unless_it_is_asked_to(node, tmp_path):
+    names = ["config.json", "sub/tokenizer.model.v3", "vllm/__init__.py", ".git/a.json", "m.py"]
+    weights.publish(node, {}, version=1, files=dict.fromkeys(names, b"{}"))
+    command = [sys.executable, "-m", "tensorrail.vllm", tmp_path, node.address, "--include", "m.*"]
+    subprocess.run(command, check=True)
+    assert [name for name in names if (tmp_path / name).exists()] == [*names[:2], "m.py"]
+
+
 def test_ctrl_c_never_leaves_a_part_of_a_version(ranks, publish):
     def interrupt(frame, event, _):
         if event == "line" and model["a"].any():
@@ -683,7 +723,8 @@ def test_a_stream_gives_whole_tensors(ranks, publish, other, batch_size):
         assert source.files == {"config.json": 2, "sub/empty": 0}
         assert [source.read_file(name) for name in source.files] == [b"{}", b""]
         assert source.tensors["w"] == weights.TensorInfo("float64", (96, 80), MATRIX.nbytes)
-        assert list(dict(source.stream(["odd"]))) == ["odd"]
+        assert list(dict(source.stream(["odd"], report=False))) == ["odd"]
+        assert other(lambda there: weights.workers(there.node)[0].version) is None
         tensors = dict(source.stream(batch_size=batch_size))
     expected = stage | {"w": MATRIX, "scalar": np.float32(2)}
     assert tensors.keys() == expected.keys()

@@ -6,24 +6,36 @@ With --serve, it then starts vLLM, which takes its weights from the same source.
 
 import argparse
 import contextlib
+import fnmatch
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
 from .. import Error
 from ._origin import Connections, Origin
 
-_WEIGHTS = ".safetensors", ".index.json", ".gguf", ".bin", ".pt", ".pth"
+# Configs and tokenizers. Any other file, and above all code, must be asked for.
+_SUFFIXES = {".json", ".txt", ".jinja", ".model", ".tiktoken", ".spm", ".codes"}
 
 
-def save_files(origin: Origin, folder: Path) -> None:
+def _is_wanted(name: str, include: list[str]) -> bool:
+    path = Path(name)
+    usual = path.suffix in _SUFFIXES or re.fullmatch(r"tokenizer\.model\.v\w+", path.name)
+    hidden = any(part.startswith(".") for part in path.parts)
+    if usual and not hidden and not name.endswith(".index.json"):
+        return True
+    return any(fnmatch.fnmatchcase(name, glob) for glob in include)
+
+
+def save_files(origin: Origin, folder: Path, include: list[str]) -> None:
     with contextlib.closing(Connections(origin)) as connections, connections.open() as source:
         if not source.files.keys() & {"config.json", "params.json"}:
             raise FileNotFoundError(
                 "the source has no config.json: serve the model's folder, or publish with files="
             )
-        names = [name for name in source.files if not name.endswith(_WEIGHTS)]
+        names = [name for name in source.files if _is_wanted(name, include)]
         files = {folder / name: source.read_file(name) for name in names}
     for path, content in files.items():
         if path.exists() and path.read_bytes() != content:
@@ -50,6 +62,9 @@ def main() -> None:
     parser.add_argument("--name", help="the published name, if there are several")
     parser.add_argument("--timeout", type=float, default=Origin.timeout, metavar="SECONDS")
     parser.add_argument(
+        "--include", action="append", default=[], metavar="GLOB", help="also save these files"
+    )
+    parser.add_argument(
         "--serve",
         nargs=argparse.REMAINDER,
         help="run `vllm serve`, with all the options that follow",
@@ -57,7 +72,7 @@ def main() -> None:
     arguments = parser.parse_args()
     try:
         origin = Origin(arguments.address, arguments.name, arguments.timeout)
-        save_files(origin, arguments.folder)
+        save_files(origin, arguments.folder, arguments.include)
         if arguments.serve is not None:
             serve(origin, arguments.folder, arguments.serve)
     except (Error, OSError) as error:

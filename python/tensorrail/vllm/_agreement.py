@@ -63,6 +63,7 @@ def take_one_version(
                 continue
             try:
                 take(source)
+                source.report()
                 return
             except RevokedError:
                 if version is not None or not repeatable:

@@ -34,11 +34,16 @@ def _gpu() -> torch.device | None:
     return torch.device("cuda", torch.cuda.current_device()) if current_platform.is_cuda() else None
 
 
+def _stream(source: weights.Source) -> Iterator[tuple[str, torch.Tensor]]:
+    """The version is reported only once every worker has accepted it."""
+    return source.stream(device=_gpu() or "cpu", report=False)
+
+
 def _stream_tied(source: weights.Source) -> Iterator[tuple[str, torch.Tensor]]:
     """vLLM skips the head of a model that ties it, so that must equal one of the other tensors."""
     head = next((name for name in source.tensors if name.endswith("lm_head.weight")), None)
     alike = {}
-    for name, tensor in source.stream(device=_gpu() or "cpu"):
+    for name, tensor in _stream(source):
         if head and source.tensors[name].shape == source.tensors[head].shape:
             alike[name] = tensor
         yield name, tensor
@@ -54,7 +59,7 @@ def _stream_tied(source: weights.Source) -> Iterator[tuple[str, torch.Tensor]]:
 def _feed(model: torch.nn.Module, config: ModelConfig, source: weights.Source) -> set[str] | None:
     """Returns the parameters that were loaded, if the model keeps track."""
     tied = getattr(config.hf_config, "tie_word_embeddings", False)
-    stream = _stream_tied(source) if tied else source.stream(device=_gpu() or "cpu")
+    stream = _stream_tied(source) if tied else _stream(source)
     loaded: set[str] | None = model.load_weights(stream)
     log.info("Took version %d through Tensorrail: %d tensors", source.version, len(source.tensors))
     return loaded

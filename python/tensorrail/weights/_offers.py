@@ -72,8 +72,7 @@ class Offers:
         self._in_the_way = None
         return older
 
-    def _spare(self, version: int, timeout: float) -> Snapshot:
-        old = self._gives_way(version, timeout)
+    def _spare(self, old: int | None) -> Snapshot:
         snapshot = None if old is None else self._offered.get(old) or self._withdrawn.get(old)
         if old is None or snapshot is None:
             idle, self._idle = self._idle, None
@@ -95,7 +94,10 @@ class Offers:
         timeout: float,
     ) -> None:
         self._check_successor(version)
-        snapshot = self._spare(version, timeout)
+        old = self._gives_way(version, timeout)
+        if old is not None and old == max(self._offered, default=None):
+            self._offered[old].validate(tensors, buffers, options)  # a refusal must not cost it
+        snapshot = self._spare(old)
         snapshot.take(tensors, buffers, options)
         manifest, regions = snapshot.manifest, tuple(snapshot.regions)
         self._offered[version] = snapshot  # first, so that Ctrl-C cannot free what is on offer

@@ -335,9 +335,13 @@ def _commit(plan: Plan, buffers: Buffers, edited: list[object]) -> None:
 
     try:
         copy()
-    except BaseException:  # Ctrl-C must not leave half of it
-        copy()
-        raise
+    except BaseException as first:  # Ctrl-C must not leave half of it
+        try:
+            copy()
+        except Exception as error:
+            raise trl.Error(f"the copy into the model failed: {error}; {_OVERWRITTEN}") from error
+        if not isinstance(first, Exception):
+            raise
 
 
 def _hints(plan: Plan, strict: Strict, unexpected: list[str]) -> list[str]:

@@ -12,6 +12,11 @@ import tensorrail as trl
 
 # A node's pool keeps this many unused bytes in any case.
 POOL_KEEP = 256 << 20
+# For versions 2 and 1: the controller, its limit, and the counts of what cannot be reclaimed.
+_CGROUPS = [
+    ("", "memory.max", ("anon ", "shmem ")),
+    ("memory", "memory.limit_in_bytes", ("total_rss ", "total_shmem ")),
+]
 
 
 def on_gpu(size: int, device: str) -> bool:
@@ -19,16 +24,23 @@ def on_gpu(size: int, device: str) -> bool:
     return device != "cpu" and 2 * size <= sys.modules["torch"].cuda.mem_get_info(device)[0]
 
 
-def _number(path: str, key: str = "") -> int:
-    found = re.search(rf"^{key}\s*(\d+)", Path(path).read_text(), re.MULTILINE)
-    return int(found[1]) if found else sys.maxsize
+def _number(path: Path, key: str = "") -> int:
+    found = re.search(rf"^{key}\s*(\d+)", path.read_text(), re.MULTILINE)
+    return int(found[1]) if found else 0 if key else sys.maxsize
 
 
-def _free_on_host() -> int:
-    free = _number("/proc/meminfo", "MemAvailable:") << 10
-    with contextlib.suppress(OSError):  # only a container has these
-        used = sum(_number("/sys/fs/cgroup/memory.stat", key) for key in ("anon ", "shmem "))
-        free = min(free, _number("/sys/fs/cgroup/memory.max") - used)
+def _free_on_host(root: Path = Path("/")) -> int:
+    """The limit may be on any cgroup above this process's. A container sees only some of them."""
+    free = _number(root / "proc/meminfo", "MemAvailable:") << 10
+    for controller, limit, keys in _CGROUPS:
+        with contextlib.suppress(OSError):
+            groups = (root / "proc/self/cgroup").read_text()
+            for own in map(Path, re.findall(rf"^\d+:{controller}:/(.*)", groups, re.MULTILINE)):
+                for group in own, *own.parents:
+                    folder = root / "sys/fs/cgroup" / controller / group
+                    if (folder / limit).exists():
+                        used = sum(_number(folder / "memory.stat", key) for key in keys)
+                        free = min(free, _number(folder / limit) - used)
     return free
 
 

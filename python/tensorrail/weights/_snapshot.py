@@ -87,9 +87,22 @@ class Snapshot:
         self._watched: set[str] = set()
         self._made_for: tuple[Options, Signature, Signature] | None = None
 
-    def take(self, tensors: Parts, buffers: Parts, options: Options) -> None:
+    def _fits(self, tensors: Parts, buffers: Parts, options: Options) -> bool:
         last = self._made_for
-        if not (last and last[0] == options and tensors.match(last[1]) and buffers.match(last[2])):
+        return bool(
+            last and last[0] == options and tensors.match(last[1]) and buffers.match(last[2])
+        )
+
+    @_survey.collector_paused()
+    def validate(self, tensors: Parts, buffers: Parts, options: Options) -> None:
+        """Raises what `take` would for a bad model or device, and changes nothing."""
+        if not self._fits(tensors, buffers, options):
+            _model.manifest(tuple(_shards(Kind.TENSOR, tensors.survey(), {}, options.dtype)))
+            if options.device:
+                self._allocate(1, options.device)
+
+    def take(self, tensors: Parts, buffers: Parts, options: Options) -> None:
+        if not self._fits(tensors, buffers, options):
             self._lay_out(tensors, buffers, options)
         for pack, parts in zip(self._packs, (tensors, buffers), strict=True):
             pack.store(parts.values)

@@ -128,12 +128,13 @@ class Source:
         *,
         device: object = "cpu",
         batch_size: int = 256 << 20,
+        report: bool = True,
     ) -> Iterator[tuple[str, Any]]:
         """Gives each tensor's name and its whole value, as a PyTorch tensor on `device`.
 
         It reads `batch_size` bytes at a time, or one larger tensor, and one batch ahead. A tensor
-        keeps its batch alive. A stream that runs to its end tells the ranks that this worker has
-        the version. If they have withdrawn it, the stream raises RevokedError.
+        keeps its batch alive. A stream that runs to its end calls `report`, unless that is False.
+        If the ranks have withdrawn the version, the stream raises RevokedError.
         """
         import torch
 
@@ -157,6 +158,11 @@ class Source:
         finally:
             if ahead:
                 ahead[1].cancel()
+        if report:
+            self.report()
+
+    def report(self) -> None:
+        """Tells the ranks that this worker has the version."""
         run(self._hold.report(keep=True))
 
 

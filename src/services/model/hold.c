@@ -114,7 +114,9 @@ static int find_version(const struct trl_hold *hold, struct trl_version **out)
                         "version %" PRIu64 " is gone: the publisher is at %" PRIu64
                         "; min_version accepts later ones",
                         request.least, name->last);
-    *out = found;
+    /* What is left on offer meanwhile may be far older than what the puller has. */
+    if (!name->replacing || hold->request.flags & (TRL_OPEN_EXACT | TRL_OPEN_OLDEST | TRL_OPEN_NOW))
+        *out = found;
     return TRL_OK;
 }
 
@@ -173,6 +175,12 @@ static void proceed(struct trl_hold *hold)
         version->jobs++;
 }
 
+static bool is_replacing(const struct trl_hold *hold)
+{
+    struct trl_name *name;
+    return !find_name(hold, &name) && name && name->replacing;
+}
+
 static void answer(struct trl_hold *hold)
 {
     struct trl_version *version;
@@ -184,7 +192,7 @@ static void answer(struct trl_hold *hold)
         trl_list_move(&version->holds, &hold->entry);
         proceed(hold);
     } else {
-        park(hold, NULL);
+        park(hold, is_replacing(hold) ? "it is replacing its newest version" : NULL);
     }
 }
 

@@ -344,6 +344,7 @@ static int init_pull(struct trl_pull *pull, const struct trl_pull_opts *opts)
     pull->request = (struct trl_wire_open){.protocol = TRL_MODEL_PROTOCOL,
                                            .flags = exact ? TRL_OPEN_EXACT : 0,
                                            .least = opts->min_version};
+    pull->request.flags |= opts->wait_ns ? 0 : TRL_OPEN_NOW;
     if (opts->label)
         trl_text_copy(pull->request.label, TRL_LABEL_MAX, opts->label, strlen(opts->label));
     pull->wait_until = trl_until(trl_now(), opts->wait_ns);

@@ -201,6 +201,7 @@ static int publish(struct trl_name *name, const struct trl_offer *offer)
     count_withdrawals(name, version);
     name->run = version->run;
     name->last = version->number;
+    name->replacing = false;
     name->serial = version->serial;
     /* Those who wait get it at once, so that the next version cannot pass them by. */
     trl_holds_wake(name->models);
@@ -276,6 +277,7 @@ int trl_model_cut_off(trl_models *models, const char *text, uint64_t number)
         return status;
     struct trl_name *name = trl_name_get(models, text, false);
     if (name) {
+        name->replacing |= number == name->last;
         trl_list_each (version, &name->versions, struct trl_version, entry)
             if (version->number == number)
                 cut_off(version);

@@ -14,8 +14,9 @@ struct trl_name {
     struct trl_models *models;
     struct trl_list versions; /* in the order of their publishing */
     struct trl_list retirements, waiters;
-    uint64_t run;  /* 0 until the first version */
-    uint64_t last; /* version, even if it has been retired */
+    uint64_t run;   /* 0 until the first version */
+    uint64_t last;  /* version, even if it has been retired */
+    bool replacing; /* the last has been cut off, to make room for the next */
     uint64_t serial;
     uint64_t job;
     uint64_t withdrawals;     /* from the last version of another job to the last version */

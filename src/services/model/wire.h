@@ -38,6 +38,7 @@ enum trl_wire_open_flags {
     TRL_OPEN_EXACT = 1U << 0,
     TRL_OPEN_OLDEST = 1U << 1, /* of the versions that fit, rather than the newest */
     TRL_OPEN_WAIVED = 1U << 2, /* in another run than `run`, the newest will do */
+    TRL_OPEN_NOW = 1U << 3,    /* the puller does not wait, so it takes what is on offer */
 };
 
 /* The model's name follows. Every protocol begins with its number. */
