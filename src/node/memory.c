@@ -260,7 +260,8 @@ static int copy_on_device(struct trl_node *node, const struct trl_mem *mem, stru
     return status;
 }
 
-static int copy_block(const struct trl_view *to, const struct trl_view *from, struct trl_block block)
+static int copy_block(const struct trl_view *to, const struct trl_view *from,
+                      struct trl_block block)
 {
     if (trl_view_is_plain(from))
         return trl_view_store(to, block.local, from->addr + block.remote, block.size);
