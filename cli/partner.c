@@ -86,8 +86,8 @@ int trl_partner_listen(const struct trl_options *options, trl_serve_client_fn *s
         status = trl_cli_try(trl_accept(node, TRL_FOREVER, &peer), "cannot accept");
         if (status)
             break;
-        trl_talk_leave_notice(peer,
-                              "this address belongs to `tensorrail bench` or `tensorrail check`");
+        trl_cli_talk_leave_notice(
+            peer, "this address belongs to `tensorrail bench` or `tensorrail check`");
         serve_client(options, node, peer);
     }
     trl_session_close(node);

@@ -45,7 +45,7 @@ int trl_session_announce(trl_node *node)
     return trl_cli_flush();
 }
 
-int trl_talk_connect(struct trl_talk *talk, trl_node *node, const char *address)
+int trl_cli_talk_connect(struct trl_cli_talk *talk, trl_node *node, const char *address)
 {
     trl_signals_watch(node);
     if (trl_connect(node, address, talk->timeout_ns, &talk->peer))
@@ -71,7 +71,7 @@ static void discard_notice(trl_peer *peer)
     trl_channel_close(channel);
 }
 
-void trl_talk_close(struct trl_talk *talk)
+void trl_cli_talk_close(struct trl_cli_talk *talk)
 {
     trl_channel_close(talk->channel);
     if (talk->peer)
@@ -79,7 +79,7 @@ void trl_talk_close(struct trl_talk *talk)
     trl_peer_release(talk->peer);
 }
 
-void trl_talk_leave_notice(trl_peer *peer, const char *text)
+void trl_cli_talk_leave_notice(trl_peer *peer, const char *text)
 {
     trl_channel *channel;
     if (trl_channel_open(peer, TRL_NOTICE_CHANNEL, &channel))
@@ -88,7 +88,7 @@ void trl_talk_leave_notice(trl_peer *peer, const char *text)
     trl_channel_close(channel);
 }
 
-int trl_talk_send(const struct trl_talk *talk, json_t *message)
+int trl_cli_talk_send(const struct trl_cli_talk *talk, json_t *message)
 {
     char *text = json_dumps(message, JSON_COMPACT);
     json_decref(message);
@@ -103,7 +103,7 @@ int trl_talk_send(const struct trl_talk *talk, json_t *message)
     return trl_cli_try(status, "cannot reach the other side");
 }
 
-json_t *trl_talk_receive(const struct trl_talk *talk, int64_t timeout_ns)
+json_t *trl_cli_talk_receive(const struct trl_cli_talk *talk, int64_t timeout_ns)
 {
     struct trl_op_opts opts = TRL_INIT(trl_op_opts, .timeout_ns = timeout_ns);
     struct trl_result result = TRL_INIT(trl_result, .size = FIRST_CAPACITY);
@@ -129,7 +129,7 @@ json_t *trl_talk_receive(const struct trl_talk *talk, int64_t timeout_ns)
     return NULL;
 }
 
-json_t *trl_talk_unless_refused(json_t *answer)
+json_t *trl_cli_talk_unless_refused(json_t *answer)
 {
     const char *error = json_string_value(json_object_get(answer, "error"));
     if (!error)
@@ -139,24 +139,24 @@ json_t *trl_talk_unless_refused(json_t *answer)
     return NULL;
 }
 
-json_t *trl_talk_answer(const struct trl_talk *talk)
+json_t *trl_cli_talk_answer(const struct trl_cli_talk *talk)
 {
-    return trl_talk_unless_refused(trl_talk_receive(talk, talk->timeout_ns));
+    return trl_cli_talk_unless_refused(trl_cli_talk_receive(talk, talk->timeout_ns));
 }
 
-int trl_talk_request(const struct trl_talk *talk, json_t *request)
+int trl_cli_talk_request(const struct trl_cli_talk *talk, json_t *request)
 {
     json_object_set_new(request, "service", json_string(talk->service->name));
     json_object_set_new(request, "version", json_integer(talk->service->version));
-    return trl_talk_send(talk, request);
+    return trl_cli_talk_send(talk, request);
 }
 
-json_t *trl_talk_ask(const struct trl_talk *talk, json_t *request)
+json_t *trl_cli_talk_ask(const struct trl_cli_talk *talk, json_t *request)
 {
-    return trl_talk_request(talk, request) ? NULL : trl_talk_answer(talk);
+    return trl_cli_talk_request(talk, request) ? NULL : trl_cli_talk_answer(talk);
 }
 
-const char *trl_talk_question(const struct trl_service *service, const json_t *request)
+const char *trl_cli_talk_question(const struct trl_cli_service *service, const json_t *request)
 {
     const char *name = json_string_value(json_object_get(request, "service"));
     const char *question = json_string_value(json_object_get(request, "ask"));
@@ -172,12 +172,12 @@ const char *trl_talk_question(const struct trl_service *service, const json_t *r
     return NULL;
 }
 
-json_t *trl_talk_error_answer(void)
+json_t *trl_cli_talk_error_answer(void)
 {
     return json_pack("{s:o}", "error", trl_json_text(trl_cli_error()));
 }
 
-json_t *trl_ticket_to_json(const trl_grant *grant)
+json_t *trl_cli_ticket_to_json(const trl_grant *grant)
 {
     uint8_t bytes[TRL_TICKET_MAX];
     char hex[2 * TRL_TICKET_MAX + 1] = "";
@@ -187,7 +187,7 @@ json_t *trl_ticket_to_json(const trl_grant *grant)
     return json_string(hex);
 }
 
-int trl_ticket_from_json(const json_t *hex, struct trl_ticket *ticket)
+int trl_cli_ticket_from_json(const json_t *hex, struct trl_cli_ticket *ticket)
 {
     const char *text = json_string_value(hex);
     size_t length = json_string_length(hex);

@@ -34,46 +34,46 @@ int trl_session_announce(trl_node *node);
 #define TRL_NOTICE_MAX 256
 #define TRL_TALK_MAX (16 * MIB)
 
-struct trl_service {
+struct trl_cli_service {
     const char *name;
     const char *command; /* the one that offers it */
     int version;
 };
 
-struct trl_talk {
-    const struct trl_service *service;
+struct trl_cli_talk {
+    const struct trl_cli_service *service;
     trl_peer *peer;
     trl_channel *channel;
     int64_t timeout_ns; /* 0 is the node's default */
 };
 
-int trl_talk_connect(struct trl_talk *talk, trl_node *node, const char *address);
-void trl_talk_close(struct trl_talk *talk);
+int trl_cli_talk_connect(struct trl_cli_talk *talk, trl_node *node, const char *address);
+void trl_cli_talk_close(struct trl_cli_talk *talk);
 /* Leaves a short message for a client that may have come to the wrong command. It never waits. */
-void trl_talk_leave_notice(trl_peer *peer, const char *text);
+void trl_cli_talk_leave_notice(trl_peer *peer, const char *text);
 /* These take over `message` and `request`, which may be NULL after a failed json_pack. */
-int trl_talk_send(const struct trl_talk *talk, json_t *message);
+int trl_cli_talk_send(const struct trl_cli_talk *talk, json_t *message);
 /* Stamps the request with the service, and sends it. */
-int trl_talk_request(const struct trl_talk *talk, json_t *request);
+int trl_cli_talk_request(const struct trl_cli_talk *talk, json_t *request);
 /* The same, and returns the answer unless that is an error. */
-json_t *trl_talk_ask(const struct trl_talk *talk, json_t *request);
-json_t *trl_talk_answer(const struct trl_talk *talk);
-json_t *trl_talk_receive(const struct trl_talk *talk, int64_t timeout_ns);
+json_t *trl_cli_talk_ask(const struct trl_cli_talk *talk, json_t *request);
+json_t *trl_cli_talk_answer(const struct trl_cli_talk *talk);
+json_t *trl_cli_talk_receive(const struct trl_cli_talk *talk, int64_t timeout_ns);
 /* Passes an answer on, or takes over one that is an error and sets the message. */
-json_t *trl_talk_unless_refused(json_t *answer);
+json_t *trl_cli_talk_unless_refused(json_t *answer);
 
 /* What a request asks for, or NULL if it is meant for another service or version. */
-const char *trl_talk_question(const struct trl_service *service, const json_t *request);
+const char *trl_cli_talk_question(const struct trl_cli_service *service, const json_t *request);
 /* The answer that reports trl_cli_error(). */
-json_t *trl_talk_error_answer(void);
+json_t *trl_cli_talk_error_answer(void);
 
-struct trl_ticket {
+struct trl_cli_ticket {
     uint8_t bytes[TRL_TICKET_MAX];
     size_t size;
 };
 
-json_t *trl_ticket_to_json(const trl_grant *grant);
-int trl_ticket_from_json(const json_t *hex, struct trl_ticket *ticket);
+json_t *trl_cli_ticket_to_json(const trl_grant *grant);
+int trl_cli_ticket_from_json(const json_t *hex, struct trl_cli_ticket *ticket);
 
 /* A JSON string of any text, made printable. */
 json_t *trl_json_text(const char *text);

@@ -7,7 +7,7 @@
 #define TRL_BENCH_DATA_CHANNEL 1
 #define TRL_BENCH_BATCH 256
 
-extern const struct trl_service trl_bench_service;
+extern const struct trl_cli_service trl_bench_service;
 
 /* One measurement. Both ends hold the same. */
 struct trl_case {
@@ -40,8 +40,8 @@ struct trl_end {
     struct trl_buffer source, sink;
     uint32_t *origin; /* with blocks: the source block that each block of the sink comes from */
     trl_plan *plan;   /* the client's */
-    struct trl_ticket ticket; /* the client's */
-    trl_grant *grant;         /* the listener's */
+    struct trl_cli_ticket ticket; /* the client's */
+    trl_grant *grant;             /* the listener's */
     struct trl_services *services;
 };
 

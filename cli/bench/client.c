@@ -20,7 +20,7 @@ struct client {
     const struct trl_options *options;
     const struct trl_workload *workload;
     trl_node *node;
-    struct trl_talk talk;
+    struct trl_cli_talk talk;
     struct trl_end end;
     char peer_device[32], peer_memory[32];
     unsigned reported;
@@ -59,7 +59,7 @@ static int set_up(struct client *client, uint64_t size)
     }
     if (trl_end_open(&client->end, client->node, true, options->device, memory))
         return -1;
-    json_t *answer = trl_talk_ask(
+    json_t *answer = trl_cli_talk_ask(
         &client->talk, json_pack("{s:s, s:s, s:I, s:I, s:I, s:I, s:b, s:s, s:s*}", "ask", "setup",
                                  "op", spec->workload->name, "size", (json_int_t)size, "blocks",
                                  (json_int_t)spec->blocks, "depth", (json_int_t)spec->depth, "seed",
@@ -67,7 +67,7 @@ static int set_up(struct client *client, uint64_t size)
                                  memory, "device", options->peer_device));
     int status = answer ? 0 : -1;
     if (answer && !spec->workload->follow)
-        status = trl_ticket_from_json(json_object_get(answer, "ticket"), &client->end.ticket);
+        status = trl_cli_ticket_from_json(json_object_get(answer, "ticket"), &client->end.ticket);
     trl_json_field(client->peer_device, sizeof(client->peer_device), answer, "device");
     trl_json_field(client->peer_memory, sizeof(client->peer_memory), answer, "memory");
     json_decref(answer);
@@ -77,7 +77,7 @@ static int set_up(struct client *client, uint64_t size)
 /* A small send ends once it is copied, so the clock runs until the listener has counted them. */
 static int await_count(struct client *client)
 {
-    json_t *answer = trl_talk_answer(&client->talk);
+    json_t *answer = trl_cli_talk_answer(&client->talk);
     if (!answer)
         return -1;
     uint64_t received = (uint64_t)json_integer_value(json_object_get(answer, "received"));
@@ -109,7 +109,7 @@ static int run_for(struct client *client, int64_t duration_ns)
     memset(&client->stats, 0, sizeof(client->stats));
     if (trl_end_spoil(&client->end))
         return -1;
-    json_t *ready = trl_talk_ask(&client->talk, json_pack("{s:s}", "ask", "run"));
+    json_t *ready = trl_cli_talk_ask(&client->talk, json_pack("{s:s}", "ask", "run"));
     if (!ready)
         return -1;
     json_decref(ready);
@@ -130,7 +130,7 @@ static int run_for(struct client *client, int64_t duration_ns)
 
 static int check(struct client *client)
 {
-    json_t *answer = trl_talk_ask(&client->talk, json_pack("{s:s}", "ask", "check"));
+    json_t *answer = trl_cli_talk_ask(&client->talk, json_pack("{s:s}", "ask", "check"));
     if (!answer)
         return -1;
     trl_traffic_explain(&client->traffic, answer);
@@ -224,7 +224,7 @@ static int measure(struct client *client, uint64_t size, bool last)
 static int measure_all(struct client *client, const char *address)
 {
     const struct trl_options *options = client->options;
-    if (trl_talk_connect(&client->talk, client->node, address) ||
+    if (trl_cli_talk_connect(&client->talk, client->node, address) ||
         trl_cli_try(
             trl_channel_open(client->talk.peer, TRL_BENCH_DATA_CHANNEL, &client->end.channel),
             "cannot open a channel"))
@@ -274,7 +274,7 @@ static int run(const struct trl_options *options)
     if (!status)
         status = measure_all(&client, options->operand ? options->operand : partner.address);
     trl_channel_close(client.end.channel);
-    trl_talk_close(&client.talk);
+    trl_cli_talk_close(&client.talk);
     trl_session_close(client.node);
     return trl_partner_stop(&partner, status);
 }

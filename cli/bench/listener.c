@@ -5,12 +5,12 @@
 #include "bench/bench.h"
 #include "traffic.h"
 
-const struct trl_service trl_bench_service = {"bench", "bench --listen", 1};
+const struct trl_cli_service trl_bench_service = {"bench", "bench --listen", 1};
 
 struct listener {
     const struct trl_options *options;
     trl_node *node;
-    struct trl_talk talk;
+    struct trl_cli_talk talk;
     struct trl_end end;
     int64_t cpu_at_run_ns;
 };
@@ -37,7 +37,7 @@ static json_t *set_up(struct listener *listener, json_t *request)
     if (trl_end_open(end, listener->node, false, device, memory))
         return NULL;
     return json_pack("{s:s, s:s, s:o?}", "device", device, "memory", end->memory, "ticket",
-                     end->grant ? trl_ticket_to_json(end->grant) : NULL);
+                     end->grant ? trl_cli_ticket_to_json(end->grant) : NULL);
 }
 
 /* A one-sided run is answered once. A two-sided run is answered again when it has ended. */
@@ -48,7 +48,7 @@ static json_t *run(struct listener *listener)
     if (trl_end_spoil(end))
         return NULL;
     listener->cpu_at_run_ns = trl_bench_cpu_ns();
-    if (end->spec.workload->follow && (trl_talk_send(&listener->talk, json_object()) ||
+    if (end->spec.workload->follow && (trl_cli_talk_send(&listener->talk, json_object()) ||
                                        end->spec.workload->follow(end, &received)))
         return NULL;
     return json_pack("{s:I}", "received", (json_int_t)received);
@@ -57,7 +57,7 @@ static json_t *run(struct listener *listener)
 static json_t *answer(struct listener *listener, json_t *request)
 {
     struct trl_end *end = &listener->end;
-    const char *question = trl_talk_question(&trl_bench_service, request);
+    const char *question = trl_cli_talk_question(&trl_bench_service, request);
     if (!question)
         return NULL;
     if (!strcmp(question, "setup"))
@@ -76,19 +76,19 @@ void trl_bench_attend(const struct trl_options *options, trl_node *node, trl_pee
 {
     struct listener listener = {
         options, node, {&trl_bench_service, .peer = peer}, .end.peer = peer};
-    struct trl_talk *talk = &listener.talk;
+    struct trl_cli_talk *talk = &listener.talk;
     bool going = !trl_channel_open(peer, TRL_TALK_CHANNEL, &talk->channel) &&
                  !trl_channel_open(peer, TRL_BENCH_DATA_CHANNEL, &listener.end.channel);
     while (going) {
-        json_t *request = trl_talk_receive(talk, TRL_FOREVER);
+        json_t *request = trl_cli_talk_receive(talk, TRL_FOREVER);
         json_t *reply = request ? answer(&listener, request) : NULL;
         going = reply != NULL;
-        if (request && trl_talk_send(talk, reply ? reply : trl_talk_error_answer()))
+        if (request && trl_cli_talk_send(talk, reply ? reply : trl_cli_talk_error_answer()))
             going = false;
         json_decref(request);
     }
     trl_peer_disconnect(peer);
     trl_end_close(&listener.end);
     trl_channel_close(listener.end.channel);
-    trl_talk_close(talk);
+    trl_cli_talk_close(talk);
 }

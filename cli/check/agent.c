@@ -132,7 +132,7 @@ static json_t *on_grant(struct trl_agent *agent, const json_t *request,
     *grant = NULL;
     if (trl_cli_try(trl_grant_create(agent->region, &opts, grant), "cannot grant the buffer"))
         return NULL;
-    return json_pack("{s:o}", "ticket", trl_ticket_to_json(*grant));
+    return json_pack("{s:o}", "ticket", trl_cli_ticket_to_json(*grant));
 }
 
 /* Revokes grant 0 and reuses the range at once. The notification reaches a leader that is busy. */
@@ -200,7 +200,7 @@ static json_t *on_restart(struct trl_agent *agent, const json_t *request,
     if (!status)
         status = trl_grant_create(region, &access, &grant);
     if (!trl_cli_try(status, "cannot run a second node"))
-        answer = json_pack("{s:o}", "ticket", trl_ticket_to_json(grant));
+        answer = json_pack("{s:o}", "ticket", trl_cli_ticket_to_json(grant));
     trl_grant_revoke(grant);
     trl_region_release(region);
     trl_node_close(node);

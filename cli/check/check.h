@@ -23,7 +23,7 @@ struct trl_check_range {
 struct trl_agent {
     const struct trl_options *options;
     trl_node *node;
-    struct trl_talk talk;
+    struct trl_cli_talk talk;
     int64_t op_timeout_ns;
     bool lost; /* the conversation has broken down */
 
@@ -47,7 +47,7 @@ json_int_t trl_check_digest(const uint8_t *bytes, uint64_t size);
 
 /* ---- Trials --------------------------------------------------------------------------------- */
 
-enum trl_side {
+enum trl_trial_side {
     TRL_NEAR, /* the leader's */
     TRL_FAR,
     TRL_SIDES
@@ -60,7 +60,7 @@ enum trl_verdict {
     TRL_VERDICTS
 };
 
-struct trl_outcome {
+struct trl_trial_outcome {
     enum trl_verdict verdict;
     char detail[1024];
     json_t *rails; /* each rail's rates, or NULL; whoever takes the outcome releases it */
@@ -68,7 +68,7 @@ struct trl_outcome {
 
 /* A grant on the far buffer. */
 struct trl_far_grant {
-    struct trl_ticket ticket;
+    struct trl_cli_ticket ticket;
     uint64_t offset;
 };
 
@@ -81,7 +81,7 @@ struct trl_trial {
     struct trl_far_grant grant; /* reads and writes the whole span; it is grant 0 */
     json_t *far_memory;         /* as trl_traffic_describe gives it */
     bool asked;                 /* the far agent owes an answer */
-    struct trl_outcome outcome;
+    struct trl_trial_outcome outcome;
 };
 
 struct trl_check {
@@ -98,19 +98,20 @@ void trl_trial_run(struct trl_trial *trial, const struct trl_check *check);
 int trl_trial_send(struct trl_trial *trial, json_t *request);
 json_t *trl_trial_receive(struct trl_trial *trial);
 /* Both at once, for either side. `answer` may be NULL. */
-int trl_trial_ask(struct trl_trial *trial, enum trl_side side, json_t *request, json_t **answer);
+int trl_trial_ask(struct trl_trial *trial, enum trl_trial_side side, json_t *request,
+                  json_t **answer);
 
 /* A request about a range of the buffer. */
 json_t *trl_trial_request(const char *question, struct trl_check_range range);
 /* The same with the seed of new bytes for the range, which that side's model gets at once. */
-json_t *trl_trial_renewal(struct trl_trial *trial, const char *question, enum trl_side side,
+json_t *trl_trial_renewal(struct trl_trial *trial, const char *question, enum trl_trial_side side,
                           struct trl_check_range range);
-int trl_trial_fill(struct trl_trial *trial, enum trl_side side, struct trl_check_range range);
+int trl_trial_fill(struct trl_trial *trial, enum trl_trial_side side, struct trl_check_range range);
 /* Gives both buffers new bytes. */
 int trl_trial_refresh(struct trl_trial *trial);
 /* Compares the digests in an agent's answer with the model. */
-int trl_trial_verify(struct trl_trial *trial, enum trl_side side, struct trl_check_range range,
-                     const json_t *answer, const char *when);
+int trl_trial_verify(struct trl_trial *trial, enum trl_trial_side side,
+                     struct trl_check_range range, const json_t *answer, const char *when);
 /* Compares both whole buffers with their models. `when` is as in "after the write". */
 int trl_trial_compare(struct trl_trial *trial, const char *when);
 /* Revokes the far agent's grant number `slot`, if it has one, and makes a new one. */

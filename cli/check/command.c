@@ -11,7 +11,7 @@
 #define DEFAULT_SPAN (16 * MIB)
 #define DETAIL_COLUMN 35
 
-static const struct trl_service service = {"check", "check --listen", 2};
+static const struct trl_cli_service service = {"check", "check --listen", 2};
 
 static const struct trl_check checks[] = {
     {"path", "", false, trl_check_path},
@@ -56,7 +56,7 @@ static const char *why_no_gpu(const struct trl_options *options)
 
 static int reply(struct trl_agent *agent, json_t *answer)
 {
-    return trl_talk_send(&agent->talk, answer ? answer : trl_talk_error_answer());
+    return trl_cli_talk_send(&agent->talk, answer ? answer : trl_cli_talk_error_answer());
 }
 
 /* ---- The listener --------------------------------------------------------------------------- */
@@ -83,7 +83,7 @@ static json_t *lead(struct trl_agent *agent, json_t *request)
 
 static json_t *answer(struct trl_agent *agent, json_t *request)
 {
-    const char *question = trl_talk_question(&service, request);
+    const char *question = trl_cli_talk_question(&service, request);
     if (!question)
         return NULL;
     if (!strcmp(question, "lead"))
@@ -104,14 +104,14 @@ static void serve_client(const struct trl_options *options, trl_node *node, trl_
     set_op_timeout(&agent, options->timeout_ns);
     agent.lost = trl_channel_open(peer, TRL_TALK_CHANNEL, &agent.talk.channel) != TRL_OK;
     while (!agent.lost) {
-        json_t *request = trl_talk_receive(&agent.talk, TRL_FOREVER);
+        json_t *request = trl_cli_talk_receive(&agent.talk, TRL_FOREVER);
         if (!request || reply(&agent, answer(&agent, request)))
             agent.lost = true;
         json_decref(request);
     }
     trl_peer_disconnect(peer);
     trl_agent_clear(&agent);
-    trl_talk_close(&agent.talk);
+    trl_cli_talk_close(&agent.talk);
 }
 
 /* ---- The client ----------------------------------------------------------------------------- */
@@ -125,16 +125,16 @@ struct client {
     struct trl_report report;
 };
 
-static struct trl_outcome outcome_of(enum trl_verdict verdict, const char *detail)
+static struct trl_trial_outcome outcome_of(enum trl_verdict verdict, const char *detail)
 {
-    struct trl_outcome outcome = {.verdict = verdict};
+    struct trl_trial_outcome outcome = {.verdict = verdict};
     trl_cli_printable(outcome.detail, sizeof(outcome.detail), detail);
     return outcome;
 }
 
-static struct trl_outcome read_verdict(json_t *message)
+static struct trl_trial_outcome read_verdict(json_t *message)
 {
-    struct trl_outcome outcome = {.verdict = TRL_FAIL};
+    struct trl_trial_outcome outcome = {.verdict = TRL_FAIL};
     char verdict[16];
     trl_json_field(verdict, sizeof(verdict), message, "verdict");
     trl_json_field(outcome.detail, sizeof(outcome.detail), message, "detail");
@@ -147,25 +147,25 @@ static struct trl_outcome read_verdict(json_t *message)
 }
 
 /* Has the listener lead the check, and obeys it until its verdict comes. */
-static struct trl_outcome follow(struct client *client, const struct trl_check *check)
+static struct trl_trial_outcome follow(struct client *client, const struct trl_check *check)
 {
     struct trl_agent *agent = &client->agent;
     json_t *request = json_pack("{s:s, s:s, s:I, s:b, s:b}", "ask", "lead", "check", check->name,
                                 "span", (json_int_t)client->span, "near", client->gpu[TRL_FAR],
                                 "far", client->gpu[TRL_NEAR]);
-    for (int status = trl_talk_request(&agent->talk, request); !status; json_decref(request)) {
-        request =
-            trl_talk_unless_refused(trl_talk_receive(&agent->talk, 2 * agent->talk.timeout_ns));
+    for (int status = trl_cli_talk_request(&agent->talk, request); !status; json_decref(request)) {
+        request = trl_cli_talk_unless_refused(
+            trl_cli_talk_receive(&agent->talk, 2 * agent->talk.timeout_ns));
         if (json_object_get(request, "verdict"))
             return read_verdict(request);
-        const char *question = request ? trl_talk_question(&service, request) : NULL;
+        const char *question = request ? trl_cli_talk_question(&service, request) : NULL;
         status = question ? reply(agent, trl_agent_handle(agent, question, request)) : -1;
     }
     agent->lost = true;
     return outcome_of(TRL_FAIL, trl_cli_error());
 }
 
-static const char *device_of(const struct client *client, enum trl_side side)
+static const char *device_of(const struct client *client, enum trl_trial_side side)
 {
     if (!client->gpu[side])
         return "cpu";
@@ -177,9 +177,9 @@ static bool prints_json(const struct client *client)
     return client->agent.options->given & OPTION(JSON);
 }
 
-static int print_row(const char *name, const struct trl_outcome *outcomes)
+static int print_row(const char *name, const struct trl_trial_outcome *outcomes)
 {
-    const struct trl_outcome *ours = &outcomes[TRL_NEAR], *theirs = &outcomes[TRL_FAR];
+    const struct trl_trial_outcome *ours = &outcomes[TRL_NEAR], *theirs = &outcomes[TRL_FAR];
     printf("  %-11s%-11s%-11s%s\n", name, verdicts[ours->verdict], verdicts[theirs->verdict],
            ours->detail);
     trl_rails_print_rates(ours->rails, DETAIL_COLUMN + 2);
@@ -189,12 +189,12 @@ static int print_row(const char *name, const struct trl_outcome *outcomes)
     return trl_cli_flush();
 }
 
-static int record(struct client *client, const char *name, const struct trl_outcome *outcomes)
+static int record(struct client *client, const char *name, const struct trl_trial_outcome *outcomes)
 {
     if (trl_signals_caught())
         return -1;
     for (int side = TRL_NEAR; side < TRL_SIDES; side++) {
-        const struct trl_outcome *outcome = &outcomes[side];
+        const struct trl_trial_outcome *outcome = &outcomes[side];
         json_t *row = json_pack(
             "{s:s, s:s, s:s, s:s, s:s, s:o, s:O*}", "check", name, "device",
             device_of(client, TRL_NEAR), "peer_device", device_of(client, TRL_FAR), "initiator",
@@ -226,7 +226,7 @@ static bool is_chosen(const struct trl_options *options, const char *name)
 static int run_check(struct client *client, const struct trl_check *check)
 {
     struct trl_agent *agent = &client->agent;
-    struct trl_outcome outcomes[TRL_SIDES];
+    struct trl_trial_outcome outcomes[TRL_SIDES];
     outcomes[TRL_NEAR] = outcomes[TRL_FAR] = outcome_of(TRL_SKIP, "the other side was lost");
     if (!agent->lost) {
         struct trl_trial trial = {agent, client->span,
@@ -256,7 +256,7 @@ static int run_pairing(struct client *client)
 static int report_missing_gpus(struct client *client)
 {
     const char *reasons[TRL_SIDES] = {why_no_gpu(client->agent.options), client->peer_no_gpu};
-    struct trl_outcome outcomes[TRL_SIDES];
+    struct trl_trial_outcome outcomes[TRL_SIDES];
     for (int side = TRL_NEAR; side < TRL_SIDES; side++)
         outcomes[side] = outcome_of(TRL_SKIP, reasons[side]);
     if (*reasons[TRL_NEAR] && *reasons[TRL_FAR])
@@ -269,7 +269,7 @@ static void describe_peer(struct client *client)
 {
     struct trl_agent *agent = &client->agent;
     json_t *end =
-        agent->lost ? NULL : trl_talk_ask(&agent->talk, json_pack("{s:s}", "ask", "describe"));
+        agent->lost ? NULL : trl_cli_talk_ask(&agent->talk, json_pack("{s:s}", "ask", "describe"));
     agent->lost = !end;
     if (!end)
         return;
@@ -310,11 +310,11 @@ static int summarise(struct client *client)
 static int check_all(struct client *client, const char *address)
 {
     struct trl_agent *agent = &client->agent;
-    if (trl_talk_connect(&agent->talk, agent->node, address))
+    if (trl_cli_talk_connect(&agent->talk, agent->node, address))
         return -1;
     json_t *hello =
-        trl_talk_ask(&agent->talk, json_pack("{s:s, s:I}", "ask", "hello", "patience_ns",
-                                             (json_int_t)agent->op_timeout_ns));
+        trl_cli_talk_ask(&agent->talk, json_pack("{s:s, s:I}", "ask", "hello", "patience_ns",
+                                                 (json_int_t)agent->op_timeout_ns));
     if (!hello)
         return -1;
     trl_json_field(client->peer_device, sizeof(client->peer_device), hello, "device");
@@ -378,7 +378,7 @@ static int run(const struct trl_options *options)
     if (options->report)
         client.report.here = trl_report_describe(options, agent->node, agent->talk.peer);
     trl_agent_clear(agent);
-    trl_talk_close(&agent->talk);
+    trl_cli_talk_close(&agent->talk);
     trl_session_close(agent->node);
     return trl_report_close(&client.report, options, trl_partner_stop(&partner, status));
 }

@@ -207,7 +207,7 @@ static int audit_batch(struct trl_trial *trial, const struct batch *batch)
 static int cut_short(struct trl_trial *trial, int ending)
 {
     static const int64_t delays[] = {1, TRL_MSEC / 5, 2 * TRL_MSEC};
-    struct trl_outcome *outcome = &trial->outcome;
+    struct trl_trial_outcome *outcome = &trial->outcome;
     unsigned cut = 0;
     for (size_t i = 0; i < 2 * COUNT(delays); i++) {
         struct batch batch = {.read = i % 2, .ending = ending, .delay_ns = delays[i / 2]};
@@ -284,7 +284,7 @@ int trl_check_stale(struct trl_trial *trial)
         *request = trl_trial_request("restart", (struct trl_check_range){0, block.size});
     if (trl_trial_ask(trial, TRL_FAR, request, &answer))
         return -1;
-    int status = trl_ticket_from_json(json_object_get(answer, "ticket"), &old.ticket);
+    int status = trl_cli_ticket_from_json(json_object_get(answer, "ticket"), &old.ticket);
     json_decref(answer);
     struct trl_trial_transfer move = {.blocks = &block, .count = 1, .grant = &old};
     if (status || refuse_both_ways(trial, move, TRL_ESTALE))

@@ -48,7 +48,7 @@ static int stream(struct trl_trial *trial, bool read, struct trl_traffic *traffi
 
 int trl_check_bandwidth(struct trl_trial *trial)
 {
-    struct trl_outcome *outcome = &trial->outcome;
+    struct trl_trial_outcome *outcome = &trial->outcome;
     struct trl_traffic traffic;
     double writes[TRL_RAILS_MAX] = {0}, reads[TRL_RAILS_MAX] = {0}, written = 0, read = 0;
     bool any_slow = false;

@@ -18,7 +18,7 @@ static struct trl_check_range whole(const struct trl_trial *trial)
 
 int trl_trial_send(struct trl_trial *trial, json_t *request)
 {
-    trial->asked = !trl_talk_request(&trial->agent->talk, request);
+    trial->asked = !trl_cli_talk_request(&trial->agent->talk, request);
     trial->agent->lost = !trial->asked;
     return trial->asked ? 0 : -1;
 }
@@ -26,13 +26,14 @@ int trl_trial_send(struct trl_trial *trial, json_t *request)
 json_t *trl_trial_receive(struct trl_trial *trial)
 {
     struct trl_agent *agent = trial->agent;
-    json_t *answer = trl_talk_receive(&agent->talk, agent->talk.timeout_ns);
+    json_t *answer = trl_cli_talk_receive(&agent->talk, agent->talk.timeout_ns);
     trial->asked = false;
     agent->lost = !answer;
-    return trl_talk_unless_refused(answer);
+    return trl_cli_talk_unless_refused(answer);
 }
 
-int trl_trial_ask(struct trl_trial *trial, enum trl_side side, json_t *request, json_t **answer)
+int trl_trial_ask(struct trl_trial *trial, enum trl_trial_side side, json_t *request,
+                  json_t **answer)
 {
     json_t *got;
     if (!request)
@@ -59,7 +60,7 @@ json_t *trl_trial_request(const char *question, struct trl_check_range range)
                      (json_int_t)range.size);
 }
 
-json_t *trl_trial_renewal(struct trl_trial *trial, const char *question, enum trl_side side,
+json_t *trl_trial_renewal(struct trl_trial *trial, const char *question, enum trl_trial_side side,
                           struct trl_check_range range)
 {
     trial->seed += SEED_STEP;
@@ -67,7 +68,7 @@ json_t *trl_trial_renewal(struct trl_trial *trial, const char *question, enum tr
     return trl_json_with(trl_trial_request(question, range), "seed", trial->seed);
 }
 
-int trl_trial_fill(struct trl_trial *trial, enum trl_side side, struct trl_check_range range)
+int trl_trial_fill(struct trl_trial *trial, enum trl_trial_side side, struct trl_check_range range)
 {
     return trl_trial_ask(trial, side, trl_trial_renewal(trial, "fill", side, range), NULL);
 }
@@ -79,8 +80,8 @@ int trl_trial_refresh(struct trl_trial *trial)
     return trl_trial_fill(trial, TRL_FAR, whole(trial));
 }
 
-int trl_trial_verify(struct trl_trial *trial, enum trl_side side, struct trl_check_range range,
-                     const json_t *answer, const char *when)
+int trl_trial_verify(struct trl_trial *trial, enum trl_trial_side side,
+                     struct trl_check_range range, const json_t *answer, const char *when)
 {
     const json_t *digests = json_object_get(answer, "digests");
     uint64_t count = (range.size + TRL_CHECK_CHUNK - 1) / TRL_CHECK_CHUNK, wrong = 0, first = 0;
@@ -120,7 +121,7 @@ int trl_trial_grant(struct trl_trial *trial, int slot, struct trl_check_range ra
     json_t *answer, *request = trl_json_with(trl_trial_request("grant", range), "access", access);
     if (trl_trial_ask(trial, TRL_FAR, trl_json_with(request, "slot", (uint64_t)slot), &answer))
         return -1;
-    int status = trl_ticket_from_json(json_object_get(answer, "ticket"), &grant->ticket);
+    int status = trl_cli_ticket_from_json(json_object_get(answer, "ticket"), &grant->ticket);
     grant->offset = range.offset;
     json_decref(answer);
     return status;
@@ -129,7 +130,7 @@ int trl_trial_grant(struct trl_trial *trial, int slot, struct trl_check_range ra
 int trl_trial_post(struct trl_trial *trial, const struct trl_trial_transfer *move, trl_op **op)
 {
     const struct trl_agent *agent = trial->agent;
-    const struct trl_ticket *ticket = move->grant ? &move->grant->ticket : &trial->grant.ticket;
+    const struct trl_cli_ticket *ticket = move->grant ? &move->grant->ticket : &trial->grant.ticket;
     struct trl_transfer transfer = TRL_INIT(
         trl_transfer, .flags = TRL_TRANSFER_WHOLE, .region = agent->region, .ticket = ticket->bytes,
         .ticket_size = ticket->size, .blocks = move->plan ? NULL : move->blocks,
@@ -215,7 +216,7 @@ static int set_up(struct trl_trial *trial, const struct trl_check *check)
 
 void trl_trial_run(struct trl_trial *trial, const struct trl_check *check)
 {
-    struct trl_outcome *outcome = &trial->outcome;
+    struct trl_trial_outcome *outcome = &trial->outcome;
     snprintf(outcome->detail, sizeof(outcome->detail), "%s", check->claim);
     if (set_up(trial, check) || check->run(trial)) {
         outcome->verdict = TRL_FAIL;

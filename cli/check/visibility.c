@@ -86,7 +86,7 @@ json_t *trl_agent_watch(struct trl_agent *agent, const json_t *request,
 struct round {
     uint64_t number;
     enum way way;
-    enum trl_side from, to;
+    enum trl_trial_side from, to;
     struct trl_check_range ranges[TRL_SIDES];
 };
 
@@ -115,7 +115,7 @@ static int move(struct trl_trial *trial, const struct round *round)
     return trl_trial_expect(status, TRL_OK, "a transfer");
 }
 
-static json_t *look(struct trl_trial *trial, const struct round *round, enum trl_side side)
+static json_t *look(struct trl_trial *trial, const struct round *round, enum trl_trial_side side)
 {
     json_t *sums = NULL;
     trl_trial_ask(trial, side, trl_trial_request("look", round->ranges[side]), &sums);

@@ -7,12 +7,12 @@
 
 #define DEPTH_MAX 128 /* as in serde_json, which the safetensors library uses */
 
-static int expected(const struct trl_cursor *cursor, const char *what)
+static int expected(const struct trl_json_cursor *cursor, const char *what)
 {
     return trl_cli_fail("expected %s at byte %td of the JSON", what, cursor->at - cursor->start);
 }
 
-char trl_cursor_peek(struct trl_cursor *cursor)
+char trl_json_cursor_peek(struct trl_json_cursor *cursor)
 {
     for (; cursor->at < cursor->end; cursor->at++)
         if (*cursor->at != ' ' && *cursor->at != '\t' && *cursor->at != '\n' && *cursor->at != '\r')
@@ -20,14 +20,14 @@ char trl_cursor_peek(struct trl_cursor *cursor)
     return 0;
 }
 
-static bool take(struct trl_cursor *cursor, char mark)
+static bool take(struct trl_json_cursor *cursor, char mark)
 {
-    bool found = trl_cursor_peek(cursor) == mark;
+    bool found = trl_json_cursor_peek(cursor) == mark;
     cursor->at += found;
     return found;
 }
 
-int trl_cursor_enter(struct trl_cursor *cursor, char bracket)
+int trl_json_cursor_enter(struct trl_json_cursor *cursor, char bracket)
 {
     if (!take(cursor, bracket))
         return expected(cursor, bracket == '{' ? "an object" : "a list");
@@ -37,7 +37,7 @@ int trl_cursor_enter(struct trl_cursor *cursor, char bracket)
     return 0;
 }
 
-static int advance(struct trl_cursor *cursor, char closing)
+static int advance(struct trl_json_cursor *cursor, char closing)
 {
     bool first = cursor->fresh;
     cursor->fresh = false;
@@ -50,23 +50,23 @@ static int advance(struct trl_cursor *cursor, char closing)
     return 1;
 }
 
-int trl_cursor_element(struct trl_cursor *cursor)
+int trl_json_cursor_element(struct trl_json_cursor *cursor)
 {
     return advance(cursor, ']');
 }
 
-int trl_cursor_member(struct trl_cursor *cursor, struct trl_string *key)
+int trl_json_cursor_member(struct trl_json_cursor *cursor, struct trl_string *key)
 {
     int more = advance(cursor, '}');
     if (more <= 0)
         return more;
-    if (trl_cursor_string(cursor, key))
+    if (trl_json_cursor_string(cursor, key))
         return -1;
     return take(cursor, ':') ? 1 : expected(cursor, "':'");
 }
 
 /* Decodes the token that runs up to `stop`, and passes it. */
-static json_t *decode(struct trl_cursor *cursor, const char *stop)
+static json_t *decode(struct trl_json_cursor *cursor, const char *stop)
 {
     json_error_t error;
     json_t *value = json_loadb(cursor->at, (size_t)(stop - cursor->at),
@@ -78,9 +78,9 @@ static json_t *decode(struct trl_cursor *cursor, const char *stop)
     return value;
 }
 
-int trl_cursor_string(struct trl_cursor *cursor, struct trl_string *string)
+int trl_json_cursor_string(struct trl_json_cursor *cursor, struct trl_string *string)
 {
-    if (trl_cursor_peek(cursor) != '"')
+    if (trl_json_cursor_peek(cursor) != '"')
         return expected(cursor, "a string");
     const char *first = cursor->at, *at = first + 1;
     bool plain = true;
@@ -90,8 +90,8 @@ int trl_cursor_string(struct trl_cursor *cursor, struct trl_string *string)
     }
     if (at == cursor->end)
         return expected(cursor, "an end to the string");
-    string->raw = (struct trl_text){first, (size_t)(at + 1 - first)};
-    string->text = (struct trl_text){first + 1, string->raw.size - 2};
+    string->raw = (struct trl_chars){first, (size_t)(at + 1 - first)};
+    string->text = (struct trl_chars){first + 1, string->raw.size - 2};
     if (plain) {
         cursor->at = at + 1;
         return 0;
@@ -101,14 +101,14 @@ int trl_cursor_string(struct trl_cursor *cursor, struct trl_string *string)
         return -1;
     /* Decoding never lengthens a string, so each has the room that it takes in the input. */
     char *room = cursor->spare + (first - cursor->start);
-    string->text = (struct trl_text){room, json_string_length(value)};
+    string->text = (struct trl_chars){room, json_string_length(value)};
     memcpy(room, json_string_value(value), string->text.size);
     json_decref(value);
     return 0;
 }
 
 /* The end of a number, or of a word such as null. */
-static const char *word_end(const struct trl_cursor *cursor)
+static const char *word_end(const struct trl_json_cursor *cursor)
 {
     const char *at = cursor->at;
     while (at != cursor->end && *at > ' ' && *at <= '~' && !strchr(",]}", *at))
@@ -116,9 +116,9 @@ static const char *word_end(const struct trl_cursor *cursor)
     return at;
 }
 
-int trl_cursor_unsigned(struct trl_cursor *cursor, uint64_t *value)
+int trl_json_cursor_unsigned(struct trl_json_cursor *cursor, uint64_t *value)
 {
-    char first = trl_cursor_peek(cursor);
+    char first = trl_json_cursor_peek(cursor);
     const char *stop = word_end(cursor);
     bool good = stop > cursor->at && (first != '0' || stop == cursor->at + 1);
     *value = 0;
@@ -131,17 +131,17 @@ int trl_cursor_unsigned(struct trl_cursor *cursor, uint64_t *value)
     return 0;
 }
 
-static int skip_container(struct trl_cursor *cursor, char bracket)
+static int skip_container(struct trl_json_cursor *cursor, char bracket)
 {
     struct trl_string key;
-    int more = trl_cursor_enter(cursor, bracket);
-    while (more >= 0 && (more = bracket == '{' ? trl_cursor_member(cursor, &key)
-                                               : trl_cursor_element(cursor)) > 0)
-        more = trl_cursor_skip(cursor, NULL);
+    int more = trl_json_cursor_enter(cursor, bracket);
+    while (more >= 0 && (more = bracket == '{' ? trl_json_cursor_member(cursor, &key)
+                                               : trl_json_cursor_element(cursor)) > 0)
+        more = trl_json_cursor_skip(cursor, NULL);
     return more;
 }
 
-static int skip_word(struct trl_cursor *cursor)
+static int skip_word(struct trl_json_cursor *cursor)
 {
     const char *stop = word_end(cursor);
     if (stop == cursor->at)
@@ -152,30 +152,30 @@ static int skip_word(struct trl_cursor *cursor)
     return status;
 }
 
-int trl_cursor_skip(struct trl_cursor *cursor, struct trl_text *raw)
+int trl_json_cursor_skip(struct trl_json_cursor *cursor, struct trl_chars *raw)
 {
-    char first = trl_cursor_peek(cursor);
+    char first = trl_json_cursor_peek(cursor);
     const char *start = cursor->at;
     struct trl_string string;
     int status;
     if (first == '{' || first == '[')
         status = skip_container(cursor, first);
     else if (first == '"')
-        status = trl_cursor_string(cursor, &string);
+        status = trl_json_cursor_string(cursor, &string);
     else
         status = skip_word(cursor);
     if (raw)
-        *raw = (struct trl_text){start, (size_t)(cursor->at - start)};
+        *raw = (struct trl_chars){start, (size_t)(cursor->at - start)};
     return status;
 }
 
-int trl_cursor_finish(struct trl_cursor *cursor)
+int trl_json_cursor_finish(struct trl_json_cursor *cursor)
 {
-    trl_cursor_peek(cursor);
+    trl_json_cursor_peek(cursor);
     return cursor->at == cursor->end ? 0 : expected(cursor, "nothing more");
 }
 
-int trl_text_compare(struct trl_text a, struct trl_text b)
+int trl_chars_compare(struct trl_chars a, struct trl_chars b)
 {
     int order = memcmp(a.at, b.at, trl_cli_min(a.size, b.size));
     return order ? order : (a.size > b.size) - (a.size < b.size);
@@ -184,7 +184,7 @@ int trl_text_compare(struct trl_text a, struct trl_text b)
 static int by_name(const void *left, const void *right)
 {
     const struct trl_string *a = left, *b = right;
-    return trl_text_compare(a->text, b->text);
+    return trl_chars_compare(a->text, b->text);
 }
 
 static int by_name_then_place(const void *left, const void *right)
@@ -207,7 +207,7 @@ size_t trl_names_dedup(void *items, size_t count, size_t size)
     return kept;
 }
 
-void *trl_names_find(const void *items, size_t count, size_t size, struct trl_text name)
+void *trl_names_find(const void *items, size_t count, size_t size, struct trl_chars name)
 {
     const struct trl_string key = {.text = name};
     return count ? bsearch(&key, items, count, size, by_name) : NULL;

@@ -34,7 +34,7 @@ int trl_model_read_header(struct trl_model_file *file)
     char *json = file->json = trl_cli_alloc(length, 1);
     if (!json || trl_model_read(file, TRL_HEADER_PREFIX, json, length))
         return -1;
-    if (trl_header_parse((struct trl_text){json, length}, size - TRL_HEADER_PREFIX - length,
+    if (trl_header_parse((struct trl_chars){json, length}, size - TRL_HEADER_PREFIX - length,
                          &file->header))
         return trl_cli_fail("%s is damaged: %s; download or export it again", file->path,
                             trl_cli_error());
@@ -50,7 +50,7 @@ int trl_model_read_index(struct trl_model_file *file)
     char *json = file->json = trl_cli_alloc(size + 1, 1);
     if (!json || trl_model_read(file, 0, json, size))
         return -1;
-    if (!trl_index_parse((struct trl_text){json, size}, &file->index))
+    if (!trl_index_parse((struct trl_chars){json, size}, &file->index))
         return 0;
     bool absent = !size || !strncmp(json, "version ", 8);
     const char *other = absent ? trl_sniff(json, size) : NULL;
@@ -90,8 +90,8 @@ static int open_file(struct trl_model_file *file)
     return 0;
 }
 
-struct trl_model_file *trl_model_add(struct trl_model *model, struct trl_text prefix,
-                                     struct trl_text name)
+struct trl_model_file *trl_model_add(struct trl_model *model, struct trl_chars prefix,
+                                     struct trl_chars name)
 {
     struct trl_model_file *files = trl_cli_grow(model->files, model->count, sizeof(*files));
     if (!files)
@@ -148,11 +148,11 @@ static int check_shard(struct trl_model *model, struct trl_model_file *file,
 static int by_file(const void *left, const void *right)
 {
     const struct trl_pair *a = left, *b = right;
-    int order = trl_text_compare(a->value.text, b->value.text);
-    return order ? order : trl_text_compare(a->key.text, b->key.text);
+    int order = trl_chars_compare(a->value.text, b->value.text);
+    return order ? order : trl_chars_compare(a->key.text, b->key.text);
 }
 
-static int add_shards(struct trl_model *model, struct trl_text prefix, struct trl_index *index)
+static int add_shards(struct trl_model *model, struct trl_chars prefix, struct trl_index *index)
 {
     const char *path = model->files[0].path;
     struct trl_pair *weights = index->weights;
@@ -164,8 +164,8 @@ static int add_shards(struct trl_model *model, struct trl_text prefix, struct tr
     }
     qsort(weights, index->count, sizeof(*weights), by_file);
     for (size_t first = 0, next = 0; first < index->count; first = next) {
-        struct trl_text name = weights[first].value.text;
-        while (next < index->count && !trl_text_compare(name, weights[next].value.text))
+        struct trl_chars name = weights[first].value.text;
+        while (next < index->count && !trl_chars_compare(name, weights[next].value.text))
             next++;
         if (model->count > TRL_MODEL_SHARDS_MAX)
             return trl_cli_fail("%s names more than %d shards, which is the limit; save the model "
@@ -181,7 +181,7 @@ static int add_shards(struct trl_model *model, struct trl_text prefix, struct tr
     return 0;
 }
 
-static int open_index(struct trl_model *model, struct trl_text prefix, struct trl_model_file *file)
+static int open_index(struct trl_model *model, struct trl_chars prefix, struct trl_model_file *file)
 {
     model->folder = file->is_index = true;
     if (trl_model_read_index(file))
@@ -196,9 +196,9 @@ static int open_entry(struct trl_model *model, const char *path, const char *nam
     bool is_index = trl_name_is_index(name);
     if (is_index)
         name = trl_name_leaf(name);
-    struct trl_text prefix = {path, (size_t)(name - path)};
+    struct trl_chars prefix = {path, (size_t)(name - path)};
     struct trl_model_file *file =
-        trl_model_add(model, prefix, (struct trl_text){name, strlen(name)});
+        trl_model_add(model, prefix, (struct trl_chars){name, strlen(name)});
     if (!file || (is_index ? open_index(model, prefix, file) : check_shard(model, file, NULL, 0)))
         return -1;
     model->weight_count = model->count;
@@ -234,7 +234,7 @@ bool trl_model_is_shard(const char *folder, const char *index_name, const char *
     size_t named = 0;
     bool valid = !open_file(&file) && !trl_model_read_index(&file);
     for (size_t i = 0; valid && i < file.index.count; i++)
-        named += trl_text_is(file.index.weights[i].value.text, name);
+        named += trl_chars_is(file.index.weights[i].value.text, name);
     bool is_shard = named && named < file.index.count;
     trl_model_file_close(&file);
     return is_shard;
@@ -283,7 +283,7 @@ static int open_inside(struct trl_model *model, const char *path, const char *na
 
 static int open_configured(struct trl_model *model, const char *path, const char *name)
 {
-    int status = trl_file_name_is_safe((struct trl_text){name, strlen(name)})
+    int status = trl_file_name_is_safe((struct trl_chars){name, strlen(name)})
                      ? open_inside(model, path, name)
                      : trl_cli_fail("%s is outside the folder %s, or is no file name", name, path);
     return status

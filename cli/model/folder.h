@@ -44,8 +44,8 @@ int trl_model_open(const char *path, struct trl_model *model);
 void trl_model_close(struct trl_model *model);
 /* Opens one more file. `prefix` is "" or ends in a slash. The result is valid until the next call.
  * A failure leaves the model as it was. */
-struct trl_model_file *trl_model_add(struct trl_model *model, struct trl_text prefix,
-                                     struct trl_text name);
+struct trl_model_file *trl_model_add(struct trl_model *model, struct trl_chars prefix,
+                                     struct trl_chars name);
 /* Frees what was parsed of the files. */
 void trl_model_drop_headers(struct trl_model *model);
 /* A JSON file of the folder, or NULL. */

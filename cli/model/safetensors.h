@@ -8,12 +8,12 @@
 #define TRL_HEADER_MAX 100000000 /* the safetensors library's own limit */
 #define TRL_SNIFF_SIZE 512
 
-struct trl_entry {
+struct trl_header_entry {
     struct trl_string name;
     struct trl_string dtype;
-    struct trl_text shape; /* as written */
-    uint64_t begin, end;   /* in the data, which follows the header */
-    unsigned bits;         /* of one element; 0 for a dtype that is newer than this code */
+    struct trl_chars shape; /* as written */
+    uint64_t begin, end;    /* in the data, which follows the header */
+    unsigned bits;          /* of one element; 0 for a dtype that is newer than this code */
 };
 
 struct trl_pair {
@@ -23,7 +23,7 @@ struct trl_pair {
 
 /* It points into the JSON that it was parsed from. */
 struct trl_header {
-    struct trl_entry *tensors; /* sorted by name */
+    struct trl_header_entry *tensors; /* sorted by name */
     size_t count;
     struct trl_pair *metadata; /* sorted by key */
     size_t metadata_count;
@@ -36,12 +36,13 @@ struct trl_header {
 int trl_header_length(const void *first, size_t size, uint64_t file_size, uint64_t *length);
 /* Accepts what the safetensors library opens or writes, and dtypes that it may add. Free the
  * header whether or not this succeeds. */
-int trl_header_parse(struct trl_text json, uint64_t data_size, struct trl_header *header);
+int trl_header_parse(struct trl_chars json, uint64_t data_size, struct trl_header *header);
 void trl_header_free(struct trl_header *header);
 /* Returns the rank of a parsed tensor, and writes as many of its dimensions as fit. */
-size_t trl_entry_shape(const struct trl_entry *tensor, uint64_t *shape, size_t capacity);
+size_t trl_header_entry_shape(const struct trl_header_entry *tensor, uint64_t *shape,
+                              size_t capacity);
 /* For qsort, on an array of pointers to tensors. */
-int trl_entry_by_offset(const void *left, const void *right);
+int trl_header_entry_by_offset(const void *left, const void *right);
 
 /* What these first bytes are and what to do about it, as "is ...; ...", or NULL. */
 const char *trl_sniff(const void *first, size_t size);
@@ -55,10 +56,10 @@ struct trl_index {
 };
 
 /* Free the index whether or not this succeeds. */
-int trl_index_parse(struct trl_text json, struct trl_index *index);
+int trl_index_parse(struct trl_chars json, struct trl_index *index);
 void trl_index_free(struct trl_index *index);
 
 #define TRL_FILE_NAME_MAX 1024
 
 /* Whether this is a relative path that stays inside its folder and has no control characters. */
-bool trl_file_name_is_safe(struct trl_text name);
+bool trl_file_name_is_safe(struct trl_chars name);

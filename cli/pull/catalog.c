@@ -18,22 +18,23 @@ static struct trl_weight weight_at(trl_pull *pull, uint64_t index)
     return weight;
 }
 
-static int add_span(struct trl_source *source, uint64_t weight, uint64_t size)
+static int add_span(struct trl_served_file *source, uint64_t weight, uint64_t size)
 {
     if (size > FILE_SIZE_MAX - source->size)
         return trl_cli_fail("%s is over %s", source->name, trl_cli_size(FILE_SIZE_MAX).text);
     if (!size)
         return 0;
-    struct trl_span *spans = trl_cli_grow(source->spans, source->span_count, sizeof(*spans));
+    struct trl_weight_span *spans = trl_cli_grow(source->spans, source->span_count, sizeof(*spans));
     if (!spans)
         return -1;
     source->spans = spans;
-    spans[source->span_count++] = (struct trl_span){source->size, source->size + size, weight};
+    spans[source->span_count++] =
+        (struct trl_weight_span){source->size, source->size + size, weight};
     source->size += size;
     return 0;
 }
 
-static struct trl_source *add_source(struct trl_catalog *catalog, struct trl_text name)
+static struct trl_served_file *add_source(struct trl_file_catalog *catalog, struct trl_chars name)
 {
     int status = 0;
     if (!trl_file_name_is_safe(name) || trl_name_is_reserved(name.at))
@@ -42,12 +43,12 @@ static struct trl_source *add_source(struct trl_catalog *catalog, struct trl_tex
         status = trl_cli_fail("it lists over %d files, which is the limit", TRL_MODEL_FILES_MAX);
     else if (catalog->count && !strcmp(name.at, catalog->sources[0].name))
         status = trl_cli_fail("it has both tensors and a file called %s", name.at);
-    struct trl_source *sources =
+    struct trl_served_file *sources =
         status ? NULL : trl_cli_grow(catalog->sources, catalog->count, sizeof(*sources));
     if (!sources)
         return NULL;
     catalog->sources = sources;
-    sources[catalog->count] = (struct trl_source){.name = name.at};
+    sources[catalog->count] = (struct trl_served_file){.name = name.at};
     return &sources[catalog->count++];
 }
 
@@ -60,7 +61,7 @@ static int put_string(FILE *to, const char *lead, const char *text, size_t size)
     return status ? trl_cli_fail("\"%.200s\" is not UTF-8", text) : 0;
 }
 
-static int put_tensor(FILE *to, struct trl_source *source, const struct trl_weight *tensor,
+static int put_tensor(FILE *to, struct trl_served_file *source, const struct trl_weight *tensor,
                       uint64_t index)
 {
     uint64_t begin = source->size;
@@ -76,7 +77,7 @@ static int put_tensor(FILE *to, struct trl_source *source, const struct trl_weig
 }
 
 /* The widest elements come first, so that every tensor is aligned. */
-static int put_tensors(FILE *to, struct trl_source *source, trl_pull *pull, uint64_t count)
+static int put_tensors(FILE *to, struct trl_served_file *source, trl_pull *pull, uint64_t count)
 {
     for (uint32_t width = 64; width >= 8; width /= 2) {
         for (uint64_t i = 0; i < count; i++) {
@@ -91,10 +92,10 @@ static int put_tensors(FILE *to, struct trl_source *source, trl_pull *pull, uint
     return 0;
 }
 
-static int add_tensors(struct trl_catalog *catalog, trl_pull *pull, uint64_t count)
+static int add_tensors(struct trl_file_catalog *catalog, trl_pull *pull, uint64_t count)
 {
-    struct trl_source *source =
-        add_source(catalog, (struct trl_text){TRL_MODEL_SINGLE, strlen(TRL_MODEL_SINGLE)});
+    struct trl_served_file *source =
+        add_source(catalog, (struct trl_chars){TRL_MODEL_SINGLE, strlen(TRL_MODEL_SINGLE)});
     if (!source)
         return -1;
     size_t size;
@@ -124,7 +125,7 @@ static int add_tensors(struct trl_catalog *catalog, trl_pull *pull, uint64_t cou
     return 0;
 }
 
-static int list(struct trl_catalog *catalog, trl_pull *pull, uint64_t count)
+static int list(struct trl_file_catalog *catalog, trl_pull *pull, uint64_t count)
 {
     const json_t *files = json_object_get(catalog->about, "weights"); /* only `serve` has it */
     if (!files && add_tensors(catalog, pull, count))
@@ -133,8 +134,8 @@ static int list(struct trl_catalog *catalog, trl_pull *pull, uint64_t count)
         struct trl_weight file = weight_at(pull, i);
         if (file.kind != TRL_WEIGHT_FILE)
             continue;
-        struct trl_source *source =
-            add_source(catalog, (struct trl_text){file.name, file.name_size});
+        struct trl_served_file *source =
+            add_source(catalog, (struct trl_chars){file.name, file.name_size});
         if (!source || add_span(source, i, file.size))
             return -1;
     }
@@ -149,24 +150,25 @@ static int list(struct trl_catalog *catalog, trl_pull *pull, uint64_t count)
     return 0;
 }
 
-int trl_catalog_make(struct trl_catalog *catalog, trl_pull *pull)
+int trl_file_catalog_make(struct trl_file_catalog *catalog, trl_pull *pull)
 {
     struct trl_pull_info info = TRL_INIT(trl_pull_info);
     struct trl_rank_info rank = TRL_INIT(trl_rank_info);
     if (trl_pull_describe(pull, &info) || trl_pull_rank(pull, 0, &rank))
         return trl_cli_fail("cannot list the model: %s", trl_last_error());
-    *catalog = (struct trl_catalog){.version = info.version,
-                                    .about = json_loadb(rank.about, rank.about_size, 0, NULL)};
+    *catalog = (struct trl_file_catalog){.version = info.version,
+                                         .about = json_loadb(rank.about, rank.about_size, 0, NULL)};
     if (list(catalog, pull, info.weight_count))
         return trl_cli_fail("the server's manifest is refused: %s", trl_cli_error());
     return 0;
 }
 
-static int fetch_head(struct trl_source *source, struct trl_reader *reader, uint64_t *total)
+static int fetch_head(struct trl_served_file *source, struct trl_ring_reader *reader,
+                      uint64_t *total)
 {
     char first[TRL_SNIFF_SIZE];
     uint64_t some = trl_cli_min(source->size, sizeof(first)), length = 0;
-    if (trl_reader_fetch(reader, (struct trl_extent){source, 0, some}, first))
+    if (trl_ring_reader_fetch(reader, (struct trl_file_extent){source, 0, some}, first))
         return -1;
     if (!source->is_index && trl_header_length(first, some, source->size, &length))
         return trl_cli_fail("the served %s %s", source->name, trl_cli_error());
@@ -181,36 +183,37 @@ static int fetch_head(struct trl_source *source, struct trl_reader *reader, uint
         return -1;
     some = trl_cli_min(some, source->head_size);
     memcpy(source->head, first, some);
-    return trl_reader_fetch(reader, (struct trl_extent){source, some, source->head_size - some},
-                            source->head + some);
+    return trl_ring_reader_fetch(reader,
+                                 (struct trl_file_extent){source, some, source->head_size - some},
+                                 source->head + some);
 }
 
-static int parse_head(struct trl_source *source)
+static int parse_head(struct trl_served_file *source)
 {
-    struct trl_text head = {source->head, source->head_size};
+    struct trl_chars head = {source->head, source->head_size};
     if (source->is_index)
         return trl_index_parse(head, &source->index)
                    ? trl_cli_fail("the served %s is not a valid index: %s", source->name,
                                   trl_cli_error())
                    : 0;
-    struct trl_text json = {head.at + TRL_HEADER_PREFIX, head.size - TRL_HEADER_PREFIX};
+    struct trl_chars json = {head.at + TRL_HEADER_PREFIX, head.size - TRL_HEADER_PREFIX};
     if (trl_header_parse(json, source->size - head.size, &source->header))
         return trl_cli_fail("the served %s is damaged: %s", source->name, trl_cli_error());
     return 0;
 }
 
-int trl_catalog_read_heads(struct trl_catalog *catalog, struct trl_reader *reader)
+int trl_file_catalog_read_heads(struct trl_file_catalog *catalog, struct trl_ring_reader *reader)
 {
     uint64_t total = 0;
     for (size_t i = 0; i < catalog->weight_count; i++) {
-        struct trl_source *source = &catalog->sources[i];
+        struct trl_served_file *source = &catalog->sources[i];
         if ((!source->head && fetch_head(source, reader, &total)) || parse_head(source))
             return -1;
     }
     return 0;
 }
 
-void trl_catalog_free(struct trl_catalog *catalog)
+void trl_file_catalog_free(struct trl_file_catalog *catalog)
 {
     for (size_t i = 0; i < catalog->count; i++) {
         trl_header_free(&catalog->sources[i].header);

@@ -6,16 +6,16 @@
 #include "pull/server.h"
 
 /* A range of a file that is one weight of the model exchange. */
-struct trl_span {
+struct trl_weight_span {
     uint64_t begin, end;
     uint64_t weight;
 };
 
-struct trl_source {
+struct trl_served_file {
     const char *name; /* safe to create */
     bool is_index;
     uint64_t size;
-    struct trl_span *spans; /* in order; none is empty */
+    struct trl_weight_span *spans; /* in order; none is empty */
     size_t span_count;
     /* Only the model's own weights have these. */
     char *head; /* a safetensors file up to its data, or a whole index */
@@ -24,8 +24,8 @@ struct trl_source {
     struct trl_index index;   /* of an index */
 };
 
-struct trl_catalog {
-    struct trl_source *sources;
+struct trl_file_catalog {
+    struct trl_served_file *sources;
     size_t count;
     size_t weight_count; /* the first are the model's weights: one, or an index and its shards */
     bool folder;
@@ -33,10 +33,10 @@ struct trl_catalog {
     json_t *about; /* how the server describes its files and memory, or NULL */
 };
 
-struct trl_reader;
+struct trl_ring_reader;
 
 /* It points into the pull. Free it whether or not this succeeds. */
-int trl_catalog_make(struct trl_catalog *catalog, trl_pull *pull);
+int trl_file_catalog_make(struct trl_file_catalog *catalog, trl_pull *pull);
 /* Reads and checks the headers and the index of the model's own weights. */
-int trl_catalog_read_heads(struct trl_catalog *catalog, struct trl_reader *reader);
-void trl_catalog_free(struct trl_catalog *catalog);
+int trl_file_catalog_read_heads(struct trl_file_catalog *catalog, struct trl_ring_reader *reader);
+void trl_file_catalog_free(struct trl_file_catalog *catalog);

@@ -71,7 +71,7 @@ static char **find_leftover(const struct survey *survey, const char *name)
     return NULL;
 }
 
-static struct name from_text(struct trl_text text)
+static struct name from_text(struct trl_chars text)
 {
     struct name name;
     snprintf(name.text, sizeof(name.text), "%.*s", (int)text.size, text.at);
@@ -147,7 +147,7 @@ static int add_old_shards(const struct survey *survey, const char *index_name)
     return status;
 }
 
-static void spare(const struct survey *survey, struct trl_text name)
+static void spare(const struct survey *survey, struct trl_chars name)
 {
     char **leftover = find_leftover(survey, from_text(name).text);
     if (leftover) {
@@ -188,7 +188,7 @@ static int protect_shards(const struct survey *survey, const struct trl_model_fi
     for (size_t part = 0; part < survey->layout->count; part++) {
         const char *shard = name_of(survey, part);
         for (size_t i = 0; shard && i < index->count; i++)
-            if (trl_text_is(index->weights[i].value.text, shard) && is_present(survey, shard))
+            if (trl_chars_is(index->weights[i].value.text, shard) && is_present(survey, shard))
                 return trl_cli_fail("the pull would overwrite %s, which belongs to the model of %s "
                                     "in %s; give -o another folder, or remove that model first",
                                     shard, file->path, survey->folder);
@@ -202,7 +202,7 @@ static int is_repaired(const struct survey *survey, const struct trl_model_file 
     const struct trl_index *index = &file->index;
     bool named = false, complete = true;
     for (size_t i = 0; i < index->count; i++) {
-        bool own = trl_text_is(index->weights[i].value.text, survey->entry);
+        bool own = trl_chars_is(index->weights[i].value.text, survey->entry);
         bool arrives = trl_layout_has(survey->layout, index->weights[i].key.text);
         if (own && !arrives)
             return 0;

@@ -9,8 +9,8 @@
 #include <stdlib.h>
 
 struct pick {
-    const struct trl_entry *tensor; /* first, for trl_entry_by_offset */
-    const struct trl_source *source;
+    const struct trl_header_entry *tensor; /* first, for trl_header_entry_by_offset */
+    const struct trl_served_file *source;
 };
 
 struct picks {
@@ -19,7 +19,7 @@ struct picks {
 };
 
 /* Marks each glob that matches. A name matches itself too, whatever characters it has. */
-static int match(const struct trl_options *options, struct trl_text name, bool *used)
+static int match(const struct trl_options *options, struct trl_chars name, bool *used)
 {
     char *text = trl_cli_alloc(name.size + 1, 1);
     if (!text)
@@ -30,7 +30,7 @@ static int match(const struct trl_options *options, struct trl_text name, bool *
             text[i] = '\x01'; /* NUL is one character, not the end */
     int matched = 0;
     for (size_t i = 0; i < options->glob_count; i++)
-        if (trl_text_is(name, options->globs[i]) || !fnmatch(options->globs[i], text, 0))
+        if (trl_chars_is(name, options->globs[i]) || !fnmatch(options->globs[i], text, 0))
             matched = used[i] = true;
     free(text);
     return matched;
@@ -38,7 +38,7 @@ static int match(const struct trl_options *options, struct trl_text name, bool *
 
 /* A shard that was reused from an earlier checkpoint may keep the old copy of a tensor. The index
  * says which copy counts. */
-static int list_tensors(const struct trl_source *shards, size_t count,
+static int list_tensors(const struct trl_served_file *shards, size_t count,
                         const struct trl_index *index, struct picks *picks)
 {
     size_t total = 0, listed = 0;
@@ -47,12 +47,12 @@ static int list_tensors(const struct trl_source *shards, size_t count,
     picks->items = trl_cli_alloc(total, sizeof(*picks->items));
     if (!picks->items)
         return -1;
-    for (const struct trl_source *shard = shards; shard < shards + count; shard++) {
+    for (const struct trl_served_file *shard = shards; shard < shards + count; shard++) {
         for (size_t i = 0; i < shard->header.count; i++) {
-            const struct trl_entry *tensor = &shard->header.tensors[i];
+            const struct trl_header_entry *tensor = &shard->header.tensors[i];
             const struct trl_pair *claim =
                 trl_names_find(index->weights, index->count, sizeof(*claim), tensor->name.text);
-            if (claim && !trl_text_is(claim->value.text, shard->name))
+            if (claim && !trl_chars_is(claim->value.text, shard->name))
                 continue;
             listed += claim != NULL;
             picks->items[picks->count++] = (struct pick){tensor, shard};
@@ -68,7 +68,7 @@ static int select_tensors(const struct trl_options *options, struct picks *picks
 {
     setlocale(LC_CTYPE, "C.UTF-8"); /* so that ? is one character */
     bool used[TRL_CLI_GLOBS_MAX] = {false};
-    struct trl_text example = {"none", 4};
+    struct trl_chars example = {"none", 4};
     size_t total = picks->count;
     picks->count = 0;
     for (size_t i = 0; i < total; i++) {
@@ -91,11 +91,11 @@ static int select_tensors(const struct trl_options *options, struct picks *picks
 static int by_name(const void *left, const void *right)
 {
     const struct pick *a = left, *b = right;
-    int order = trl_text_compare(a->tensor->name.text, b->tensor->name.text);
+    int order = trl_chars_compare(a->tensor->name.text, b->tensor->name.text);
     return order ? order : (a->source > b->source) - (a->source < b->source);
 }
 
-static unsigned alignment(const struct trl_entry *tensor)
+static unsigned alignment(const struct trl_header_entry *tensor)
 {
     uint64_t size = (tensor->end - tensor->begin) | 8;
     return tensor->bits ? (unsigned)trl_cli_max(tensor->bits / 8, 1) : (unsigned)(size & -size);
@@ -109,14 +109,15 @@ static int by_place(const void *left, const void *right)
         return alignment(a->tensor) > alignment(b->tensor) ? -1 : 1;
     if (a->source != b->source)
         return a->source < b->source ? -1 : 1;
-    return trl_entry_by_offset(a, b);
+    return trl_header_entry_by_offset(a, b);
 }
 
-static int add_extent(struct trl_part *part, const struct trl_source *source, uint64_t begin,
+static int add_extent(struct trl_part *part, const struct trl_served_file *source, uint64_t begin,
                       uint64_t end)
 {
-    struct trl_extent next = {source, source->head_size + begin, end - begin};
-    struct trl_extent *last = part->extent_count ? &part->extents[part->extent_count - 1] : NULL;
+    struct trl_file_extent next = {source, source->head_size + begin, end - begin};
+    struct trl_file_extent *last =
+        part->extent_count ? &part->extents[part->extent_count - 1] : NULL;
     part->data_size += next.size;
     if (!next.size)
         return 0;
@@ -124,7 +125,7 @@ static int add_extent(struct trl_part *part, const struct trl_source *source, ui
         last->size += next.size;
         return 0;
     }
-    struct trl_extent *extents = trl_cli_grow(part->extents, part->extent_count, sizeof(next));
+    struct trl_file_extent *extents = trl_cli_grow(part->extents, part->extent_count, sizeof(next));
     if (!extents)
         return -1;
     part->extents = extents;
@@ -133,36 +134,37 @@ static int add_extent(struct trl_part *part, const struct trl_source *source, ui
 }
 
 /* Writes each piece, with `lead` before it. */
-static void put(FILE *to, const char *lead, struct trl_text text)
+static void put(FILE *to, const char *lead, struct trl_chars text)
 {
     fputs(lead, to);
     fwrite(text.at, 1, text.size, to);
 }
 
-static const struct trl_pair *find_pair(const struct trl_source *source, struct trl_text key)
+static const struct trl_pair *find_pair(const struct trl_served_file *source, struct trl_chars key)
 {
     return trl_names_find(source->header.metadata, source->header.metadata_count,
                           sizeof(struct trl_pair), key);
 }
 
 /* Shards usually repeat the same metadata. Where they disagree, the first one's value is kept. */
-static bool put_metadata(FILE *to, const struct trl_source *sources, size_t count)
+static bool put_metadata(FILE *to, const struct trl_served_file *sources, size_t count)
 {
     bool any = false;
     const char *lead = "";
-    for (const struct trl_source *source = sources; source < sources + count; source++) {
+    for (const struct trl_served_file *source = sources; source < sources + count; source++) {
         if (source->header.has_metadata && !any)
             fputs("\"__metadata__\":{", to);
         any = any || source->header.has_metadata;
         for (size_t i = 0; i < source->header.metadata_count; i++) {
             const struct trl_pair *pair = &source->header.metadata[i], *first = NULL;
-            for (const struct trl_source *earlier = sources; !first && earlier < source; earlier++)
+            for (const struct trl_served_file *earlier = sources; !first && earlier < source;
+                 earlier++)
                 first = find_pair(earlier, pair->key.text);
             if (!first) {
                 put(to, lead, pair->key.raw);
                 put(to, ":", pair->value.raw);
                 lead = ",";
-            } else if (trl_text_compare(first->value.text, pair->value.text)) {
+            } else if (trl_chars_compare(first->value.text, pair->value.text)) {
                 trl_cli_note("%s has another value for the metadata %.*s; keeping the first",
                              source->name, TEXT_ARGS(pair->key.raw));
             }
@@ -182,8 +184,8 @@ static int finish_head(struct trl_part *part, FILE *stream)
 }
 
 /* Names, dtypes and shapes are copied as they were written, so nothing is lost in translation. */
-static int build_part(struct trl_part *part, struct picks picks, const struct trl_source *sources,
-                      size_t count)
+static int build_part(struct trl_part *part, struct picks picks,
+                      const struct trl_served_file *sources, size_t count)
 {
     FILE *to = open_memstream(&part->built, &part->head_size);
     if (!to)
@@ -193,7 +195,7 @@ static int build_part(struct trl_part *part, struct picks picks, const struct tr
     bool comma = put_metadata(to, sources, count);
     int status = 0;
     for (size_t i = 0; !status && i < picks.count; i++) {
-        const struct trl_entry *tensor = picks.items[i].tensor;
+        const struct trl_header_entry *tensor = picks.items[i].tensor;
         put(to, comma || i ? "," : "", tensor->name.raw);
         put(to, ":{\"dtype\":", tensor->dtype.raw);
         put(to, ",\"shape\":", tensor->shape);
@@ -214,26 +216,26 @@ static int build_part(struct trl_part *part, struct picks picks, const struct tr
     return 0;
 }
 
-static int copy_part(struct trl_part *part, const struct trl_source *source)
+static int copy_part(struct trl_part *part, const struct trl_served_file *source)
 {
     part->head = source->head;
     part->head_size = source->head_size;
     return add_extent(part, source, 0, source->size - source->head_size);
 }
 
-static struct trl_part *next_part(struct trl_layout *layout, const struct trl_source *source)
+static struct trl_part *next_part(struct trl_layout *layout, const struct trl_served_file *source)
 {
     layout->parts[layout->count].name = source->name;
     return &layout->parts[layout->count++];
 }
 
 static int merge_shards(struct trl_layout *layout, struct picks picks,
-                        const struct trl_source *shards, size_t count)
+                        const struct trl_served_file *shards, size_t count)
 {
     qsort(picks.items, picks.count, sizeof(*picks.items), by_name);
     for (size_t i = 1; i < picks.count; i++) {
         const struct pick *a = &picks.items[i - 1], *b = &picks.items[i];
-        if (!trl_text_compare(a->tensor->name.text, b->tensor->name.text))
+        if (!trl_chars_compare(a->tensor->name.text, b->tensor->name.text))
             return trl_cli_fail("tensor %.*s is in both %s and %s, so they cannot become one file; "
                                 "give -o a folder",
                                 TEXT_ARGS(a->tensor->name.raw), a->source->name, b->source->name);
@@ -243,10 +245,10 @@ static int merge_shards(struct trl_layout *layout, struct picks picks,
 
 /* A shard that loses nothing to --only is copied. One that loses everything is left out. */
 static int keep_shards(struct trl_layout *layout, struct picks picks,
-                       const struct trl_source *shards, size_t count)
+                       const struct trl_served_file *shards, size_t count)
 {
     size_t next = 0;
-    for (const struct trl_source *shard = shards; shard < shards + count; shard++) {
+    for (const struct trl_served_file *shard = shards; shard < shards + count; shard++) {
         struct picks own = {picks.items + next, 0};
         for (; next < picks.count && picks.items[next].source == shard; next++)
             own.count++;
@@ -263,8 +265,8 @@ static void put_index(FILE *to, const struct trl_index *old, struct picks picks,
     fprintf(to, "{\n  \"metadata\": {\n    \"total_size\": %" PRIu64, bytes);
     for (size_t i = 0; i < old->metadata_count; i++) {
         const struct trl_pair *pair = &old->metadata[i];
-        if (trl_text_is(pair->key.text, "total_size") ||
-            trl_text_is(pair->key.text, "total_parameters"))
+        if (trl_chars_is(pair->key.text, "total_size") ||
+            trl_chars_is(pair->key.text, "total_parameters"))
             continue;
         put(to, ",\n    ", pair->key.raw);
         put(to, ": ", pair->value.raw);
@@ -292,7 +294,7 @@ static int build_index(struct trl_part *part, const struct trl_index *old, struc
 
 static int by_text(const void *left, const void *right)
 {
-    return trl_text_compare(*(const struct trl_text *)left, *(const struct trl_text *)right);
+    return trl_chars_compare(*(const struct trl_chars *)left, *(const struct trl_chars *)right);
 }
 
 static int keep_names(struct trl_layout *layout, struct picks picks)
@@ -306,18 +308,18 @@ static int keep_names(struct trl_layout *layout, struct picks picks)
     return 0;
 }
 
-bool trl_layout_has(const struct trl_layout *layout, struct trl_text name)
+bool trl_layout_has(const struct trl_layout *layout, struct trl_chars name)
 {
     return layout->tensors &&
            bsearch(&name, layout->names, layout->tensors, sizeof(name), by_text) != NULL;
 }
 
-static int lay_out_weights(struct trl_layout *layout, const struct trl_source *sources,
+static int lay_out_weights(struct trl_layout *layout, const struct trl_served_file *sources,
                            size_t count, const struct trl_options *options, bool merge,
                            struct picks *picks)
 {
     bool indexed = sources[0].is_index;
-    const struct trl_source *shards = sources + indexed;
+    const struct trl_served_file *shards = sources + indexed;
     size_t shard_count = count - indexed;
     if (list_tensors(shards, shard_count, &sources[0].index, picks))
         return -1;
@@ -344,12 +346,12 @@ static bool is_taken(const struct trl_options *options, const char *name)
            (trl_name_is_config(name) || (trl_name_is_weights(name) && !options->glob_count));
 }
 
-static int lay_out_others(struct trl_layout *layout, const struct trl_catalog *catalog,
+static int lay_out_others(struct trl_layout *layout, const struct trl_file_catalog *catalog,
                           const struct trl_options *options, bool merge)
 {
     bool used[TRL_CLI_GLOBS_MAX] = {false};
     for (size_t i = catalog->weight_count; i < catalog->count; i++) {
-        const struct trl_source *source = &catalog->sources[i];
+        const struct trl_served_file *source = &catalog->sources[i];
         bool included = trl_name_is_included(options, source->name, used);
         if (merge || (!included && !is_taken(options, source->name))) {
             trl_name_list_add(&layout->left_out, source->name, "");
@@ -371,7 +373,7 @@ static int lay_out_others(struct trl_layout *layout, const struct trl_catalog *c
     return 0;
 }
 
-int trl_layout_make(struct trl_layout *layout, const struct trl_catalog *catalog,
+int trl_layout_make(struct trl_layout *layout, const struct trl_file_catalog *catalog,
                     const struct trl_options *options, bool merge)
 {
     *layout = (struct trl_layout){.parts = trl_cli_alloc(catalog->count, sizeof(*layout->parts))};

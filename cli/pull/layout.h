@@ -4,8 +4,8 @@
 
 #include "pull/catalog.h"
 
-struct trl_extent {
-    const struct trl_source *source;
+struct trl_file_extent {
+    const struct trl_served_file *source;
     uint64_t offset, size; /* in its file; never empty */
 };
 
@@ -15,7 +15,7 @@ struct trl_part {
     const char *head;
     size_t head_size;
     char *built; /* `head`, if it is not a source's */
-    struct trl_extent *extents;
+    struct trl_file_extent *extents;
     size_t extent_count;
     uint64_t data_size;
     uint64_t kept; /* the first of those bytes, which the destination has already */
@@ -24,8 +24,8 @@ struct trl_part {
 struct trl_layout {
     struct trl_part *parts;
     size_t count;
-    size_t weight_count;    /* the first parts are the model's own weights, with an index last */
-    struct trl_text *names; /* of the selected tensors, sorted */
+    size_t weight_count;     /* the first parts are the model's own weights, with an index last */
+    struct trl_chars *names; /* of the selected tensors, sorted */
     uint64_t tensors, bytes;
     bool subset;                   /* --only has left some tensor out */
     struct trl_name_list left_out; /* served files that will not arrive */
@@ -33,7 +33,7 @@ struct trl_layout {
 
 /* With `merge`, every tensor goes into one part, and there is no other. Free the layout even if
  * this fails. */
-int trl_layout_make(struct trl_layout *layout, const struct trl_catalog *catalog,
+int trl_layout_make(struct trl_layout *layout, const struct trl_file_catalog *catalog,
                     const struct trl_options *options, bool merge);
 void trl_layout_free(struct trl_layout *layout);
-bool trl_layout_has(const struct trl_layout *layout, struct trl_text name);
+bool trl_layout_has(const struct trl_layout *layout, struct trl_chars name);

@@ -20,14 +20,14 @@ static int width(void)
     return (int)trl_cli_min(size.ws_col, 100) - 1;
 }
 
-void trl_progress_start(struct trl_progress *progress, uint64_t total)
+void trl_progress_bar_start(struct trl_progress_bar *progress, uint64_t total)
 {
-    *progress = (struct trl_progress){
+    *progress = (struct trl_progress_bar){
         .shown = total && isatty(STDERR_FILENO), .total = total, .started = trl_cli_now()};
-    trl_progress_show(progress, 0);
+    trl_progress_bar_show(progress, 0);
 }
 
-void trl_progress_show(struct trl_progress *progress, uint64_t done)
+void trl_progress_bar_show(struct trl_progress_bar *progress, uint64_t done)
 {
     int64_t now = trl_cli_now();
     if (!progress->shown || (done < progress->total && now - progress->drawn < REDRAW_NS))
@@ -51,7 +51,7 @@ void trl_progress_show(struct trl_progress *progress, uint64_t done)
     fprintf(stderr, "\r%-*.*s", columns, columns, line);
 }
 
-void trl_progress_clear(struct trl_progress *progress)
+void trl_progress_bar_clear(struct trl_progress_bar *progress)
 {
     if (progress->shown)
         fprintf(stderr, "\r%*s\r", width(), "");

@@ -4,12 +4,12 @@
 
 #include "base.h"
 
-struct trl_progress {
+struct trl_progress_bar {
     bool shown;
     uint64_t total;
     int64_t started, drawn;
 };
 
-void trl_progress_start(struct trl_progress *progress, uint64_t total);
-void trl_progress_show(struct trl_progress *progress, uint64_t done);
-void trl_progress_clear(struct trl_progress *progress);
+void trl_progress_bar_start(struct trl_progress_bar *progress, uint64_t total);
+void trl_progress_bar_show(struct trl_progress_bar *progress, uint64_t done);
+void trl_progress_bar_clear(struct trl_progress_bar *progress);

@@ -14,15 +14,15 @@
 struct pull {
     const struct trl_options *options;
     struct trl_server server;
-    struct trl_catalog catalog;
+    struct trl_file_catalog catalog;
     struct trl_layout layout;
     struct trl_output output;
     struct trl_existing existing;
     bool writing; /* `output` has been opened */
     bool stored;  /* it may have bytes that another try could use */
     struct trl_traffic traffic;
-    struct trl_reader reader;
-    struct trl_share share;
+    struct trl_ring_reader reader;
+    struct trl_sharing share;
     uint64_t kept, from_pullers, rejected;
     double seconds;
 };
@@ -41,10 +41,11 @@ static int survey(struct pull *pull)
     pull->reader.op_flags = options->given & OPTION(NO_VERIFY) ? 0 : TRL_OP_CHECKSUM;
     if ((pull->writing && trl_output_open(&pull->output, options->output)) ||
         trl_server_open(&pull->server, options->name) ||
-        trl_catalog_make(&pull->catalog, pull->server.pull) ||
+        trl_file_catalog_make(&pull->catalog, pull->server.pull) ||
         (pull->writing && trl_output_choose(&pull->output, pull->catalog.folder)) ||
-        trl_reader_open(&pull->reader, pull->server.node, options->device, pull->catalog.bytes) ||
-        trl_catalog_read_heads(&pull->catalog, &pull->reader))
+        trl_ring_reader_open(&pull->reader, pull->server.node, options->device,
+                             pull->catalog.bytes) ||
+        trl_file_catalog_read_heads(&pull->catalog, &pull->reader))
         return -1;
     bool merge = pull->writing && pull->output.kind == TRL_OUTPUT_FILE;
     if (trl_layout_make(&pull->layout, &pull->catalog, options, merge))
@@ -75,7 +76,7 @@ static int find_right_files(struct pull *pull)
         uint64_t right;
         if (file->fd < 0 || !begins_with_head(file->fd, part))
             continue;
-        if (trl_reader_compare(&pull->reader, part, file->fd, part->data_size, &right))
+        if (trl_ring_reader_compare(&pull->reader, part, file->fd, part->data_size, &right))
             return -1;
         file->right = right == part->data_size;
         part->kept = file->right ? right : 0;
@@ -91,8 +92,8 @@ static int begin_file(struct pull *pull, size_t index)
     if (file->right)
         return 0;
     if (!shares(pull) && file->filled > part->head_size &&
-        trl_reader_compare(&pull->reader, part, file->fd, file->filled - part->head_size,
-                           &part->kept))
+        trl_ring_reader_compare(&pull->reader, part, file->fd, file->filled - part->head_size,
+                                &part->kept))
         return -1;
     return trl_output_write(&pull->output, index, 0, part->head, part->head_size);
 }
@@ -121,31 +122,31 @@ static int prepare_output(struct pull *pull)
     return 0;
 }
 
-static int read_alone(struct pull *pull, struct trl_progress *progress)
+static int read_alone(struct pull *pull, struct trl_progress_bar *progress)
 {
     struct trl_chunk chunk;
     uint64_t done = 0;
     int more;
-    trl_reader_start(&pull->reader, pull->layout.parts, pull->layout.count);
-    while ((more = trl_reader_next(&pull->reader, pull->writing, &chunk)) > 0) {
+    trl_ring_reader_start(&pull->reader, pull->layout.parts, pull->layout.count);
+    while ((more = trl_ring_reader_next(&pull->reader, pull->writing, &chunk)) > 0) {
         if (pull->writing &&
             trl_output_write(&pull->output, (size_t)(chunk.part - pull->layout.parts),
                              chunk.part->head_size + chunk.offset, chunk.bytes, chunk.size))
             return -1;
         pull->stored = true;
         done += chunk.size;
-        trl_progress_show(progress, done);
+        trl_progress_bar_show(progress, done);
     }
     return more;
 }
 
-static int read_with_others(struct pull *pull, struct trl_progress *progress)
+static int read_with_others(struct pull *pull, struct trl_progress_bar *progress)
 {
     struct trl_pull_info before = TRL_INIT(trl_pull_info), after = before;
     trl_pull_describe(pull->server.pull, &before);
     int status =
-        trl_share_read(&pull->share, &pull->server, &pull->layout,
-                       pull->writing ? &pull->output : NULL, pull->options->device, progress);
+        trl_sharing_read(&pull->share, &pull->server, &pull->layout,
+                         pull->writing ? &pull->output : NULL, pull->options->device, progress);
     pull->stored = pull->share.slice_count;
     trl_pull_describe(pull->server.pull, &after);
     pull->kept = after.bytes_kept - before.bytes_kept;
@@ -177,16 +178,16 @@ static int commit(struct pull *pull)
 
 static int transfer(struct pull *pull)
 {
-    struct trl_progress progress;
+    struct trl_progress_bar progress;
     trl_traffic_start_reads(&pull->traffic, pull->server.node, pull->server.peer, shares(pull));
-    trl_progress_start(&progress, pull->layout.bytes - (shares(pull) ? 0 : pull->kept));
+    trl_progress_bar_start(&progress, pull->layout.bytes - (shares(pull) ? 0 : pull->kept));
     int status = shares(pull) ? read_with_others(pull, &progress) : read_alone(pull, &progress);
-    trl_progress_clear(&progress);
+    trl_progress_bar_clear(&progress);
     trl_traffic_update(&pull->traffic);
     trl_traffic_explain(&pull->traffic, pull->catalog.about);
     if (!status)
         status = trl_server_confirm(&pull->server);
-    trl_share_close(&pull->share);
+    trl_sharing_close(&pull->share);
     if (!status && pull->writing)
         status = commit(pull);
     pull->seconds = (double)(trl_cli_now() - progress.started) / 1e9;
@@ -268,7 +269,7 @@ static int report(const struct pull *pull)
 
 static void release(struct pull *pull, bool done)
 {
-    trl_reader_close(&pull->reader);
+    trl_ring_reader_close(&pull->reader);
     if (pull->writing) {
         const struct trl_partial *partial = &pull->output.partial;
         bool useful = pull->stored && !pull->output.broken && !pull->server.refused;
@@ -279,7 +280,7 @@ static void release(struct pull *pull, bool done)
     }
     trl_existing_free(&pull->existing);
     trl_layout_free(&pull->layout);
-    trl_catalog_free(&pull->catalog);
+    trl_file_catalog_free(&pull->catalog);
     trl_server_close(&pull->server);
     free(pull);
 }

@@ -13,20 +13,20 @@ struct trl_chunk {
     const void *bytes;     /* in host memory, until the next call; NULL unless asked for */
 };
 
-struct trl_slot {
+struct trl_ring_slot {
     trl_op *op;
     struct trl_chunk chunk;
     const char *name; /* of the served file */
 };
 
-struct trl_reader {
+struct trl_ring_reader {
     struct trl_server *server;
     uint32_t op_flags;
 
     trl_region *ring;
     uint64_t slot_size;
     char *bounce; /* for a ring that the CPU cannot touch */
-    struct trl_slot slots[TRL_READER_SLOTS];
+    struct trl_ring_slot slots[TRL_READER_SLOTS];
     uint64_t posted, taken;
 
     struct trl_position next;   /* byte to ask for */
@@ -35,15 +35,17 @@ struct trl_reader {
 };
 
 /* `reader` has its first two members. `bytes` is the most that it will be asked to stream. */
-int trl_reader_open(struct trl_reader *reader, trl_node *node, const char *device, uint64_t bytes);
-void trl_reader_close(struct trl_reader *reader);
+int trl_ring_reader_open(struct trl_ring_reader *reader, trl_node *node, const char *device,
+                         uint64_t bytes);
+void trl_ring_reader_close(struct trl_ring_reader *reader);
 /* Begins on what these parts have not kept. The last stream must have been read to its end. */
-void trl_reader_start(struct trl_reader *reader, const struct trl_part *parts, size_t count);
+void trl_ring_reader_start(struct trl_ring_reader *reader, const struct trl_part *parts,
+                           size_t count);
 /* 1 with the next bytes in order, or 0 at the end. */
-int trl_reader_next(struct trl_reader *reader, bool want_bytes, struct trl_chunk *chunk);
+int trl_ring_reader_next(struct trl_ring_reader *reader, bool want_bytes, struct trl_chunk *chunk);
 /* Reads one range into host memory. */
-int trl_reader_fetch(struct trl_reader *reader, struct trl_extent extent, void *to);
+int trl_ring_reader_fetch(struct trl_ring_reader *reader, struct trl_file_extent extent, void *to);
 /* Finds how much of the part's data, from its start and up to `most`, a local file has right. Only
  * digests cross the network. */
-int trl_reader_compare(struct trl_reader *reader, const struct trl_part *part, int fd,
-                       uint64_t most, uint64_t *right);
+int trl_ring_reader_compare(struct trl_ring_reader *reader, const struct trl_part *part, int fd,
+                            uint64_t most, uint64_t *right);

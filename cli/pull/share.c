@@ -51,7 +51,7 @@ static int allocate(struct trl_shared_part *shared, trl_node *node, const char *
     return 0;
 }
 
-static int add_slices(struct trl_share *share, const struct trl_part *part, trl_region *region)
+static int add_slices(struct trl_sharing *share, const struct trl_part *part, trl_region *region)
 {
     for (struct trl_position next = trl_position_at(part, 0); next.passed < part->data_size;) {
         struct trl_slice *slices = trl_cli_grow(share->slices, share->slice_count, sizeof(*slices));
@@ -67,8 +67,8 @@ static int add_slices(struct trl_share *share, const struct trl_part *part, trl_
     return 0;
 }
 
-static int run(const struct trl_share *share, struct trl_server *server, uint32_t flags,
-               struct trl_progress *progress)
+static int run(const struct trl_sharing *share, struct trl_server *server, uint32_t flags,
+               struct trl_progress_bar *progress)
 {
     trl_op *op = NULL;
     int status = trl_pull_read(server->pull, share->slices, share->slice_count,
@@ -78,7 +78,7 @@ static int run(const struct trl_share *share, struct trl_server *server, uint32_
             struct trl_pull_info info = TRL_INIT(trl_pull_info);
             trl_pull_describe(server->pull, &info);
             uint64_t done = info.bytes_from_ranks + info.bytes_from_pullers + info.bytes_kept;
-            trl_progress_show(progress, trl_cli_min(done, progress->total));
+            trl_progress_bar_show(progress, trl_cli_min(done, progress->total));
         }
         status = trl_op_finish(op, NULL);
     }
@@ -89,9 +89,9 @@ static int run(const struct trl_share *share, struct trl_server *server, uint32_
     return -1;
 }
 
-int trl_share_read(struct trl_share *share, struct trl_server *server,
-                   const struct trl_layout *layout, struct trl_output *output, const char *device,
-                   struct trl_progress *progress)
+int trl_sharing_read(struct trl_sharing *share, struct trl_server *server,
+                     const struct trl_layout *layout, struct trl_output *output, const char *device,
+                     struct trl_progress_bar *progress)
 {
     share->parts = trl_cli_alloc(layout->count, sizeof(*share->parts));
     if (!share->parts)
@@ -114,7 +114,7 @@ int trl_share_read(struct trl_share *share, struct trl_server *server,
     return share->slice_count ? run(share, server, flags, progress) : 0;
 }
 
-void trl_share_close(struct trl_share *share)
+void trl_sharing_close(struct trl_sharing *share)
 {
     for (size_t i = 0; i < share->part_count; i++) {
         trl_region_release(share->parts[i].region);
@@ -123,5 +123,5 @@ void trl_share_close(struct trl_share *share)
     }
     free(share->parts);
     free(share->slices);
-    *share = (struct trl_share){0};
+    *share = (struct trl_sharing){0};
 }

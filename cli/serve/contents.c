@@ -66,11 +66,11 @@ static int check_room(const struct walk *walk, size_t more)
 
 static int add_file(struct walk *walk)
 {
-    struct trl_text name = {name_of(walk), strlen(name_of(walk))};
+    struct trl_chars name = {name_of(walk), strlen(name_of(walk))};
     if (!trl_file_name_is_safe(name) || trl_name_is_reserved(name.at))
         return trl_cli_fail("%s has a name that `pull` refuses; rename it", walk->path);
     struct trl_model_file *file =
-        trl_model_add(walk->model, (struct trl_text){walk->path, walk->root_size}, name);
+        trl_model_add(walk->model, (struct trl_chars){walk->path, walk->root_size}, name);
     if (!file)
         return -1;
     file->copied = trl_name_is_config(file->name) && file->size <= COPY_MAX;

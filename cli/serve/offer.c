@@ -15,11 +15,11 @@ struct listing {
 };
 
 /* A tensor's dtype and shape, in the form that the library takes. */
-static int describe(struct listing *listing, const struct trl_entry *tensor,
+static int describe(struct listing *listing, const struct trl_header_entry *tensor,
                     struct trl_shard *shard)
 {
     uint64_t shape[TRL_DIMS_MAX];
-    size_t rank = trl_entry_shape(tensor, shape, COUNT(shape));
+    size_t rank = trl_header_entry_shape(tensor, shape, COUNT(shape));
     if (rank > COUNT(shape))
         rank = shard->bits = 0;
     char *memory = trl_cli_alloc(rank * sizeof(*shape) + tensor->dtype.text.size + 1, 1);
@@ -34,13 +34,13 @@ static int describe(struct listing *listing, const struct trl_entry *tensor,
 }
 
 /* Of several copies of a tensor, the one that the index names counts, or else the last. */
-static bool counts(const struct trl_model *model, size_t at, struct trl_text name)
+static bool counts(const struct trl_model *model, size_t at, struct trl_chars name)
 {
     const struct trl_index *index = &model->files[0].index;
     const struct trl_pair *claim =
         trl_names_find(index->weights, index->count, sizeof(*claim), name);
     if (claim)
-        return trl_text_is(claim->value.text, model->files[at].name);
+        return trl_chars_is(claim->value.text, model->files[at].name);
     while (++at < model->weight_count) {
         const struct trl_header *later = &model->files[at].header;
         if (trl_names_find(later->tensors, later->count, sizeof(*later->tensors), name))
@@ -56,8 +56,8 @@ static int list_tensors(struct listing *listing, const struct trl_model *model, 
     for (size_t i = 0; i < header->count; i++)
         data -= header->tensors[i].end - header->tensors[i].begin;
     for (size_t i = 0; i < header->count; i++) {
-        const struct trl_entry *tensor = &header->tensors[i];
-        struct trl_text name = tensor->name.text;
+        const struct trl_header_entry *tensor = &header->tensors[i];
+        struct trl_chars name = tensor->name.text;
         if (!counts(model, at, name))
             continue;
         struct trl_shard *shard = &listing->shards[listing->count++];
@@ -130,7 +130,7 @@ int trl_offer_store(trl_models *models, struct trl_store *store, const char *dev
     /* Only the file that the user named can have a name that `pull` would refuse. */
     char printable[4 * TRL_FILE_NAME_MAX + 8], *name = store->model.files[0].name;
     trl_cli_printable(printable, sizeof(printable), name);
-    bool safe = trl_file_name_is_safe((struct trl_text){name, strlen(name)});
+    bool safe = trl_file_name_is_safe((struct trl_chars){name, strlen(name)});
 
     struct listing listing = {0};
     int status = list(&listing, store, safe ? name : printable);

@@ -159,7 +159,7 @@ int trl_store_open(struct trl_store *store, trl_node *node, const struct trl_opt
     store->regions = trl_cli_alloc(count, sizeof(void *));
     store->mappings = trl_cli_alloc(count, sizeof(void *));
     if (!store->regions || !store->mappings || choose_placement(store, options) ||
-        trl_watch_open(&store->watch, &store->model))
+        trl_file_watch_open(&store->watch, &store->model))
         return -1;
     for (size_t i = 0; i < count; i++) {
         if (!size_of(store, i))
@@ -171,7 +171,7 @@ int trl_store_open(struct trl_store *store, trl_node *node, const struct trl_opt
             snprintf(store->staging, sizeof(store->staging), "%s%s",
                      store->oversized ? "the model is too large to pin: " : "", obstacle);
     }
-    if (trl_watch_check(&store->watch, &store->model))
+    if (trl_file_watch_check(&store->watch, &store->model))
         return trl_cli_fail("%s; wait until it has been written", trl_cli_error());
     return 0;
 }
@@ -186,7 +186,7 @@ void trl_store_close(struct trl_store *store)
             munmap(store->mappings[i], size_of(store, i));
     free(store->regions);
     free(store->mappings);
-    trl_watch_close(&store->watch);
+    trl_file_watch_close(&store->watch);
     trl_model_close(&store->model);
 }
 
@@ -194,7 +194,7 @@ int trl_store_check(struct trl_store *store)
 {
     if (!store->loaded && !*store->fault) {
         const struct trl_model_file *file = unreadable;
-        if (!trl_watch_check(&store->watch, &store->model)) {
+        if (!trl_file_watch_check(&store->watch, &store->model)) {
             if (!file)
                 return 0;
             trl_cli_set_error("%s could not be read from its disk", file->name);

@@ -7,7 +7,7 @@
 
 struct trl_store {
     struct trl_model model;
-    struct trl_watch watch;
+    struct trl_file_watch watch;
     /* One of each for each file; NULL for an empty one. */
     trl_region **regions;
     void **mappings;

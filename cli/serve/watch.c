@@ -36,7 +36,7 @@ static void outwait_tick(const struct stat *stat)
         nanosleep(&(struct timespec){.tv_nsec = CLOCK_TICK_NS}, NULL);
 }
 
-int trl_watch_open(struct trl_watch *watch, const struct trl_model *model)
+int trl_file_watch_open(struct trl_file_watch *watch, const struct trl_model *model)
 {
     watch->files = trl_cli_alloc(model->count, sizeof(*watch->files));
     if (!watch->files)
@@ -64,14 +64,14 @@ int trl_watch_open(struct trl_watch *watch, const struct trl_model *model)
     return 0;
 }
 
-void trl_watch_close(struct trl_watch *watch)
+void trl_file_watch_close(struct trl_file_watch *watch)
 {
     if (watch->files && watch->fd >= 0)
         close(watch->fd);
     free(watch->files);
 }
 
-static void take_events(struct trl_watch *watch, size_t count)
+static void take_events(struct trl_file_watch *watch, size_t count)
 {
     struct inotify_event event; /* that of a file carries no name */
     while (read(watch->fd, &event, sizeof(event)) == sizeof(event))
@@ -93,7 +93,7 @@ static bool was_written(const struct trl_watched_file *file, const struct stat *
                         : file->events & (IN_CLOSE_WRITE | IN_Q_OVERFLOW);
 }
 
-int trl_watch_check(struct trl_watch *watch, const struct trl_model *model)
+int trl_file_watch_check(struct trl_file_watch *watch, const struct trl_model *model)
 {
     take_events(watch, model->count);
     for (size_t i = 0; i < model->count; i++) {

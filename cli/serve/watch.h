@@ -4,13 +4,13 @@
 
 #include "model/folder.h"
 
-struct trl_watch {
+struct trl_file_watch {
     int fd; /* inotify's */
     struct trl_watched_file *files;
 };
 
 /* Close the watch whether or not this succeeds. One that is zeroed may be closed too. */
-int trl_watch_open(struct trl_watch *watch, const struct trl_model *model);
-void trl_watch_close(struct trl_watch *watch);
+int trl_file_watch_open(struct trl_file_watch *watch, const struct trl_model *model);
+void trl_file_watch_close(struct trl_file_watch *watch);
 /* Fails if a file's bytes may have changed since it was opened. */
-int trl_watch_check(struct trl_watch *watch, const struct trl_model *model);
+int trl_file_watch_check(struct trl_file_watch *watch, const struct trl_model *model);

@@ -37,10 +37,10 @@ static void check_string(struct trl_string string, bool file_name)
     json_t *value =
         json_loadb(string.raw.at, string.raw.size, JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL);
     require(json_is_string(value), "a string as written is JSON");
-    struct trl_text decoded = {json_string_value(value), json_string_length(value)};
+    struct trl_chars decoded = {json_string_value(value), json_string_length(value)};
     while (file_name && decoded.size > 2 && !memcmp(decoded.at, "./", 2))
-        decoded = (struct trl_text){decoded.at + 2, decoded.size - 2};
-    require(!trl_text_compare(decoded, string.text), "a string decodes as it does in jansson");
+        decoded = (struct trl_chars){decoded.at + 2, decoded.size - 2};
+    require(!trl_chars_compare(decoded, string.text), "a string decodes as it does in jansson");
     json_decref(value);
 }
 
@@ -55,10 +55,10 @@ static void check_pairs(const struct trl_pair *pairs, size_t count, bool file_na
 }
 
 /* `serve` describes each tensor to the model exchange by these dimensions. */
-static void check_shape(const struct trl_entry *tensor)
+static void check_shape(const struct trl_header_entry *tensor)
 {
     uint64_t shape[4], bits = tensor->bits;
-    size_t rank = trl_entry_shape(tensor, shape, COUNT(shape));
+    size_t rank = trl_header_entry_shape(tensor, shape, COUNT(shape));
     if (!bits || rank > COUNT(shape))
         return;
     for (size_t i = 0; i < rank; i++)
@@ -70,7 +70,7 @@ static void check_header(const struct trl_header *header, uint64_t data_size)
 {
     uint64_t left = data_size;
     for (size_t i = 0; i < header->count; i++) {
-        const struct trl_entry *tensor = &header->tensors[i];
+        const struct trl_header_entry *tensor = &header->tensors[i];
         check_string(tensor->name, false);
         check_string(tensor->dtype, false);
         check_shape(tensor);
@@ -79,7 +79,7 @@ static void check_header(const struct trl_header *header, uint64_t data_size)
                 "a tensor is found, and is unique");
         require(tensor->begin <= tensor->end && tensor->end <= data_size,
                 "a tensor lies in the data");
-        for (const struct trl_entry *other = header->tensors; other < tensor; other++)
+        for (const struct trl_header_entry *other = header->tensors; other < tensor; other++)
             require(other->end <= tensor->begin || tensor->end <= other->begin,
                     "no tensors overlap");
         left -= tensor->end - tensor->begin;
@@ -89,7 +89,7 @@ static void check_header(const struct trl_header *header, uint64_t data_size)
 }
 
 /* Returns where the last tensor that it met ends, whether or not the header is good. */
-static uint64_t read_header(struct trl_text json, uint64_t data_size)
+static uint64_t read_header(struct trl_chars json, uint64_t data_size)
 {
     struct trl_header header;
     uint64_t end = 0;
@@ -101,7 +101,7 @@ static uint64_t read_header(struct trl_text json, uint64_t data_size)
     return end;
 }
 
-static void read_file(struct trl_text file)
+static void read_file(struct trl_chars file)
 {
     uint64_t length;
     if (!accepted(
@@ -109,11 +109,11 @@ static void read_file(struct trl_text file)
         return;
     require(file.size >= TRL_HEADER_PREFIX && length <= file.size - TRL_HEADER_PREFIX,
             "the header lies in the file");
-    read_header((struct trl_text){file.at + TRL_HEADER_PREFIX, length},
+    read_header((struct trl_chars){file.at + TRL_HEADER_PREFIX, length},
                 file.size - TRL_HEADER_PREFIX - length);
 }
 
-static void check_file_name(struct trl_text name)
+static void check_file_name(struct trl_chars name)
 {
     char path[TRL_FILE_NAME_MAX + 3];
     if (!trl_file_name_is_safe(name))
@@ -123,7 +123,7 @@ static void check_file_name(struct trl_text name)
             "a safe name stays in its folder");
 }
 
-static void read_index(struct trl_text json)
+static void read_index(struct trl_chars json)
 {
     struct trl_index index;
     if (accepted(trl_index_parse(json, &index))) {
@@ -136,7 +136,7 @@ static void read_index(struct trl_text json)
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    struct trl_text input = {(const char *)data, size};
+    struct trl_chars input = {(const char *)data, size};
     read_file(input);
     /* Chance rarely makes a length and offsets agree, so a bare header gets the data it asks
      * for. */
