@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "pull/head.h"
 #include "pull/reader.h"
 
 #define HEADS_MAX GIB
@@ -52,32 +53,46 @@ static struct trl_served_file *add_source(struct trl_file_catalog *catalog, stru
     return &sources[catalog->count++];
 }
 
-static int put_string(FILE *to, const char *lead, const char *text, size_t size)
+/* The caller frees it. */
+static char *as_json(const char *text, size_t size)
 {
     json_t *string = json_stringn(text, size);
-    fputs(lead, to);
-    int status = json_dumpf(string, to, JSON_ENCODE_ANY);
+    char *json = json_dumps(string, JSON_ENCODE_ANY);
     json_decref(string);
-    return status ? trl_cli_fail("\"%.200s\" is not UTF-8", text) : 0;
+    if (!json)
+        trl_cli_set_error("\"%.200s\" is not UTF-8", text);
+    return json;
 }
 
-static int put_tensor(FILE *to, struct trl_served_file *source, const struct trl_weight *tensor,
-                      uint64_t index)
+static struct trl_chars chars_of(const char *text)
 {
-    uint64_t begin = source->size;
-    if (add_span(source, index, tensor->size) ||
-        put_string(to, ",", tensor->name, tensor->name_size) ||
-        put_string(to, ":{\"dtype\":", tensor->dtype, strlen(tensor->dtype)))
-        return -1;
-    fputs(",\"shape\":[", to);
+    return (struct trl_chars){text, strlen(text)};
+}
+
+static int put_tensor(struct trl_head *head, struct trl_served_file *source,
+                      const struct trl_weight *tensor, uint64_t index)
+{
+    char shape[TRL_DIMS_MAX * sizeof(",18446744073709551615") + sizeof("[]")];
+    char *end = stpcpy(shape, "[");
     for (uint32_t i = 0; i < tensor->ndim; i++)
-        fprintf(to, "%s%" PRIu64, i ? "," : "", tensor->shape[i]);
-    fprintf(to, "],\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]}", begin, source->size);
-    return 0;
+        end += sprintf(end, "%s%" PRIu64, i ? "," : "", tensor->shape[i]);
+    stpcpy(end, "]");
+
+    uint64_t begin = source->size;
+    char *name = as_json(tensor->name, tensor->name_size);
+    char *dtype = name ? as_json(tensor->dtype, strlen(tensor->dtype)) : NULL;
+    int status = dtype ? add_span(source, index, tensor->size) : -1;
+    if (!status)
+        trl_head_tensor(head, chars_of(name), chars_of(dtype), chars_of(shape), begin,
+                        source->size);
+    free(name);
+    free(dtype);
+    return status;
 }
 
 /* The widest elements come first, so that every tensor is aligned. */
-static int put_tensors(FILE *to, struct trl_served_file *source, trl_pull *pull, uint64_t count)
+static int put_tensors(struct trl_head *head, struct trl_served_file *source, trl_pull *pull,
+                       uint64_t count)
 {
     for (uint32_t width = 64; width >= 8; width /= 2) {
         for (uint64_t i = 0; i < count; i++) {
@@ -85,7 +100,7 @@ static int put_tensors(FILE *to, struct trl_served_file *source, trl_pull *pull,
             uint32_t bits =
                 weight.bits == 64 || weight.bits == 32 || weight.bits == 16 ? weight.bits : 8;
             if (weight.kind == TRL_WEIGHT_TENSOR && bits == width &&
-                put_tensor(to, source, &weight, i))
+                put_tensor(head, source, &weight, i))
                 return -1;
         }
     }
@@ -94,32 +109,23 @@ static int put_tensors(FILE *to, struct trl_served_file *source, trl_pull *pull,
 
 static int add_tensors(struct trl_file_catalog *catalog, trl_pull *pull, uint64_t count)
 {
-    struct trl_served_file *source =
-        add_source(catalog, (struct trl_chars){TRL_MODEL_SINGLE, strlen(TRL_MODEL_SINGLE)});
-    if (!source)
+    struct trl_served_file *source = add_source(catalog, chars_of(TRL_MODEL_SINGLE));
+    struct trl_head head;
+    if (!source || trl_head_open(&head))
         return -1;
-    size_t size;
-    FILE *to = open_memstream(&source->head, &size);
-    if (!to)
-        return trl_cli_fail("out of memory for a header");
-    fprintf(to, "%*s{\"__metadata__\":{\"format\":\"pt\",\"version\":\"%" PRIu64 "\"}",
-            TRL_HEADER_PREFIX, "", catalog->version);
-    int status = put_tensors(to, source, pull, count);
-    fputc('}', to);
-    fprintf(to, "%*s", (int)(-ftell(to) & 7), "");
-    bool broken = ferror(to);
-    if (fclose(to) || broken || status)
-        return status ? -1 : trl_cli_fail("out of memory for a header");
-    uint64_t length = size - TRL_HEADER_PREFIX;
-    if (length > TRL_HEADER_MAX)
-        return trl_cli_fail("its tensors need a header of over %d bytes, the format's limit",
-                            TRL_HEADER_MAX);
-    memcpy(source->head, &length, TRL_HEADER_PREFIX);
-    source->head_size = size;
-    source->size += size;
+    trl_head_member(&head);
+    fprintf(head.to, "\"__metadata__\":{\"format\":\"pt\",\"version\":\"%" PRIu64 "\"}",
+            catalog->version);
+    int status = put_tensors(&head, source, pull, count);
+    status |= trl_head_close(&head, "publish fewer under one name");
+    source->head = head.bytes;
+    if (status)
+        return -1;
+    source->head_size = head.size;
+    source->size += head.size;
     for (size_t i = 0; i < source->span_count; i++) {
-        source->spans[i].begin += size;
-        source->spans[i].end += size;
+        source->spans[i].begin += head.size;
+        source->spans[i].end += head.size;
     }
     catalog->weight_count = 1;
     return 0;

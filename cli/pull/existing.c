@@ -212,6 +212,14 @@ static int is_repaired(const struct survey *survey, const struct trl_model_file 
     return named && !complete;
 }
 
+static int fail_shadowed(const struct survey *survey, const char *old, const char *entry,
+                         const char *why)
+{
+    return trl_cli_fail("%s holds %s, which from_pretrained would load instead of the served %s%s; "
+                        "move it away, or give -o another folder or a file's name",
+                        survey->folder, old, entry, why);
+}
+
 /* A folder that has a model in both forms has two models, and only one of them is replaced. */
 static int add_replaced(const struct survey *survey, const char *entry)
 {
@@ -224,9 +232,7 @@ static int add_replaced(const struct survey *survey, const char *entry)
     if (both && single)
         return 0;
     if (both && !is_new(survey, file))
-        return trl_cli_fail("%s holds %s, which from_pretrained would load instead of the served "
-                            "%s; move it away, or give -o another folder",
-                            folder, file, entry);
+        return fail_shadowed(survey, file, entry, "");
     return add_leftover(survey, other.text) ? -1 : add_old_shards(survey, index);
 }
 
@@ -246,11 +252,8 @@ static int check_preferred(const struct survey *survey, const char *entry)
         if (is_new(survey, names[i]))
             return 0;
         if (is_present(survey, names[i]) && (configured || !find_leftover(survey, names[i])))
-            return trl_cli_fail("%s holds %s, which from_pretrained would load instead of the "
-                                "served %s%s; move it away, or give -o another folder or a file's "
-                                "name",
-                                folder, names[i], entry,
-                                configured ? ", as config.json says in transformers_weights" : "");
+            return fail_shadowed(survey, names[i], entry,
+                                 configured ? ", as config.json says in transformers_weights" : "");
     }
     return 0;
 }

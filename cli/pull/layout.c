@@ -8,6 +8,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "pull/head.h"
+
 struct pick {
     const struct trl_header_entry *tensor; /* first, for trl_header_entry_by_offset */
     const struct trl_served_file *source;
@@ -133,13 +135,6 @@ static int add_extent(struct trl_part *part, const struct trl_served_file *sourc
     return 0;
 }
 
-/* Writes each piece, with `lead` before it. */
-static void put(FILE *to, const char *lead, struct trl_chars text)
-{
-    fputs(lead, to);
-    fwrite(text.at, 1, text.size, to);
-}
-
 static const struct trl_pair *find_pair(const struct trl_served_file *source, struct trl_chars key)
 {
     return trl_names_find(source->header.metadata, source->header.metadata_count,
@@ -147,22 +142,25 @@ static const struct trl_pair *find_pair(const struct trl_served_file *source, st
 }
 
 /* Shards usually repeat the same metadata. Where they disagree, the first one's value is kept. */
-static bool put_metadata(FILE *to, const struct trl_served_file *sources, size_t count)
+static void put_metadata(struct trl_head *head, const struct trl_served_file *sources, size_t count)
 {
+    FILE *to = head->to;
     bool any = false;
     const char *lead = "";
     for (const struct trl_served_file *source = sources; source < sources + count; source++) {
-        if (source->header.has_metadata && !any)
+        if (source->header.has_metadata && !any) {
+            trl_head_member(head);
             fputs("\"__metadata__\":{", to);
-        any = any || source->header.has_metadata;
+            any = true;
+        }
         for (size_t i = 0; i < source->header.metadata_count; i++) {
             const struct trl_pair *pair = &source->header.metadata[i], *first = NULL;
             for (const struct trl_served_file *earlier = sources; !first && earlier < source;
                  earlier++)
                 first = find_pair(earlier, pair->key.text);
             if (!first) {
-                put(to, lead, pair->key.raw);
-                put(to, ":", pair->value.raw);
+                trl_head_put(to, lead, pair->key.raw);
+                trl_head_put(to, ":", pair->value.raw);
                 lead = ",";
             } else if (trl_chars_compare(first->value.text, pair->value.text)) {
                 trl_cli_note("%s has another value for the metadata %.*s; keeping the first",
@@ -171,49 +169,28 @@ static bool put_metadata(FILE *to, const struct trl_served_file *sources, size_t
         }
     }
     fputs(any ? "}" : "", to);
-    return any;
-}
-
-static int finish_head(struct trl_part *part, FILE *stream)
-{
-    bool broken = !stream || ferror(stream);
-    if ((stream && fclose(stream)) || broken)
-        return trl_cli_fail("out of memory for the header of %s", part->name);
-    part->head = part->built;
-    return 0;
 }
 
 /* Names, dtypes and shapes are copied as they were written, so nothing is lost in translation. */
 static int build_part(struct trl_part *part, struct picks picks,
                       const struct trl_served_file *sources, size_t count)
 {
-    FILE *to = open_memstream(&part->built, &part->head_size);
-    if (!to)
-        return finish_head(part, to);
+    struct trl_head head;
+    if (trl_head_open(&head))
+        return -1;
     qsort(picks.items, picks.count, sizeof(*picks.items), by_place);
-    fprintf(to, "%*s{", TRL_HEADER_PREFIX, "");
-    bool comma = put_metadata(to, sources, count);
+    put_metadata(&head, sources, count);
     int status = 0;
     for (size_t i = 0; !status && i < picks.count; i++) {
         const struct trl_header_entry *tensor = picks.items[i].tensor;
-        put(to, comma || i ? "," : "", tensor->name.raw);
-        put(to, ":{\"dtype\":", tensor->dtype.raw);
-        put(to, ",\"shape\":", tensor->shape);
-        fprintf(to, ",\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]}", part->data_size,
-                part->data_size + tensor->end - tensor->begin);
+        trl_head_tensor(&head, tensor->name.raw, tensor->dtype.raw, tensor->shape, part->data_size,
+                        part->data_size + tensor->end - tensor->begin);
         status = add_extent(part, picks.items[i].source, tensor->begin, tensor->end);
     }
-    fputc('}', to);
-    fprintf(to, "%*s", (int)(-ftell(to) & 7), "");
-    if (finish_head(part, to) || status)
-        return -1;
-    uint64_t length = part->head_size - TRL_HEADER_PREFIX;
-    if (length > TRL_HEADER_MAX)
-        return trl_cli_fail("these tensors need a header of %" PRIu64 " bytes, and the format's "
-                            "limit is %d; pull fewer, or into a folder",
-                            length, TRL_HEADER_MAX);
-    memcpy(part->built, &length, TRL_HEADER_PREFIX);
-    return 0;
+    status |= trl_head_close(&head, "pull fewer, or into a folder");
+    part->head = part->built = head.bytes;
+    part->head_size = head.size;
+    return status;
 }
 
 static int copy_part(struct trl_part *part, const struct trl_served_file *source)
@@ -268,13 +245,13 @@ static void put_index(FILE *to, const struct trl_index *old, struct picks picks,
         if (trl_chars_is(pair->key.text, "total_size") ||
             trl_chars_is(pair->key.text, "total_parameters"))
             continue;
-        put(to, ",\n    ", pair->key.raw);
-        put(to, ": ", pair->value.raw);
+        trl_head_put(to, ",\n    ", pair->key.raw);
+        trl_head_put(to, ": ", pair->value.raw);
     }
     fputs("\n  },\n  \"weight_map\": {", to);
     for (size_t i = 0; i < picks.count; i++) {
         json_t *name = json_string(picks.items[i].source->name);
-        put(to, i ? ",\n    " : "\n    ", picks.items[i].tensor->name.raw);
+        trl_head_put(to, i ? ",\n    " : "\n    ", picks.items[i].tensor->name.raw);
         fputs(": ", to);
         json_dumpf(name, to, JSON_ENCODE_ANY);
         json_decref(name);
@@ -289,7 +266,11 @@ static int build_index(struct trl_part *part, const struct trl_index *old, struc
     qsort(picks.items, picks.count, sizeof(*picks.items), by_name);
     if (to)
         put_index(to, old, picks, bytes);
-    return finish_head(part, to);
+    bool broken = !to || ferror(to);
+    if ((to && fclose(to)) || broken)
+        return trl_cli_fail("out of memory for %s", part->name);
+    part->head = part->built;
+    return 0;
 }
 
 static int by_text(const void *left, const void *right)
