@@ -79,7 +79,7 @@ void bound_stalled_peer(void)
 {
     scenario_plain_cluster(3);
     /* The peer may hold a quarter of the bounce buffers, and that must not be the only one. */
-    struct trl_settings *settings = &world.hosts[0].node->shell.core.ctx.settings;
+    struct trl_settings *settings = &world.hosts[0].node->base.core.ctx.settings;
     settings->stage_limit = 4 * settings->stage_size;
     struct end *stalled = connect_to(1), *other = connect_to(2);
     for (unsigned i = 0; i < 4; i++)

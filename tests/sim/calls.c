@@ -96,7 +96,7 @@ void calls_serve(struct node *node)
                  &placement),
         TRL_INIT(trl_method, TRL_METHOD_INLINE, pooling, handle, NULL, (void *)pooling, NULL),
     };
-    while (trl_rpc_open(&node->shell, &TRL_INIT(trl_rpc_opts, .max_calls = CALLS_MAX), &node->rpc))
+    while (trl_rpc_open(&node->base, &TRL_INIT(trl_rpc_opts, .max_calls = CALLS_MAX), &node->rpc))
         check(world.excuses.starved, "no RPC: %s", trl_last_error());
     for (size_t i = 0; i < TRL_COUNT(methods); i++)
         while (trl_rpc_serve(node->rpc, &methods[i]))

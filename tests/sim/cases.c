@@ -259,9 +259,9 @@ static void near_with_a_list(void)
     load_topology();
     start_hosts(1, NO_GPU);
     struct node *node = world.hosts[0].node;
-    const struct trl_slot *slots = node->shell.core.ctx.slots;
+    const struct trl_slot *slots = node->base.core.ctx.slots;
     enter(node);
-    check(!trl_rails_keep_near(&node->shell.core, entries, "cuda:0"), "%s", trl_last_error());
+    check(!trl_rails_keep_near(&node->base.core, entries, "cuda:0"), "%s", trl_last_error());
     leave(node);
     check(slots[0].rail && !slots[1].rail && slots[2].rail && slots[3].rail &&
               strstr(slots[1].reason, "nearer to cuda:0"),

@@ -130,7 +130,7 @@ static bool ask_about_peer(struct end *end)
         lost = trl_peer_wait(end->peer, 0);
         break;
     case 2:
-        lost = !trl_node_peers(&node->shell, NULL, 0);
+        lost = !trl_node_peers(&node->base, NULL, 0);
         break;
     default:
         lost = trl_rpc_call(node->rpc, &TRL_INIT(trl_request, .peer = end->peer, .method = "any"),

@@ -26,13 +26,13 @@ static int create_peer(struct end *end, int64_t timeout)
     bool dialled = end == end->connection->ends;
     snprintf(name, sizeof(name), "node %u", end->far->node->name);
     int status =
-        trl_peer_create(&end->node->shell.core, dialled, name, world.now + timeout, &end->peer);
+        trl_peer_create(&end->node->base.core, dialled, name, world.now + timeout, &end->peer);
     check(!status || world.excuses.starved, "no peer: %s", trl_last_error());
     if (!status) {
         end->peer->handshake = end;
         end->peer_id = end->peer->conn.id;
         end->held = dialled;
-        end->node->shell.refs += dialled;
+        end->node->base.refs += dialled;
         end->ready_by = world.now + timeout + GRACE;
     }
     return status;
@@ -179,14 +179,14 @@ static void observe_end(struct end *end)
 
 void connections_observe(struct node *node)
 {
-    while (!trl_list_empty(&node->shell.core.arrivals.items)) {
+    while (!trl_list_empty(&node->base.core.arrivals.items)) {
         struct trl_peer *peer;
-        check(!trl_accept(&node->shell, 0, &peer), "no peer is accepted: %s", trl_last_error());
+        check(!trl_accept(&node->base, 0, &peer), "no peer is accepted: %s", trl_last_error());
         struct end *end = peer->handshake;
         end->peer = peer;
         end->held = true;
     }
-    trl_list_each (peer, &node->shell.core.peers, struct trl_peer, entry)
+    trl_list_each (peer, &node->base.core.peers, struct trl_peer, entry)
         observe_end(peer->handshake);
 }
 
@@ -289,9 +289,9 @@ void act_disconnect(void)
     if (one_in(4)) {
         trl_peer_disconnect(end->peer);
     } else {
-        trl_enter(&end->node->shell);
+        trl_enter(&end->node->base);
         trl_conn_leave(&end->peer->conn);
-        trl_leave(&end->node->shell, TRL_OK);
+        trl_leave(&end->node->base, TRL_OK);
     }
     leave(end->node);
 }

@@ -94,7 +94,7 @@ void fault_pause(void)
         return;
     ops_check_deadlines(node);
     /* The time of an untimed op runs from its sweep, which a pause would put off. */
-    struct trl_core *core = &node->shell.core;
+    struct trl_core *core = &node->base.core;
     enter_core(node);
     core->sweep.fire(&core->sweep);
     leave_core(node);

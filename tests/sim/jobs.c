@@ -215,7 +215,7 @@ void job_posted(struct job *job, int status)
 void jobs_observe(struct node *node)
 {
     if (world.options.sabotage == SABOTAGE_GAP && node->rendezvous && !node->closing &&
-        !node->shell.pumps)
+        !node->base.pumps)
         values_forget_gaps(node);
     trl_list_each (job, &node->jobs, struct job, node_entry) {
         if (job->handle->state != TRL_OP_ENDED)
@@ -268,7 +268,7 @@ void act_cancel_job(void)
 void services_open(struct node *node)
 {
     enter(node);
-    while (trl_rendezvous_open(&node->shell, NULL, &node->rendezvous))
+    while (trl_rendezvous_open(&node->base, NULL, &node->rendezvous))
         check(world.excuses.starved, "no rendezvous: %s", trl_last_error());
     calls_serve(node);
     leave(node);

@@ -183,7 +183,7 @@ static void judge_failure(struct op *op)
         op->end->channels[op->channel].receive_failed = true;
     bool touched =
         op->type == TRL_OP_WRITE && op->remote && op->result.flags & TRL_RESULT_REMOTE_TOUCHED;
-    if (touched && op->fenced && !op->end->node->shell.core.ctx.stopped)
+    if (touched && op->fenced && !op->end->node->base.core.ctx.stopped)
         memcpy(op->remote->expected, op->remote->bytes, op->remote->size);
     else if (touched)
         op->remote->taint = op->end->connection;
@@ -298,8 +298,8 @@ void notifications_read(struct node *node)
 {
     static char payload[TRL_NOTIFY_MAX];
     uint64_t peer_id;
-    while (trl_notification_first(&node->shell.core, 0)) {
-        int size = trl_next_notification(&node->shell, payload, sizeof(payload), &peer_id, 0);
+    while (trl_notification_first(&node->base.core, 0)) {
+        int size = trl_next_notification(&node->base, payload, sizeof(payload), &peer_id, 0);
         check(size > 0, "no notification: %s", trl_last_error());
         node->called = true;
         unsigned name;

@@ -83,7 +83,7 @@ static void touch_slot(struct slot *slot, enum trl_access access)
 
 static bool is_staging(const struct node *node, const char *addr)
 {
-    trl_list_each (arena, &node->shell.core.memory.arenas, struct trl_arena, entry)
+    trl_list_each (arena, &node->base.core.memory.arenas, struct trl_arena, entry)
         if (trl_covers(arena->mem.addr, arena->mem.size, addr, 1))
             return false;
     trl_list_each (slab, &lent, struct slab, entry)
@@ -107,7 +107,7 @@ static bool is_free_in(const struct trl_pool *pool, const char *addr, uint64_t s
 /* The user's own regions have been ruled out. */
 static bool is_pooled_by_service(const struct node *node, const char *addr, uint64_t size)
 {
-    trl_list_each (arena, &node->shell.core.memory.arenas, struct trl_arena, entry)
+    trl_list_each (arena, &node->base.core.memory.arenas, struct trl_arena, entry)
         if (arena->pool && trl_covers(arena->mem.addr, arena->mem.size, addr, size))
             return !is_free_in(&arena->pool->pool, addr, size);
     return false;
@@ -142,8 +142,8 @@ char *touch(struct node *node, const char *addr, uint64_t size, enum trl_access 
     if (world.options.services && (is_pooled_by_service(node, addr, size) || is_heap(node, addr)))
         return memory_bytes((char *)addr);
     check(is_staging(node, addr), "a released buffer of node %u was touched", node->name);
-    check(is_in_use(&node->shell.core.rma->staging[0].pool, addr, size) &&
-              is_in_use(&node->shell.core.rma->staging[1].pool, addr, size),
+    check(is_in_use(&node->base.core.rma->staging[0].pool, addr, size) &&
+              is_in_use(&node->base.core.rma->staging[1].pool, addr, size),
           "a returned bounce buffer of node %u was touched", node->name);
     return (char *)addr;
 }
@@ -309,11 +309,11 @@ static void mark_free(struct trl_copy_engine *engine, void *held)
 int64_t memory_next(struct node *node)
 {
     int64_t next = TRL_NEVER;
-    trl_list_each (frag, &node->shell.core.rma->copying, struct trl_frag, entry)
+    trl_list_each (frag, &node->base.core.rma->copying, struct trl_frag, entry)
         next = trl_sooner(next, *(const int64_t *)frag->copy.token);
-    trl_list_each (copy, &node->shell.core.rma->small.running, struct trl_small_copy, entry)
+    trl_list_each (copy, &node->base.core.rma->small.running, struct trl_small_copy, entry)
         next = trl_sooner(next, *(const int64_t *)copy->device.token);
-    trl_list_each (op, &node->shell.core.stream_waits, struct trl_op, mark_entry)
+    trl_list_each (op, &node->base.core.stream_waits, struct trl_op, mark_entry)
         next = trl_sooner(next, *(const int64_t *)op->mark);
     return next;
 }

@@ -53,9 +53,9 @@ void enter(struct node *node)
     ops_check_deadlines(node);
     world.current = node;
     if (one_in(2)) { /* as if in a flood of ops */
-        node->shell.core.untimed = 4;
-        node->shell.core.flooded = true;
-        node->shell.core.ctx.now = world.now;
+        node->base.core.untimed = 4;
+        node->base.core.flooded = true;
+        node->base.core.ctx.now = world.now;
     }
 }
 
@@ -89,12 +89,12 @@ void leave(struct node *node)
 void enter_core(struct node *node)
 {
     enter(node);
-    trl_enter(&node->shell);
+    trl_enter(&node->base);
 }
 
 void leave_core(struct node *node)
 {
-    trl_leave(&node->shell, TRL_OK);
+    trl_leave(&node->base, TRL_OK);
     leave(node);
 }
 
@@ -107,7 +107,7 @@ static void add_rails(struct node *node)
             node->rails[i] = rail_open(node, i);
         else if (one_in(2))
             continue;
-        trl_core_add_rail(&node->shell.core, name, world.models[i].type, one_in(2),
+        trl_core_add_rail(&node->base.core, name, world.models[i].type, one_in(2),
                           node->rails[i] ? &node->rails[i]->base : NULL,
                           "this host has no such device");
     }
@@ -117,15 +117,15 @@ static void add_rails(struct node *node)
 void node_start(struct host *host)
 {
     struct node *node = host->node = keep(sizeof(*node));
-    struct trl_core *core = &node->shell.core;
+    struct trl_core *core = &node->base.core;
     node->host = host;
     node->name = ++world.serial;
     struct trl_list *lists[] = {&node->regions, &node->released, &node->grants,
                                 &node->running, &node->finished, &node->jobs};
     for (size_t i = 0; i < TRL_COUNT(lists); i++)
         trl_list_init(lists[i]);
-    check(!trl_node_init(&node->shell, &hooks), "a node is not made");
-    node->shell.refs = 1; /* so that it never frees itself */
+    check(!trl_node_init(&node->base, &hooks), "a node is not made");
+    node->base.refs = 1; /* so that it never frees itself */
     static struct trl_conn_upcalls upcalls;
     upcalls = trl_peer_upcalls;
     upcalls.record = hear_record;
@@ -139,9 +139,9 @@ void node_start(struct host *host)
     trace("node %u starts on host %td", node->name, host - world.hosts);
 
     enter(node);
-    node->alive = !trl_core_open(core) && !trl_queue_create(&node->shell, &node->queue);
+    node->alive = !trl_core_open(core) && !trl_queue_create(&node->base, &node->queue);
     if (node->alive) {
-        check(!trl_node_start(&node->shell), "a node did not start: %s", trl_last_error());
+        check(!trl_node_start(&node->base), "a node did not start: %s", trl_last_error());
         leave(node);
         if (world.options.services)
             services_open(node);
@@ -165,7 +165,7 @@ static void release_handles(struct node *node)
 /* A killed process frees nothing, but its core is taken apart too, to look for leaks. */
 void node_stop(struct node *node, bool kill)
 {
-    struct trl_core *core = &node->shell.core;
+    struct trl_core *core = &node->base.core;
     while (node->service_locked)
         run_next();
     trace("node %u %s", node->name, kill ? "is killed" : "stops");
@@ -179,9 +179,9 @@ void node_stop(struct node *node, bool kill)
     enter_core(node);
     node->alive = node->lazy = false;
     trl_core_stop(core);
-    trl_progress_halt(&node->shell);
-    trl_node_await_halt(&node->shell, TRL_FOREVER);
-    trl_control_threads_finish(&node->shell);
+    trl_progress_halt(&node->base);
+    trl_node_await_halt(&node->base, TRL_FOREVER);
+    trl_control_threads_finish(&node->base);
     leave_core(node);
     if (world.options.services && !services_first)
         services_close(node);
@@ -196,6 +196,6 @@ void node_stop(struct node *node, bool kill)
     if (!handles_first)
         release_handles(node);
     trl_queue_release(node->queue);
-    check(node->shell.refs == 1, "a handle has leaked");
+    check(node->base.refs == 1, "a handle has leaked");
     trl_core_free(core);
 }

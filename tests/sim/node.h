@@ -11,7 +11,7 @@
 
 /* One life of a host's process. */
 struct node {
-    struct trl_node shell; /* with no sockets */
+    struct trl_node base; /* with no sockets */
     struct host *host;
     unsigned name;
     struct rail *rails[CONTROL + 1];

@@ -9,7 +9,7 @@
 
 static int obtain(struct region *region)
 {
-    trl_node *node = &region->node->shell;
+    trl_node *node = &region->node->base;
     struct trl_region_opts opts =
         TRL_INIT(trl_region_opts, .flags = !world.scripted && one_in(6) ? TRL_REGION_NO_PIN : 0,
                  .device = region->device ? "emulated" : "cpu");
@@ -245,7 +245,7 @@ static void release(struct region *region)
     region->releasing = true;
     enter(node);
     if (region->hooked)
-        check(!trl_arena_remove(&node->shell, region->addr), "%s", trl_last_error());
+        check(!trl_arena_remove(&node->base, region->addr), "%s", trl_last_error());
     trl_region_release(region->handle);
     check(world.now <= later(began, node->paused_until) + FORCED_WITHIN, "a release was slow");
     leave(node);

@@ -229,9 +229,9 @@ static void act_meddle(struct end *end)
     struct op *op = trl_list_first(&node->finished, struct op, node_entry);
     if (op && op->handle)
         cancel(op);
-    for (unsigned i = 0; i < node->shell.core.ctx.slot_count; i++) {
+    for (unsigned i = 0; i < node->base.core.ctx.slot_count; i++) {
         struct trl_rail_info info = {0};
-        trl_pairing_describe(&end->peer->conn, &node->shell.core.ctx.slots[i], &info);
+        trl_pairing_describe(&end->peer->conn, &node->base.core.ctx.slots[i], &info);
         check(info.state == TRL_RAIL_ACTIVE || info.reason[0], "a rail is unused, with no reason");
     }
 }

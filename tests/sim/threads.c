@@ -101,14 +101,14 @@ static void rouse(struct thread *thread, int64_t when)
 void wake(struct node *node, int64_t when)
 {
     for (struct thread *thread = threads; thread != threads + THREADS_MAX; thread++)
-        if (thread->asleep && thread->asleep_on == &node->shell.loop)
+        if (thread->asleep && thread->asleep_on == &node->base.loop)
             rouse(thread, when);
 }
 
 static void wake_sleepers(const void *on)
 {
     if (world.options.sabotage == SABOTAGE_WAKE && world.current->alive &&
-        on == &world.current->shell.loop)
+        on == &world.current->base.loop)
         return;
     for (struct thread *thread = threads; thread != threads + THREADS_MAX; thread++)
         if (thread->asleep && thread->asleep_on == on)
@@ -137,7 +137,7 @@ static void sleep_on(const void *on, int64_t until)
 {
     struct node *node = self->node = world.current;
     unsigned depth = world.depth, service_locks = trl_log_holds;
-    bool on_loop = on == &node->shell.loop;
+    bool on_loop = on == &node->base.loop;
     /* Nothing hears a condition's signal, and a wait on one may end early. */
     if (on && !on_loop && service_locks)
         until = trl_sooner(until, world.now + TRL_MSEC);
@@ -166,10 +166,10 @@ static void sleep_on(const void *on, int64_t until)
 
 void threads_check(struct node *node)
 {
-    const struct trl_core *core = &node->shell.core;
+    const struct trl_core *core = &node->base.core;
     int64_t due = trl_timers_next(&core->ctx.timers), wakes_at = TRL_NEVER;
     /* A thread that waits for a drain runs no service. */
-    if (trl_core_has_deferred(core) || (core->service_due && !node->shell.driver))
+    if (trl_core_has_deferred(core) || (core->service_due && !node->base.driver))
         due = world.now;
     for (const struct thread *thread = threads; thread != threads + THREADS_MAX; thread++)
         if (thread->asleep && thread->node == node)
@@ -205,7 +205,7 @@ static int64_t read_clock(void)
 
 static int dispatch(void *loop)
 {
-    return links_poll(&trl_container(loop, struct node, shell.loop)->rails[CONTROL]->base);
+    return links_poll(&trl_container(loop, struct node, base.loop)->rails[CONTROL]->base);
 }
 
 void threads_init(void)
