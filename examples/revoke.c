@@ -82,8 +82,7 @@ static int lend_and_take_back(trl_node *node, trl_region *region, int pipe_fd, p
     printf("owner:  granted the writer %zu MiB\n", BYTES / MIB);
     check(trl_notify(peer, ticket, size, NULL, NULL));
 
-    /* Only a demonstration looks at memory that is being written. A program awaits a notification.
-     */
+    /* This watches memory that is being written. A real program awaits a notification. */
     while (((volatile char *)memory)[BYTES / 4] != WRITERS_BYTE) {
         check(trl_peer_wait(peer, 0));
         usleep(100);

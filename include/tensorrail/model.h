@@ -76,10 +76,10 @@ struct trl_offer {
     size_t region_count;
     const void *about; /* copied, and given to pullers as it is */
     size_t about_size;
-    /* Optional: whether the bytes are still the version's. It runs on the service's thread with no
-     * lock held, as a pull opens and as it confirms, and never after the version has been retired.
-     * Otherwise it writes why, and returns TRL_EAGAIN if a later version may come, or TRL_EREMOTE.
-     */
+    /* Optional: whether the bytes are still the version's. If not, it writes why, and returns
+     * TRL_EAGAIN if a later version may come, or else TRL_EREMOTE. It runs on the service's thread
+     * with no lock held, as a pull opens and as it confirms, and never after the version has been
+     * retired. */
     int (*check)(void *user, char *why, size_t capacity);
     void *user;
     /* A number that all the trainer's ranks give, and that is new whenever any of them restarts. A

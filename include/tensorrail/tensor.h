@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Tensors, as the rendezvous and RPC services pass them. The rules of tensorrail.h hold here too.
- */
+/* Tensors, as the rendezvous and RPC services pass them.
+ * The rules of tensorrail.h hold here too. */
 #ifndef TENSORRAIL_TENSOR_H
 #define TENSORRAIL_TENSOR_H
 

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Slow work, which a node's control threads do without its lock, and the check that it stays there.
- */
+/* Slow work, which a node's control threads do without its lock, and the check that it is never
+ * done under the lock. */
 #pragma once
 
 #include <assert.h>

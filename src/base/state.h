@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* State machines. Each has an enum, a table of the states that may follow each one, and one setter.
- */
+/* State machines. Each has an enum, a table of the states that may follow each state, and one
+ * function that sets it. */
 #pragma once
 
 #include <assert.h>

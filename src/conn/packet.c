@@ -60,8 +60,7 @@ void trl_packet_broadcast(struct trl_conn *conn, enum trl_packet_kind kind, cons
 static bool send_owed(struct trl_path *path)
 {
     uint64_t end = path->conn->tx.end;
-    /* A side that only serves work seldom ticks, but the other pings it for as long as that lasts.
-     */
+    /* A side that only serves work seldom ticks, but the other pings it meanwhile. */
     if (path->owes_pong)
         trl_keepalive_sample(path);
     if (path->owes_pong && trl_packet_send(path, TRL_PACKET_PONG, end, "", 0))

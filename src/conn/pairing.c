@@ -191,8 +191,7 @@ static void log_choice(struct trl_conn *conn)
     const struct trl_slot *slot = conn->stream_path->slot;
     if (slot->type == conn->logged_type)
         return;
-    /* Only the peer's confirmation tells whether a better link has failed, or was reset on purpose.
-     */
+    /* Only the peer's confirmation tells whether a better link failed, or was reset by choice. */
     trl_each_path (path, conn)
         if (path->state == TRL_PATH_CLOSING && !path->faulted && path->slot &&
             trl_conn_rank(conn, path->slot) < trl_conn_rank(conn, slot))

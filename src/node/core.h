@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Puts the layers together into a core and its peers. Nothing here has a socket, thread or clock.
- */
+/* Puts the layers together into a core and its peers.
+ * Nothing here has a socket, a thread or a clock. */
 #pragma once
 
 #include "tag/channel.h"

@@ -50,8 +50,7 @@ static inline void fill_eager(struct trl_wire_eager *eager, const struct trl_cha
     eager->tag = tag;
 }
 
-/* Its op is about to succeed, with no word from the peer. A service answers for its own messages.
- */
+/* Its op is about to succeed, with no word from the peer. A service tracks its own messages. */
 static inline void promise(const struct trl_channel *channel)
 {
     if (trl_likely(channel->id < TRL_CHANNEL_RESERVED))

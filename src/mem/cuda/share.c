@@ -205,8 +205,8 @@ static int fail_mapping(unsigned index, int result)
                     index, trl_cuda_text(result));
 }
 
-/* The driver allows reads across host bridges, but many CPUs serve them slowly, so NCCL makes
- * none. */
+/* The driver allows reads across host bridges, but many CPUs serve them slowly. NCCL makes none
+ * either. */
 static int check_distance(const struct trl_gpu *gpu, unsigned index, const char *pci)
 {
     int owner = 0;

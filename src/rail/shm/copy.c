@@ -69,8 +69,7 @@ static int copy_from_process(struct trl_work *work, const struct trl_shm_process
         for (; count < TRL_COUNT(local) && at < work->count; count++, at++) {
             const struct trl_block *block = &work->blocks[at];
             local[count] = (struct iovec){work->local.addr + block->local, block->size};
-            /* The kernel pins each remote entry apart, while a local one costs it next to nothing.
-             */
+            /* The kernel pins each remote entry apart, while a local one is nearly free. */
             if (count > 1 && block->remote == block[-1].remote + block[-1].size)
                 remote[runs - 1].iov_len += block->size;
             else

@@ -73,8 +73,7 @@ static int attach(struct trl_shm_share *share, unsigned index, struct trl_mem *m
     if (share->kind != TRL_MEM_HOST)
         trl_shm_unmapper_wait(share->unmapper);
     int status = kind->attach(share->exported, index, mem);
-    /* Descriptors are scarce. They are kept only if another device may succeed where this failed.
-     */
+    /* Descriptors are scarce, so they are kept only if another device may yet map them. */
     if (share->exported->fd_count && (!status || !kind->count || kind->count() < 2))
         drop_exported(share);
     return status;

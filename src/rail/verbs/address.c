@@ -9,8 +9,7 @@
 #include "rail/verbs/verbs.h"
 
 #define IPV4_AT 12 /* in a GID */
-/* The query lists the valid entries of all the device's ports, and libibverbs takes under 64
- * KiB. */
+/* One query lists the valid entries of every port. libibverbs takes a table of under 64 KiB. */
 #define GID_TABLE_MAX (UINT16_MAX / sizeof(struct ibv_gid_entry))
 #define ROUTABLE_GID 1 /* where a subnet manager puts the GID with a floating LID */
 #define DEFAULT_PKEY 0xffff

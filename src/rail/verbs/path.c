@@ -73,8 +73,7 @@ static enum nearness roce_nearness(const struct verbs_gid *ours, uint32_t interf
         return SAME_SUBNET;
     if (!has_route(&from, to))
         return OUT_OF_REACH;
-    /* RDMA takes only routes through its own interface. With none, it asks for the peer on the
-     * link. */
+    /* RDMA takes only routes through its own interface, and otherwise tries the local link. */
     bool detour = ours->prefix_bits && if_indextoname(interface, name) &&
                   trl_interface_detour(name, &from, &to, taken);
     return detour ? MAYBE_ON_LINK : ROUTED;

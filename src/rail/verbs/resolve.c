@@ -9,8 +9,7 @@
 #include "base/os.h"
 #include "rail/verbs/verbs.h"
 
-/* The tries start short, since the kernel notices a very quick ARP reply only when one times
- * out. */
+/* The tries start short: the kernel notices a very quick ARP reply only when one times out. */
 #define TRY_MSEC_MIN 5
 #define TRY_MSEC_MAX 640
 

@@ -360,8 +360,8 @@ int trl_verbs_buffers_add_link(struct verbs_link *link);
 void trl_verbs_buffers_drop_link(struct verbs_link *link);
 /* Tops up the shared receive queue. */
 int trl_verbs_replenish(struct verbs_port *port);
-/* Without one: fills a new queue pair's own, and posts again the place of a receive that has
- * ended. */
+/* For a port with no shared receive queue. The first fills a new queue pair's receive queue, and
+ * the second replaces a receive that has ended. */
 int trl_verbs_post_receives(struct verbs_queue *queue);
 int trl_verbs_post_receive(const struct verbs_queue *queue, void *place);
 

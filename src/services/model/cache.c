@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* What the next pull is likely to need again: merged manifests, and connections to other pullers.
- */
+/* What the next pull may need again: merged manifests, and connections to other pullers. */
 #include "services/model/puller.h"
 
 /* Of those that no pull uses, beside the latest. */

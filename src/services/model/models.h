@@ -10,8 +10,8 @@
 #include "services/common/service.h"
 #include "services/model/catalog.h"
 
-/* A holder or a leader that says nothing for this long is given up. It speaks four times in that.
- */
+/* A holder or a leader that says nothing for this long is given up. One that is alive speaks four
+ * times in that time. */
 #define TRL_LEASE TRL_SEC
 #define TRL_BEAT (TRL_LEASE / 4)
 
