@@ -181,8 +181,8 @@ static bool is_staged(void *user, const char *name)
 /* A bucket mount may take files, but not rename them. That is best known before the transfer. */
 static int try_rename(struct trl_output *output)
 {
-    struct path from = staged_path(output, ".tensorrail-1"),
-                to = staged_path(output, ".tensorrail-2");
+    struct path from = staged_path(output, ".tensorrail-1");
+    struct path to = staged_path(output, ".tensorrail-2");
     int parent = output->parent_fd, fd = trl_partial_file(&output->partial, ".tensorrail-1");
     if (fd < 0)
         return trl_output_failed(output, errno);

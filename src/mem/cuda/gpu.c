@@ -11,11 +11,9 @@
 #include "gather.ptx.h"
 #include "mem/topology/tree.h"
 
-#define GPUS_MAX 64
-
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct trl_gpu gpus[GPUS_MAX];
-static atomic_bool ready[GPUS_MAX];
+static struct trl_gpu gpus[TRL_GPUS_MAX];
+static atomic_bool ready[TRL_GPUS_MAX];
 
 int trl_gpu_attribute(int device, enum cu_device_attribute attribute)
 {
@@ -117,7 +115,7 @@ static uint64_t find_far_peers(int device)
     uint64_t far = 0;
     int count = 0;
     trl_cu.cuDeviceGetCount(&count);
-    for (int other = 0; other < count && other < GPUS_MAX; other++) {
+    for (int other = 0; other < count && other < TRL_GPUS_MAX; other++) {
         int atomics = 0;
         if (other == device ||
             trl_cu.cuDeviceGetP2PAttribute(&atomics, CU_PEER_ATOMICS, device, other) || atomics)
@@ -156,12 +154,12 @@ static int open_gpu(struct trl_gpu *gpu, unsigned index, int device)
 
 int trl_gpu_get(unsigned index, const struct trl_gpu **gpu)
 {
-    if (trl_unlikely(index >= GPUS_MAX || !atomic_load(&ready[index]))) {
+    if (trl_unlikely(index >= TRL_GPUS_MAX || !atomic_load(&ready[index]))) {
         int device = 0, status = find_device(index, &device);
         if (status)
             return status;
-        if (index >= GPUS_MAX)
-            return trl_fail(TRL_ELIMIT, "only the first %d GPUs can be used", GPUS_MAX);
+        if (index >= TRL_GPUS_MAX)
+            return trl_fail(TRL_ELIMIT, "only the first %d GPUs can be used", TRL_GPUS_MAX);
         pthread_mutex_lock(&lock);
         if (!atomic_load(&ready[index])) {
             status = open_gpu(&gpus[index], index, device);

@@ -159,8 +159,8 @@ static int run_kernel(const struct trl_gpu *gpu, const struct trl_copy_batch *ba
                       uint64_t count, void *stream)
 {
     const struct trl_copy *copy = batch->copies;
-    char *to = copy->next ? NULL : trl_copy_target(copy),
-         *from = copy->next ? NULL : trl_copy_source(copy);
+    char *to = copy->next ? NULL : trl_copy_target(copy);
+    char *from = copy->next ? NULL : trl_copy_source(copy);
     if (trl_has_lapsed(batch->until))
         return trl_fail_lease();
     void *arguments[] = {(void *)&rows, &count, (void *)&to, (void *)&from};

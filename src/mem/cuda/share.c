@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/list.h"
 #include "mem/cuda/gpu.h"
+#include "mem/topology/tree.h"
 
 #define SEGMENT_MAX (UINT64_C(1) << 40)
 
@@ -210,7 +211,7 @@ static int fail_mapping(unsigned index, int result)
 static int check_distance(const struct trl_gpu *gpu, unsigned index, const char *pci)
 {
     int owner = 0;
-    if (!gpu->far_peers || trl_cu.cuDeviceGetByPCIBusId(&owner, pci) || owner >= 64 ||
+    if (!gpu->far_peers || trl_cu.cuDeviceGetByPCIBusId(&owner, pci) || owner >= TRL_GPUS_MAX ||
         !(gpu->far_peers & trl_bit((unsigned)owner)))
         return TRL_OK;
     return trl_fail(TRL_ENOTSUP,

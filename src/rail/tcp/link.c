@@ -10,6 +10,7 @@
 #define POLLED_LOAD_MAX TRL_MIB
 #define SOCKS_PER_POLL 64
 #define LAST_READS_MAX 64
+#define NO_SOCKET TRL_TCP_PACKETS /* that one never takes work */
 
 void trl_tcp_link_fail(struct trl_tcp_link *link)
 {
@@ -98,17 +99,17 @@ void trl_tcp_packets_ready(struct trl_watch *watch, uint32_t events)
 
 /* ---- Work ----------------------------------------------------------------------------------- */
 
-/* Returns the bulk stream for more work, or TRL_TCP_PACKETS for none. Ties go to the first, and
+/* Returns the bulk stream for more work, or NO_SOCKET. Ties go to the first, and
  * another is opened only when all are busy, so a link has no more than it can use. */
 static unsigned choose_bulk(struct trl_tcp_link *link)
 {
-    unsigned best = TRL_TCP_PACKETS, absent = TRL_TCP_PACKETS;
+    unsigned best = NO_SOCKET, absent = NO_SOCKET;
     uint64_t least = UINT64_MAX;
     bool coming = false;
     for (unsigned sock_id = TRL_TCP_BULK; sock_id < TRL_TCP_BULK + link->bulk; sock_id++) {
         const struct trl_tcp_sock *sock = link->socks[sock_id];
         if (!sock) {
-            absent = absent ? absent : sock_id;
+            absent = absent == NO_SOCKET ? sock_id : absent;
         } else if (!sock->ready) {
             coming = true;
         } else if (!sock->works) {
@@ -118,25 +119,25 @@ static unsigned choose_bulk(struct trl_tcp_link *link)
             least = sock->load;
         }
     }
-    if (absent && !coming) {
+    if (absent != NO_SOCKET && !coming) {
         trl_tcp_bulk_open(link, absent);
         coming = link->socks[absent];
     }
     /* Wait for a stream that is connecting, or the first stream would get the whole backlog. */
-    return coming ? TRL_TCP_PACKETS : best;
+    return coming ? NO_SOCKET : best;
 }
 
-/* The socket for the work, or TRL_TCP_PACKETS if none has room. */
+/* The socket for the work, or NO_SOCKET if none has room. */
 static unsigned choose_socket(struct trl_tcp_link *link, const struct trl_work *work)
 {
     const struct trl_tcp_sock *polled = link->socks[TRL_TCP_POLLED];
     /* Small work costs less to copy than to hand to a worker and back. */
     if (work->bytes <= (uint64_t)link->base.rail->env->settings->tcp_near &&
         polled->load < POLLED_LOAD_MAX)
-        return polled->works < TRL_TCP_DEPTH ? TRL_TCP_POLLED : TRL_TCP_PACKETS;
+        return polled->works < TRL_TCP_DEPTH ? TRL_TCP_POLLED : NO_SOCKET;
     unsigned sock_id = choose_bulk(link);
     /* With nothing in flight, a refusal would wait for a stream that may never come. */
-    return sock_id || link->works ? sock_id : TRL_TCP_POLLED;
+    return sock_id != NO_SOCKET || link->works ? sock_id : TRL_TCP_POLLED;
 }
 
 int trl_tcp_post(struct trl_link *base, struct trl_work *const *work, int count)
@@ -146,7 +147,7 @@ int trl_tcp_post(struct trl_link *base, struct trl_work *const *work, int count)
     int taken = 0;
     for (; taken < count && link->verified; taken++) {
         unsigned sock_id = choose_socket(link, work[taken]);
-        if (sock_id == TRL_TCP_PACKETS)
+        if (sock_id == NO_SOCKET)
             break;
         struct trl_tcp_sock *sock = link->socks[sock_id];
         link->works++;

@@ -13,7 +13,7 @@
 
 int trl_verbs_fail_locking(int error, const char *format, ...)
 {
-    char what[VERBS_REASON_MAX];
+    char what[TRL_REASON_MAX];
     va_list args;
     va_start(args, format);
     vsnprintf(what, sizeof(what), format, args);

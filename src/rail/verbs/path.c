@@ -181,8 +181,10 @@ uint8_t trl_verbs_traffic_class(const struct verbs_port *port, unsigned asked,
                                 const struct ibv_sa_path_rec *hint)
 {
     int64_t given = port->rail.env->settings->verbs_traffic_class;
-    if (given >= 0 || port->global_class >= 0)
-        return (uint8_t)(port->global_class >= 0 ? port->global_class : given);
+    if (port->global_class >= 0)
+        return (uint8_t)port->global_class;
+    if (given >= 0)
+        return (uint8_t)given;
     if (asked)
         return (uint8_t)(asked - 1);
     if (hint && hint->traffic_class)

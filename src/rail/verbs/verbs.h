@@ -35,7 +35,6 @@ enum {
     VERBS_GIDS = 4, /* addresses that a port tells its peers */
     VERBS_PKEYS = 4,
     VERBS_BUCKETS = 1024,
-    VERBS_REASON_MAX = TRL_REASON_MAX,
 };
 
 #define VERBS_ROCE_PORT 4791
@@ -173,7 +172,7 @@ struct verbs_link {
     } resolving;
     struct trl_list windows, spare_windows; /* a spare one is unbound and has unused keys */
     unsigned window_count;
-    char failure[VERBS_REASON_MAX]; /* empty while the link works */
+    char failure[TRL_REASON_MAX]; /* empty while the link works */
 
     unsigned queue_count;
     struct verbs_queue queues[]; /* the first is for packets */
@@ -232,7 +231,7 @@ struct verbs_port {
     bool loopback_stale;
 
     char name[IBV_SYSFS_NAME_MAX + 8]; /* "mlx5_0:1" */
-    char failure[VERBS_REASON_MAX];    /* not empty once the device is beyond use */
+    char failure[TRL_REASON_MAX];      /* not empty once the device is beyond use */
 };
 
 struct verbs_reg {

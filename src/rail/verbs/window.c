@@ -98,8 +98,9 @@ int trl_verbs_key_export(struct trl_link *base, const struct trl_span *span, uns
         return trl_fail(TRL_EPROTO, "the peer uses an RDMA link that is not connected yet");
     link->exposed = true;
     *key = (struct trl_key){reg->mr->rkey, (uintptr_t)span->addr};
-    struct window *window = *handle =
-        lasting && reg->bindable && span->size <= WINDOW_SIZE_MAX ? take_window(link) : NULL;
+    bool narrow = lasting && reg->bindable && span->size <= WINDOW_SIZE_MAX;
+    struct window *window = narrow ? take_window(link) : NULL;
+    *handle = window;
     if (!window)
         return TRL_OK;
     window->key = key;
