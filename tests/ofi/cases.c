@@ -124,6 +124,36 @@ CASE(ofi_explains_unequal_protocols, .start = APART)
     expect_eq(rail_of(s->peer, 1).state, TRL_RAIL_ACTIVE);
 }
 
+CASE(ofi_explains_unequal_endpoints, .start = APART)
+{
+    s->rails = "ofi:tcp,tcp";
+    s->settings = s->client ? "ofi_endpoints=1" : "ofi_endpoints=2";
+    side_connect(s);
+    expect_healthy(s);
+    expect_eq(rail_of(s->peer, 0).state, TRL_RAIL_UNUSABLE);
+    expect_text(rail_of(s->peer, 0).reason, "ofi_endpoints=1");
+    expect_eq(rail_of(s->peer, 1).state, TRL_RAIL_ACTIVE);
+}
+
+static void move_on_one_endpoint(struct side *s)
+{
+    move_both_ways(s, pair_new(s, MIB, POOL));
+    expect_healthy(s);
+    struct trl_rail_info rail = rail_of(s->peer, 0);
+    expect_eq(rail.state, TRL_RAIL_ACTIVE);
+    expect_eq(rail.resets, 0);
+}
+
+CASE(ofi_sends_on_one_endpoint, .settings = "ofi_endpoints=1 ofi_rdma=0 link_timeout=30")
+{
+    move_on_one_endpoint(s);
+}
+
+CASE(ofi_does_rdma_on_one_endpoint, .settings = "ofi_endpoints=1 ofi_rdma=1 link_timeout=30")
+{
+    move_on_one_endpoint(s);
+}
+
 static void expect_resets_by_a_revoke(struct side *s, uint64_t resets)
 {
     struct buffer_pair *pair = pair_new(s, MIB, POOL);
