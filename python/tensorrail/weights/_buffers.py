@@ -11,9 +11,7 @@ from . import _plan, _tensors
 from ._hold import Hold, Want
 from ._plan import Plan
 from ._survey import Parts
-from ._tensors import DTYPES, FLOATS, Buffer, Weight
-
-_FLOAT_NAMES = {code: name for name, code in DTYPES.items() if code in FLOATS}
+from ._tensors import DTYPE_NAMES, FLOATS, Buffer, Weight
 
 
 class BufferWarning(UserWarning):
@@ -29,7 +27,7 @@ def _offered(buffer: Weight, plan: Plan, hold: Hold) -> tuple[Want, str | None] 
                 return want, None
             if buffer.dtype in FLOATS and FLOATS.get(entry.dtype, 0) > buffer.itemsize:
                 size = buffer.size // buffer.itemsize * FLOATS[entry.dtype]
-                return want._replace(size=size), _FLOAT_NAMES[entry.dtype]
+                return want._replace(size=size), DTYPE_NAMES[entry.dtype]
     return None
 
 

@@ -25,7 +25,7 @@ from ._waiting import Awaiting, Blocking
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_GLANCE = 1.0  # seconds between looks at who the peers are, until they have answered
+_RECHECK = 1.0  # seconds between looks at who the peers are, until they have answered
 _OVERWRITTEN = "the model is partly overwritten, so pull again before you use it"
 
 Strict = bool | Literal["model"]
@@ -174,13 +174,12 @@ class Puller:
             asked = asked._replace(least=last.version)
         elif last and asked.least <= last.version and last.has_partly_restarted(asked.peers):
             # Up to that version, the ranks that have stayed have only the old run's.
-            if not asked.exact:
-                asked = asked._replace(least=last.version + 1)
-            else:
+            if asked.exact:
                 raise NotReadyError(
                     f"version {version} may be of two runs, since only some ranks have restarted; "
                     "restart them all, or take a later version"
                 )
+            asked = asked._replace(least=last.version + 1)
         elif last and min_version != last.version + 1:
             last = None
         try:
@@ -241,14 +240,14 @@ class Puller:
         give_up = min(time.monotonic() + wait, deadline)
         while True:
             left = give_up - time.monotonic()
-            if glance := bool(last) and not all(peer.incarnation for peer in asked.peers):
-                left = min(left, _GLANCE)
+            if recheck := bool(last) and not all(peer.incarnation for peer in asked.peers):
+                left = min(left, _RECHECK)
             runs = last.runs(asked.peers) if last else []
             with Hold(asked, runs, left, deadline, waiter) as hold:
                 try:
                     await hold.open()
                 except NotReadyError as error:
-                    if glance and time.monotonic() < give_up:
+                    if recheck and time.monotonic() < give_up:
                         continue
                     if last and not self._torn:
                         await _check_origin(waiter, asked, last, error)

@@ -21,7 +21,6 @@ from ._waiting import Blocking, run
 
 _ALIGNMENT = 64
 _FILE_MAX = 1 << 30
-_NAMES = {code: name for name, code in _tensors.DTYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ def _info(entry: Entry) -> TensorInfo:
     shape = entry.shape
     if entry.dtype == "F4" and shape:
         shape = (*shape[:-1], shape[-1] // 2)
-    return TensorInfo(_NAMES.get(entry.dtype, entry.dtype), shape, entry.size)
+    return TensorInfo(_tensors.DTYPE_NAMES.get(entry.dtype, entry.dtype), shape, entry.size)
 
 
 def _whole(entry: Entry) -> Want:

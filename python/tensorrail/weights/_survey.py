@@ -61,9 +61,8 @@ def state_of(model: Model) -> Mapping[str, Any]:
         raise TypeError(f"the model is of type {type(model).__name__}; give a Module or a mapping")
     module = _as_module(model)
     if module is not None and type(module).state_dict is sys.modules["torch"].nn.Module.state_dict:
-        state: Mapping[str, Any] = module.state_dict(
-            keep_vars=True
-        )  # detaching is most of its time
+        # Detaching the tensors would take most of its time.
+        state: Mapping[str, Any] = module.state_dict(keep_vars=True)
         return state
     return model.state_dict()
 

@@ -31,6 +31,7 @@ DTYPES = {
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
 }
 
+DTYPE_NAMES = {code: name for name, code in DTYPES.items()}
 # Of one value, which is the first number in each name but BOOL.
 BITS = {code: int(n[0]) if (n := re.search(r"\d+", code)) else 8 for code in DTYPES.values()}
 # What dtype= converts. Narrower floats are quantised, and go with their scales.
