@@ -198,7 +198,7 @@ CASE(rendezvous_placement)
 CASE(rendezvous_unregistered_memory)
 {
     trl_rendezvous *rendezvous = rendezvous_new(s->node);
-    struct trl_region_info unpinned = TRL_INIT(trl_region_info, .reserved = 0);
+    struct trl_region_info unpinned = TRL_INIT(trl_region_info);
     expect_ok(trl_region_describe(buffer_new(s, MIB, NO_PIN)->region, &unpinned));
     for (uint64_t i = 0; i < 3; i++) {
         struct trl_result mine = TRL_INIT(trl_result, .status = 0), theirs;

@@ -21,3 +21,9 @@ static inline struct buffer *vmm_buffer(struct side *s, int device)
     defer(release_buffer, buffer);
     return buffer;
 }
+
+static inline struct buffer_pair *connect_and_grant(struct side *s)
+{
+    side_connect(s);
+    return pair_grant(vmm_buffer(s, 0), s->client ? NULL : ALL_ACCESS);
+}

@@ -2,12 +2,6 @@
 /* Two GPUs on one host. The server's memory is on the first. */
 #include "cases.h"
 
-static struct buffer_pair *share_memory(struct side *s)
-{
-    side_connect(s);
-    return pair_grant(vmm_buffer(s, 0), s->client ? NULL : ALL_ACCESS);
-}
-
 static void expect_read(struct side *s, struct buffer_pair *pair, int device, bool staged)
 {
     struct trl_block whole = {0, 0, SIZE};
@@ -18,7 +12,7 @@ static void expect_read(struct side *s, struct buffer_pair *pair, int device, bo
 
 CASE(peer_memory_is_mapped_for_each_gpu, .start = APART)
 {
-    struct buffer_pair *pair = share_memory(s);
+    struct buffer_pair *pair = connect_and_grant(s);
     expect_read(s, pair, 0, false);
     expect_read(s, pair, 1, false);
 }
@@ -26,7 +20,7 @@ CASE(peer_memory_is_mapped_for_each_gpu, .start = APART)
 CASE(peer_memory_is_mapped_after_another_gpu_has_failed, .start = APART)
 {
     stand_in.no_peer_access = true;
-    struct buffer_pair *pair = share_memory(s);
+    struct buffer_pair *pair = connect_and_grant(s);
     struct buffer_pair *again = pair_grant(pair->buffer, s->client ? NULL : ALL_ACCESS);
     expect_read(s, pair, 0, true);
     expect_read(s, again, 1, false);
@@ -37,7 +31,7 @@ static void expect_access(struct side *s, const char *pci, bool nvlink, bool sta
     load_topology(TOPOLOGY_FILE);
     stand_in.pci[1] = pci;
     stand_in.nvlink = nvlink;
-    expect_read(s, share_memory(s), 1, staged);
+    expect_read(s, connect_and_grant(s), 1, staged);
 }
 
 CASE(peer_access_stays_behind_a_host_bridge, .start = APART)

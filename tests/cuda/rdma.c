@@ -39,15 +39,9 @@ static void make_coherent(void)
 
 static struct trl_region_info describe(const struct buffer *buffer)
 {
-    struct trl_region_info info = TRL_INIT(trl_region_info, .reserved = 0);
+    struct trl_region_info info = TRL_INIT(trl_region_info);
     expect_ok(trl_region_describe(buffer->region, &info));
     return info;
-}
-
-static struct buffer_pair *join(struct side *s)
-{
-    side_connect(s);
-    return pair_grant(vmm_buffer(s, 0), s->client ? NULL : ALL_ACCESS);
 }
 
 /* Returns the rails that the bytes took. */
@@ -82,7 +76,7 @@ CASE(rdma_flushes_are_reported_for_each_kind_of_gpu, .start = ALONE)
         {"GB200 without all host atomics", 10, ORDERED_FOR_ALL, 0, 1, true},
     };
     for (size_t i = 0; i < COUNT(gpus); i++) {
-        struct trl_device_info info = TRL_INIT(trl_device_info, .reserved = 0);
+        struct trl_device_info info = TRL_INIT(trl_device_info);
         note("%s", gpus[i].name);
         stand_in.attributes[CU_DEVICE_MAJOR] = gpus[i].major;
         stand_in.attributes[CU_DEVICE_RDMA_ORDERING] = gpus[i].ordering;
@@ -97,20 +91,20 @@ CASE(rdma_bytes_are_fresh_on_ampere, .start = APART)
 {
     stand_in.attributes[CU_DEVICE_MAJOR] = 8;
     start(s, "gpu_flush=1");
-    move_directly(s, join(s));
+    move_directly(s, connect_and_grant(s));
 }
 
 CASE(rdma_bytes_are_fresh_beside_grace, .start = APART)
 {
     make_coherent();
     start(s, "gpu_flush=1");
-    move_directly(s, join(s));
+    move_directly(s, connect_and_grant(s));
 }
 
 CASE(rdma_needs_no_flush_on_hopper, .start = APART)
 {
     start(s, NULL);
-    move_directly(s, join(s));
+    move_directly(s, connect_and_grant(s));
     expect_eq(softnic("get flushes"), 0);
 }
 
@@ -141,7 +135,7 @@ CASE(rdma_names_a_full_bar1_and_stages, .start = APART)
 {
     warnings_keep();
     start(s, "bar1=1048576");
-    struct buffer_pair *pair = join(s);
+    struct buffer_pair *pair = connect_and_grant(s);
     expect_text(describe(pair->buffer).reason, "BAR1");
     expect(warnings_with("BAR1"));
     expect(move_checked(s, pair, WRITE, &whole, 1, NULL).flags & TRL_RESULT_STAGED);
@@ -152,7 +146,7 @@ CASE(rdma_avoids_nics_that_refuse_the_memory, .start = APART)
     start(s, "far=refuse");
     if (s->client)
         softnic("set mlx5_2 far=no");
-    expect_eq(move_directly(s, join(s)), 1U << 2);
+    expect_eq(move_directly(s, connect_and_grant(s)), 1U << 2);
 }
 
 /* ---- Beside shm ----------------------------------------------------------------------------- */
@@ -165,7 +159,7 @@ static void expect_move_to_nics(struct side *s, enum direction way)
     s->rails = "shm,verbs,tcp";
     stand_in.no_peer_access = true;
     start(s, NULL);
-    struct buffer_pair *pair = join(s);
+    struct buffer_pair *pair = connect_and_grant(s);
     expect(move_checked(s, pair, way, &whole, 1, NULL).flags & TRL_RESULT_STAGED);
     eventually(!trl_peer_rail(s->peer, 0, &info) && info.state == TRL_RAIL_STANDBY);
     expect_text(info.reason, "stage");
@@ -187,7 +181,7 @@ CASE(rdma_leaves_shm_alone_if_it_has_mapped_before, .start = APART)
 {
     s->rails = "shm,verbs";
     start(s, NULL);
-    expect_eq(move_directly(s, join(s)), SHM);
+    expect_eq(move_directly(s, connect_and_grant(s)), SHM);
     stand_in.no_peer_access = true;
     struct buffer_pair *pair = pair_grant(vmm_buffer(s, 0), s->client ? NULL : ALL_ACCESS);
     EACH_DIRECTION (way)
@@ -200,7 +194,7 @@ CASE(rdma_leaves_shm_alone_if_it_would_stage_too, .start = APART, .settings = "g
     s->rails = "shm,verbs";
     stand_in.no_peer_access = true;
     start(s, NULL);
-    struct buffer_pair *pair = join(s);
+    struct buffer_pair *pair = connect_and_grant(s);
     EACH_DIRECTION (way)
         expect_eq(move_checked(s, pair, way, &whole, 1, NULL).rails, SHM);
     expect_eq(softnic("get sends"), 0);
@@ -218,7 +212,7 @@ CASE(data_direct_takes_the_gpus_own_nic_over_pcie, .start = APART)
     expect_ok(trl_node_rail(s->node, 1, &info));
     expect_text(info.detail, "Data Direct");
     expect_text(info.pci_path, "/0001:11:00.0");
-    expect_eq(move_directly(s, join(s)), 1U << 1);
+    expect_eq(move_directly(s, connect_and_grant(s)), 1U << 1);
     expect_eq(softnic("get data_direct"), 4);
     expect_eq(stand_in.exports[1], 1);
     expect_eq(stand_in.exports[0], 0);
@@ -227,7 +221,7 @@ CASE(data_direct_takes_the_gpus_own_nic_over_pcie, .start = APART)
 CASE(data_direct_is_flushed_on_any_gpu, .start = APART)
 {
     start(s, NULL);
-    move_directly(s, join(s));
+    move_directly(s, connect_and_grant(s));
     expect_eq(softnic("get data_direct"), 4);
 }
 

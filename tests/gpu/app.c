@@ -140,3 +140,11 @@ void latch_open(struct latch *latch)
     *latch->open = 1;
     expect_cuda(cu.cuStreamSynchronize(latch->stream));
 }
+
+void finish_after_latch(struct latch *latch, trl_op *op)
+{
+    expect_status(trl_op_wait(op, MOMENT, NULL), TRL_EAGAIN);
+    expect(latch_is_holding(latch));
+    latch_open(latch);
+    expect_ok(trl_op_finish(op, NULL));
+}

@@ -65,3 +65,5 @@ void latch_copy(struct latch *latch, char *to, const char *from, uint64_t size);
 bool latch_is_holding(const struct latch *latch);
 /* Returns once the stream is idle. */
 void latch_open(struct latch *latch);
+/* The op must wait for the latch, and succeed once this has opened it. */
+void finish_after_latch(struct latch *latch, trl_op *op);

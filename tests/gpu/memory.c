@@ -3,16 +3,10 @@
 #include <dlfcn.h>
 
 #include "app.h"
+#include "services.h"
 
 #define SIZE (9 * MIB + 5)
 #define ALL_ACCESS (&TRL_INIT(trl_grant_opts, .access = TRL_READ | TRL_WRITE))
-
-static void expect_device(const struct buffer *buffer, const char *device)
-{
-    struct trl_region_info info = TRL_INIT(trl_region_info, .reserved = 0);
-    expect_ok(trl_region_describe(buffer->region, &info));
-    expect_text(info.device, device);
-}
 
 /* Blocks of every alignment and of very unequal sizes, in another order at each end. */
 static size_t ragged_blocks(unsigned size_bits, struct trl_block **list)
@@ -40,7 +34,7 @@ static void move_memory(struct side *s, enum origin origin, bool mappable)
     app_connect(s);
     struct buffer_pair *pair =
         pair_grant(app_buffer(s, origin, SIZE), s->client ? NULL : ALL_ACCESS);
-    expect_device(pair->buffer, origin == PINNED_HOST ? "cpu" : "cuda:0");
+    expect_on_device(pair->buffer->region, origin == PINNED_HOST ? "cpu" : "cuda:0");
     EACH_DIRECTION (way) {
         struct trl_block whole = {0, 0, SIZE};
         struct trl_result result = move_checked(s, pair, way, &whole, 1, NULL);

@@ -26,14 +26,6 @@ static struct pending produce_later(struct side *s, uint64_t size)
         TRL_INIT(trl_op_opts, .flags = TRL_OP_AFTER_STREAM, .stream = latch->stream)};
 }
 
-static void finish_after_latch(struct latch *latch, trl_op *op)
-{
-    expect_status(trl_op_wait(op, MOMENT, NULL), TRL_EAGAIN);
-    expect(latch_is_holding(latch));
-    latch_open(latch);
-    expect_ok(trl_op_finish(op, NULL));
-}
-
 /* It keeps its place, too, ahead of a value that is ready. */
 CASE(services_value_waits_for_its_stream, .start = APART)
 {

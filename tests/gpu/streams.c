@@ -28,14 +28,6 @@ static struct latch *mark_later(struct side *s, struct buffer *buffer, void *str
     return latch;
 }
 
-static void finish_after_latch(struct latch *latch, trl_op *op)
-{
-    expect_status(trl_op_wait(op, MOMENT, NULL), TRL_EAGAIN);
-    expect(latch_is_holding(latch));
-    latch_open(latch);
-    expect_ok(trl_op_finish(op, NULL));
-}
-
 static void write_after(struct side *s, void *stream)
 {
     struct buffer_pair *pair = grant_malloc(s);

@@ -49,7 +49,7 @@ struct trl_placement *pool_of(struct side *s)
 
 void expect_on_device(trl_region *region, const char *device)
 {
-    struct trl_region_info info = TRL_INIT(trl_region_info, .reserved = 0);
+    struct trl_region_info info = TRL_INIT(trl_region_info);
     expect_ok(trl_region_describe(region, &info));
     expect_text(info.device, device);
 }
