@@ -8,8 +8,9 @@
 /* process_vm_readv pins each run of the source apart, which takes as long as copying this much.
  * But all of a rail's workers can do that, while only one core packs. */
 #define PIN_COST (8 * TRL_KIB)
-/* Fewer runs would not pay for the round trip. */
+/* Fewer runs would not pay for the buffer, or for waking the owner, which a direct read does not. */
 #define PACK_RUNS_MIN 32
+#define PACK_RUNS_TO_WAKE 256
 #define PACK_SIZE (256 * TRL_KIB)
 
 /* Such a rail reads, and only between memory of one kind. */
@@ -54,7 +55,9 @@ static bool is_worth_packing(const struct trl_xfer *xfer, const struct trl_path 
     if (read && xfer->scattered)
         runs = trl_max(runs, xfer->op.size / trl_scatter_mean_size(xfer->rkey->map));
     uint64_t workers = trl_max(trl_path_pace(path, false)->concurrency, 2);
-    return runs >= PACK_RUNS_MIN && xfer->op.size / runs <= PIN_COST / workers;
+    bool wakes = read && !trl_rma_path(path)->in_flight;
+    return runs >= (wakes ? PACK_RUNS_TO_WAKE : PACK_RUNS_MIN) &&
+           xfer->op.size / runs <= PIN_COST / workers;
 }
 
 static unsigned write_route(const struct trl_xfer *xfer, const struct trl_path *path)

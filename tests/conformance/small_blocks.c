@@ -96,6 +96,19 @@ CASE(small_blocks_are_packed_only_from_a_scattered_source, .start = APART,
     }
 }
 
+CASE(small_blocks_in_a_short_read_need_no_owner, .start = APART, .settings = "shm_ptrace=1")
+{
+    connect_by_shm(s);
+    struct list list = list_new(s, 255 * BLOCK);
+    expect(!is_staged(s, READ, list));
+    if (s->client) {
+        pause_other();
+        expect_ok(trl_op_finish(START(s->peer, READ, list, .flags = 0), NULL));
+        resume_other();
+    }
+    meet();
+}
+
 CASE(small_blocks_move_when_no_buffer_can_be_made, .start = APART, .settings = "shm_ptrace=1")
 {
     struct rlimit before;

@@ -53,9 +53,9 @@ static void trespass(struct side *s, const struct buffer_pair *open,
                        writable = forge(read_only, GRANTED, 0);
     for (size_t i = 0; i < COUNT(outside); i++) {
         const struct trl_block list[] = {{0, 2 * GRANTED, 64}, outside[i]};
-        struct trl_block small[64]; /* enough for the shm rail to pack them */
+        struct trl_block small[256]; /* enough for the shm rail to pack them */
         for (size_t n = 0; n < COUNT(small); n++)
-            small[n] = (struct trl_block){128 * n, outside[i].remote + 128 * n, 64};
+            small[n] = (struct trl_block){32 * n, outside[i].remote + 32 * n, 16};
         struct buffer_pair guessed = forge(open, GRANTED, i + 1);
         note("forgery %zu", i);
         EACH_DIRECTION (way) {
