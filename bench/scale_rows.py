@@ -10,7 +10,7 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 SIZES = [8, 64, 512, 4 * KIB, 16 * KIB, 64 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB, GIB]
 # The last size before a change of protocol. The next is measured too.
 THRESHOLDS = {
-    "shm": [256, KIB, 4 * KIB, 256 * KIB, 512 * KIB, 4 * MIB, 8 * MIB],
+    "shm": [256, KIB, 4 * KIB, 256 * KIB, 512 * KIB, 768 * KIB, 8 * MIB],
     "tcp": [8 * KIB, 32 * KIB, 256 * KIB, 512 * KIB, 2 * MIB],
 }
 SWEEP_SHARE = 0.075  # of a round's seconds

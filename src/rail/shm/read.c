@@ -126,8 +126,8 @@ static bool prefers_a_worker(struct trl_shm_rail *rail, struct trl_work *work)
     struct trl_shm_read *read = trl_shm_read_of(work);
     uint64_t distance = reuse_distance(rail, work);
     read->host.stream = rail->backlog >= STREAM_BACKLOG && distance > CACHED;
-    /* One core that copies within its cache beats a few that pass the lines among them. */
-    bool warm = read->source.share && distance <= CACHED / rail->base.caps.host.concurrency;
+    /* This thread fills a buffer that is in its own cache sooner than a worker would wake. */
+    bool warm = read->source.share && distance <= INLINE_BACKLOG;
     return !warm && rail->backlog > INLINE_BACKLOG;
 }
 
