@@ -134,19 +134,16 @@ static int attach_packets(struct trl_tcp_link *link, int fd)
     return status ? status : trl_loop_add(loop, &link->packets, EPOLLIN | EPOLLOUT);
 }
 
-/* Within a host nothing is congested, and an algorithm that paces, such as BBR, only costs CPU. */
-static void choose_congestion_control(int fd)
+static bool is_local(int fd)
 {
-    static const char unpaced[] = "reno"; /* always built in, and open to every user */
     struct sockaddr_storage address = {0};
     socklen_t size = sizeof(address);
     struct trl_endpoint local, remote;
     getsockname(fd, (struct sockaddr *)&address, &size);
     if (!trl_endpoint_from(&local, (struct sockaddr *)&address))
-        return;
+        return false;
     trl_net_remote(fd, &remote);
-    if (trl_endpoint_is_loopback(&remote) || trl_endpoint_same_subnet(&local, &remote, 128))
-        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, unpaced, sizeof(unpaced) - 1);
+    return trl_endpoint_is_loopback(&remote) || trl_endpoint_same_subnet(&local, &remote, 128);
 }
 
 static void send_open(struct trl_tcp_sock *sock, struct trl_tcp_frame *frame, unsigned sock_id)
@@ -159,7 +156,11 @@ static void send_open(struct trl_tcp_sock *sock, struct trl_tcp_frame *frame, un
 /* Takes `fd`, whatever happens. */
 static int attach(struct trl_tcp_link *link, unsigned sock_id, int fd)
 {
-    choose_congestion_control(fd);
+    static const char unpaced[] = "reno"; /* always built in, and open to every user */
+    bool local = is_local(fd);
+    /* Within a host nothing is congested, and pacing, such as BBR's, only costs CPU. */
+    if (local)
+        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, unpaced, sizeof(unpaced) - 1);
     trl_net_keep_alive(fd, link->rail->base.env->settings->peer_timeout);
     if (sock_id == TRL_TCP_PACKETS)
         return attach_packets(link, fd);
@@ -167,7 +168,7 @@ static int attach(struct trl_tcp_link *link, unsigned sock_id, int fd)
     if (status)
         trl_net_close(fd);
     else
-        trl_tcp_sock_attach(link->socks[sock_id], fd);
+        trl_tcp_sock_attach(link->socks[sock_id], fd, !local);
     return status;
 }
 

@@ -23,7 +23,7 @@
 #define LOW_WATER_MIN (32 * TRL_KIB)
 #define LOW_WATER_MAX (512 * TRL_KIB)
 #define UNSENT_MIN (128 * TRL_KIB)
-#define UNSENT_PER_USEC (32 * TRL_KIB) /* of the shortest round trip */
+#define UNSENT_PER_USEC (16 * TRL_KIB) /* of the shortest round trip */
 
 /* ---- A socket's turn ------------------------------------------------------------------------ */
 
@@ -86,6 +86,8 @@ static void set_low_water(struct trl_tcp_sock *sock)
     int bytes = part < LOW_WATER_MIN ? 1 : (int)trl_min(part, size + 1 - stream->received);
     if (bytes != sock->low_water)
         setsockopt(sock->watch.fd, SOL_SOCKET, SO_RCVLOWAT, &bytes, sizeof(bytes));
+    /* Before Linux 4.18, a lower mark does not announce the bytes that have just come. */
+    sock->readable = bytes < sock->low_water;
     sock->low_water = bytes;
 }
 
@@ -137,7 +139,7 @@ static bool sock_send(struct trl_tcp_sock *sock)
 {
     if (!can_send(sock))
         return false;
-    trl_tcp_stream_gather(&sock->stream, CALL_BYTES);
+    trl_tcp_stream_gather(&sock->stream, sock->send_max);
     struct trl_tcp_io_scratch *io = &sock->engine->io;
     int64_t result = move(sock->watch.fd, io, true);
     if (result < 0)
@@ -375,10 +377,13 @@ struct trl_tcp_sock *trl_tcp_sock_open(struct trl_tcp_engine *engine, struct trl
     return sock;
 }
 
-void trl_tcp_sock_attach(struct trl_tcp_sock *sock, int fd)
+void trl_tcp_sock_attach(struct trl_tcp_sock *sock, int fd, bool may_pace)
 {
     pthread_mutex_lock(&sock->engine->evq->lock);
     sock->fd = fd;
+    /* Linux holds back ACKs while more than the low-water mark is unread. A sender that paces takes
+     * that for a slow link, so it lets a reader on its own core in before then. */
+    sock->send_max = may_pace && sock->engine->threaded ? LOW_WATER_MAX : CALL_BYTES;
     pthread_mutex_unlock(&sock->engine->evq->lock);
     trl_tcp_sock_kick(sock);
 }

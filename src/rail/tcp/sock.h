@@ -58,7 +58,8 @@ struct trl_tcp_sock {
     struct trl_list kick_entry, events_entry;
     struct trl_list inbox; /* frames to send */
     struct trl_tcp_events events;
-    int fd; /* -1 until it has one */
+    uint64_t send_max; /* for one call; fixed once it has `fd` */
+    int fd;            /* -1 until it has one */
     bool closed, unfinished;
 
     /* These belong to the engine. It holds `busy` during a turn, so a close can wait for that. */
@@ -89,7 +90,7 @@ int trl_tcp_engine_run(struct trl_tcp_engine *engine);
 
 /* The sock queues frames until a descriptor is attached. NULL if memory is short. */
 struct trl_tcp_sock *trl_tcp_sock_open(struct trl_tcp_engine *engine, struct trl_tcp_keys *keys);
-void trl_tcp_sock_attach(struct trl_tcp_sock *sock, int fd);
+void trl_tcp_sock_attach(struct trl_tcp_sock *sock, int fd, bool may_pace);
 /* Frames wait for the next trl_tcp_sock_kick, so that a batch shares system calls. */
 void trl_tcp_sock_queue(struct trl_tcp_sock *sock, struct trl_tcp_frame *frame);
 void trl_tcp_sock_kick(struct trl_tcp_sock *sock);
