@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Reads, from `post` to `done`: on the polling thread, on a worker, or on a device's copy engine.
- */
+/* Reads, from `post` to `done`: on the polling thread, a worker, or a device's copy engine. */
 #include "rail/shm/shm.h"
 
 #define READS_PER_POLL 64
@@ -153,8 +152,7 @@ static uint64_t start(struct trl_shm_rail *rail, struct trl_work *work)
     trl_list_remove(&work->entry);
     int status = link->failed ? TRL_EPEERLOST : trl_shm_find_source(link, work, &read->source);
     if (trl_unlikely(status == TRL_EAGAIN)) {
-        /* The control message is almost surely in the socket already, and it queues the read again.
-         */
+        /* The control message is most likely in the socket already, and requeues the read. */
         trl_list_append(&link->imported.waiting, &work->entry);
         if (link->peer)
             trl_shm_ctrl_poll(link);

@@ -132,9 +132,8 @@ static void limit_unsent(int fd)
     setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &bytes, sizeof(bytes));
 }
 
-/* The kernel copies the payload. Pages sent by reference (vmsplice, MSG_ZEROCOPY) stay in the
- * socket after it has closed, so a write that failed would go on sending what its source holds
- * later. */
+/* The kernel copies the payload. Pages sent by reference (vmsplice, MSG_ZEROCOPY) stay in a socket
+ * that has closed, so a write that failed would go on to send what its source holds later. */
 static bool sock_send(struct trl_tcp_sock *sock)
 {
     if (!can_send(sock))
