@@ -8,8 +8,7 @@
 /* process_vm_readv pins each run of the source apart, which takes as long as copying this much.
  * But all of a rail's workers can do that, while only one core packs. */
 #define PIN_COST (8 * TRL_KIB)
-/* Fewer runs would not pay for the buffer, or for waking the owner, which a direct read does not.
- */
+/* Fewer runs would not pay for the buffer, or for waking the owner to serve a read. */
 #define PACK_RUNS_MIN 32
 #define PACK_RUNS_TO_WAKE 256
 #define PACK_SIZE (256 * TRL_KIB)
