@@ -339,7 +339,7 @@ def _commit(plan: Plan, buffers: Buffers, edited: list[object]) -> None:
             copy()
         except Exception as error:
             raise trl.Error(f"the copy into the model failed: {error}; {_OVERWRITTEN}") from error
-        if not isinstance(first, Exception):
+        if not isinstance(first, RuntimeError | MemoryError):  # then it is a signal handler's
             raise
 
 
