@@ -374,6 +374,8 @@ CASE(version_of_racing_ranks_is_never_mixed, .start = APART)
         expect(!status || status == TRL_EREVOKED);
         release_since(mark);
     }
+    /* The ranks do not hear of a version that they replaced while it was being copied. */
+    eventually(!confirm(pull_new(ranks, 100), TRL_PULL_APPLIED));
 }
 
 /* Each round closes the node, the service and the pulls in another order, with ops running and
