@@ -1,12 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 """Two processes with host memory, on one host and over TCP."""
 
+import math
 import os
 
 from suite import peers
-from suite.model import BANDWIDTH, CPU, LATENCY, RATE, Contender, Measure, Row, Target
+from suite.model import BANDWIDTH, CPU, LATENCY, RATE, CannotRun, Contender, Measure, Row, Target
 from suite.peers import fi_pingpong, own, script, ucx_perftest
-from suite.process import ROOT, tensorrail
+from suite.process import BUILD, ROOT, program, tensorrail
 from suite.report import size_name
 
 CORES = len(os.sched_getaffinity(0))
@@ -72,6 +73,14 @@ def limit(name: str, *settings: str) -> Contender:
 
 def memcpy(name: str, threads: int) -> Contender:
     return limit(name, f"memcpy --threads {threads}", f"{STREAMING} memcpy --threads {threads}")
+
+
+def line_time() -> float:
+    """A virtual machine's cores move, and a cache line may then take five times as long."""
+    try:
+        return float(program(BUILD / "bench-limit", "line-pingpong")(0.01)[LATENCY.key]) * 1e3
+    except CannotRun:
+        return math.inf
 
 
 def bulk_over_tcp(name: str, title: str, mtu: int | None = None) -> Row:
@@ -143,6 +152,7 @@ ROWS = [
         ],
         [Target("Tensorrail", [peer], 1) for peer in ("UCX", "libfabric")],
         f"Means. {SAME_SMALL}",
+        line_time,
     ),
     Row(
         "host/shm-rate",
@@ -163,6 +173,7 @@ ROWS = [
         ],
         [Target("Tensorrail", ["UCX"], 1.5)],
         f"Tensorrail has 512 in flight, and its clock runs until all are received. {SAME_SMALL}",
+        line_time,
     ),
     Row(
         "host/shm-bulk",

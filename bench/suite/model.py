@@ -66,6 +66,8 @@ class Row:
     contenders: Sequence[Contender]
     targets: Sequence[Target] = ()
     note: str = ""  # what is timed, and any way in which the contenders' work differs
+    # Times a cache line between two cores, in ns, so that only runs under one time are compared.
+    probe: Callable[[], float] | None = None
 
 
 def is_chosen(name: str, pattern: str) -> bool:

@@ -2,6 +2,7 @@
 """Measures one row: a search for each contender's best settings, and then interleaved rounds."""
 
 import math
+import statistics
 from dataclasses import asdict
 from typing import Any
 
@@ -11,6 +12,8 @@ Record = dict[str, Any]  # as in results.json
 
 FINALISTS = 2
 SEARCH_SHARE = 0.4  # of a round's seconds
+PROBE_SPREAD = 2  # probes within this factor show the same state
+KEPT_MIN = 3
 
 
 def sample(measure: Measure, seconds: float, metric: Metric) -> Figures:
@@ -64,15 +67,36 @@ def take_turn(contender: Contender, metric: Metric, seconds: float, record: Reco
         record["failures"].append({"settings": label, "reason": str(error)})
 
 
+def keep_one_state(records: list[Record]) -> str:
+    """Keeps the runs in the quickest state in which everyone has enough, and names that state."""
+    ran = [record for record in records if record["samples"]]
+    for least in sorted(run["probe"] for record in ran for run in record["samples"]):
+        kept = [
+            [run for run in record["samples"] if least <= run["probe"] <= PROBE_SPREAD * least]
+            for record in ran
+        ]
+        if all(len(runs) >= KEPT_MIN for runs in kept):
+            for record, runs in zip(ran, kept, strict=True):
+                record["samples"] = runs
+            usual = statistics.median(run["probe"] for runs in kept for run in runs)
+            return f" (cores {usual:.0f} ns apart)"
+    return ""
+
+
 def measure_row(row: Row, rounds: int, seconds: float) -> Record:
     entries = [(each, enter(each, row.metric, seconds)) for each in row.contenders]
+    after = row.probe() if row.probe else 0
     for number in range(rounds):
         # Back and forth, so that a drift in the machine's speed favours nobody.
         for contender, record in entries[:: -1 if number % 2 else 1]:
             take_turn(contender, row.metric, seconds, record)
+            if row.probe and record["samples"]:
+                before, after = after, row.probe()
+                record["samples"][-1].setdefault("probe", max(before, after))
+    state = keep_one_state([record for _, record in entries]) if row.probe else ""
     return {
         "name": row.name,
-        "title": row.title,
+        "title": row.title + state,
         "note": row.note,
         "metric": asdict(row.metric),
         "targets": [asdict(target) for target in row.targets],

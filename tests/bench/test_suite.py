@@ -56,6 +56,22 @@ def test_rounds_go_back_and_forth():
     assert "".join(order) == "abccbaabc"
 
 
+@pytest.mark.parametrize(
+    ("probes", "kept", "state"),
+    [
+        ([1, 1, 2, 1, 9, 1], [1, 2, 3], " (cores 2 ns apart)"),
+        ([1, 1, 9, 9, 9, 9], [2, 3, 4, 5], " (cores 9 ns apart)"),
+        ([1, 1, 1, 9, 9, 99], [1, 2, 3, 4, 5], ""),
+    ],
+)
+def test_only_runs_in_one_state_are_compared(probes, kept, state):
+    contenders = [Contender("a", "peer", {"": giving(1, 2, 3, 4, 5)})]
+    row = Row("made/up", "made up", BANDWIDTH, contenders, probe=iter(probes).__next__)
+    record = measure_row(row, 5, 1)
+    assert [run["gbytes_per_s"] for run in record["contenders"][0]["samples"]] == kept
+    assert record["title"] == "made up" + state
+
+
 def test_median_range_and_cpu():
     (result,) = outcome({"a": giving(9, 1, 4, seconds=0.5, cpu_seconds=1)})["contenders"]
     assert (result["median"], result["range"], result["cpu_s_per_gb"]) == (4, [1, 9], 0.5)
