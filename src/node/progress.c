@@ -198,6 +198,8 @@ static TRL_HOT bool spin(struct trl_node *node, unsigned polls)
             after_poll(node);
             return false;
         }
+        /* Polling flat out would take a cache line back from the peer that is writing it. */
+        trl_cpu_relax();
     }
     after_poll(node);
     return true;
@@ -297,6 +299,9 @@ TRL_HOT int trl_wait(struct trl_node *node, trl_condition_fn *condition, const v
      * op, or a thread that only waits could stop the clock. */
     if (timeout_ns && core->untimed > 1 && !node->driver && node->started && !core->service_due) {
         core->untimed--;
+        /* No answer to a lone post is here yet, and its line is best left to the peer a moment. */
+        if (node->burst == 1)
+            trl_cpu_relax();
         begin_turn(node);
         spin(node, condition(subject) ? 0 : node->run);
         if (trl_likely(condition(subject) && !has_callbacks(node)))
