@@ -5,7 +5,9 @@
 
 #include "base/util.h"
 
-#define TRL_FRAME_MAX (64 * TRL_KIB)
+/* The kernel passes down at most 64 KiB at a time, in whole segments and with their headers. A
+ * frame that is any longer makes a second trip through the network stack for its last few bytes. */
+#define TRL_FRAME_MAX (60 * TRL_KIB)
 #define TRL_FRAME_SCRATCH (4 * TRL_FRAME_MAX)
 
 struct trl_framer {
