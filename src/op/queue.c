@@ -52,7 +52,8 @@ TRL_HOT void trl_op_publish(struct trl_op *op)
         return;
     }
     if (queue) {
-        op->reported |= queue->of_service;
+        if (op->status && queue->of_service)
+            op->reported = true;
         trl_queue_unref(queue);
     }
     op->queue = NULL;

@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Receives that are posted in a flood take a fast path, and must end like any others. */
+/*
+ * Receives that are posted in a flood take a fast path, and must end like any others. A slow build
+ * may post too few in a row to reach that path; the simulator reaches it whatever its speed.
+ */
 #include "data.h"
 
 enum {

@@ -284,13 +284,19 @@ static void post_op(struct trl_link *unused)
         return;
     if (type == TRL_OP_RECV && opts.flags & TRL_OP_CHECKSUM)
         opts.flags = TRL_OP_ADVERTISE;
+    if (type == TRL_OP_RECV && size % 16) { /* as if in a flood of ops */
+        core.flooded = true;
+        core.untimed = OPS_MAX;
+        trl_timer_set(&core.ctx.timers, &core.sweep, core.ctx.now + TRL_MSEC);
+    }
+    uint64_t tag = code >> 7 ? TRL_ANY_TAG : 0;
     if (type == TRL_OP_SEND)
         op_count +=
             trl_send_at_once(channel, 0, region, data, size, &opts, false, &ops[op_count]) ||
             !trl_send_post(channel, 0, region, data, size, &opts, &ops[op_count]);
     else if (type == TRL_OP_RECV)
-        op_count += !trl_recv_post(channel, code >> 7 ? TRL_ANY_TAG : 0, region, data, size, &opts,
-                                   &ops[op_count]);
+        op_count += trl_recv_post_lazily(channel, tag, region, data, size, &opts, &ops[op_count]) ||
+                    !trl_recv_post(channel, tag, region, data, size, &opts, &ops[op_count]);
     else
         op_count += !post_transfer(type, region, size, &opts, &ops[op_count]);
 }
