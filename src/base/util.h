@@ -75,10 +75,11 @@ static inline bool trl_within(uint64_t offset, uint64_t size, uint64_t limit)
     return size <= limit && offset <= limit - size;
 }
 
-static inline void trl_copy_ends(char *to, const char *from, size_t size, size_t width)
+/* From 8 to 16 bytes, as two words that may overlap. */
+static inline void trl_copy_two_words(char *to, const char *from, size_t size)
 {
-    __builtin_memcpy(to, from, width);
-    __builtin_memcpy(to + size - width, from + size - width, width);
+    __builtin_memcpy(to, from, 8);
+    __builtin_memcpy(to + size - 8, from + size - 8, 8);
 }
 
 /* memcpy, with no call for the sizes of a few words. Whole words, since a wider load of what was
@@ -86,10 +87,10 @@ static inline void trl_copy_ends(char *to, const char *from, size_t size, size_t
 static TRL_HOT void trl_copy_small(void *to, const void *from, size_t size)
 {
     if (trl_likely(size - 8 <= 8)) {
-        trl_copy_ends(to, from, size, 8);
+        trl_copy_two_words(to, from, size);
     } else if (size - 16 <= 16) {
-        trl_copy_ends(to, from, 16, 8);
-        trl_copy_ends((char *)to + size - 16, (const char *)from + size - 16, 16, 8);
+        trl_copy_two_words(to, from, 16);
+        trl_copy_two_words((char *)to + size - 16, (const char *)from + size - 16, 16);
     } else if (size) {
         __builtin_memcpy(to, from, size);
     }

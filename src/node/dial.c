@@ -6,8 +6,8 @@
 #include "node/handshake.h"
 
 /* No message here may show the token. */
-static int parse_address(const struct trl_node *node, const char *address, struct trl_line *line,
-                         char name[TRL_ENDPOINT_TEXT])
+static int parse_address(const struct trl_node *node, const char *address,
+                         struct trl_dialling *dialling, char name[TRL_ENDPOINT_TEXT])
 {
     char host[TRL_HOST_MAX];
     uint16_t port;
@@ -28,14 +28,14 @@ static int parse_address(const struct trl_node *node, const char *address, struc
                         "address, and nothing after it",
                         name, TRL_TOKEN_DIGITS);
     if (token)
-        status = trl_credential_make(&line->credential, false, token);
+        status = trl_credential_make(&dialling->credential, false, token);
     else if (node->credential.kind == TRL_BY_SECRET)
-        line->credential = node->credential;
+        dialling->credential = node->credential;
     if (!status)
-        status = trl_random(line->id, sizeof(line->id));
+        status = trl_random(dialling->id, sizeof(dialling->id));
     if (!status)
-        status = line->endpoint_count =
-            trl_net_resolve(host, port, line->endpoints, TRL_DIAL_ENDPOINTS);
+        status = dialling->endpoint_count =
+            trl_net_resolve(host, port, dialling->endpoints, TRL_DIAL_ENDPOINTS);
     return status < 0 ? status : TRL_OK;
 }
 
@@ -62,24 +62,24 @@ int trl_dial(struct trl_node *node, const char *address, struct trl_task_name ta
     if (timeout < TRL_FOREVER)
         return trl_fail_timeout();
     timeout = timeout ? timeout : node->core.ctx.settings.timeout;
-    struct trl_line *line = calloc(1, sizeof(*line));
-    int status = line ? parse_address(node, address, line, name) : trl_fail_memory();
+    struct trl_dialling *dialling = calloc(1, sizeof(*dialling));
+    int status = dialling ? parse_address(node, address, dialling, name) : trl_fail_memory();
     if (!status)
         status = trl_enter(node);
     if (status) {
-        free(line);
+        free(dialling);
         return status;
     }
     status = trl_progress_start(node);
     if (!status)
         status = trl_peer_create(&node->core, true, name, trl_until(began, timeout), out);
     if (status) {
-        free(line);
+        free(dialling);
         trl_leave(node, status);
         return status;
     }
-    line->task = task;
-    (*out)->handshake = line;
+    dialling->task = task;
+    (*out)->handshake = dialling;
     trl_handshake_dial(*out);
     return TRL_OK;
 }

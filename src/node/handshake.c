@@ -23,8 +23,8 @@
 
 struct opener {
     uint8_t nonce[TRL_NONCE_SIZE];
-    uint8_t line[TRL_NONCE_SIZE];
-    uint32_t again;                 /* the line is one that the listener has already */
+    uint8_t id[TRL_NONCE_SIZE];
+    uint32_t again;                 /* the listener has this connection already */
     uint8_t task[TRL_TASK_ID_SIZE]; /* that the dialler means to reach; zeros for any node */
 };
 
@@ -83,7 +83,7 @@ static void discard(struct trl_handshake *shake, bool close_socket)
     trl_timer_unset(&node->core.ctx.timers, &shake->timer);
     trl_list_remove(&shake->entry);
     if (shake->peer)
-        ((struct trl_line *)shake->peer->handshake)->attempt = NULL;
+        ((struct trl_dialling *)shake->peer->handshake)->attempt = NULL;
     else
         node->caller_count--;
     free(shake);
@@ -180,13 +180,13 @@ static void turn_away(struct trl_handshake *shake, const char *why)
     discard(shake, true);
 }
 
-static int find_line(struct trl_core *core, const uint8_t *id, struct trl_peer **out)
+static int find_again(struct trl_core *core, const uint8_t *id, struct trl_peer **out)
 {
     trl_list_each (peer, &core->peers, struct trl_peer, entry) {
-        const struct trl_line *line = peer->handshake;
+        const struct trl_dialling *dialling = peer->handshake;
         *out = peer;
         if (!peer->conn.dialled && !peer->conn.status &&
-            !CRYPTO_memcmp(line->id, id, sizeof(line->id)))
+            !CRYPTO_memcmp(dialling->id, id, sizeof(dialling->id)))
             return TRL_OK;
     }
     return trl_fail(TRL_EPEERLOST, "its connection has ended");
@@ -205,14 +205,14 @@ static int admit(struct trl_handshake *shake, struct trl_peer **out)
     struct trl_core *core = &shake->node->core;
     const struct opener *opener = &shake->transcript.opener;
     if (opener->again)
-        return find_line(core, opener->line, out);
+        return find_again(core, opener->id, out);
     if (is_another_task(shake->node, opener))
         return trl_fail(TRL_EINVAL, "it takes this node for another task than %s",
                         shake->node->task.label);
     if (core->callers >= core->ctx.settings.max_peers)
         return trl_fail(TRL_ELIMIT, "this node has as many peers as max_peers allows");
-    struct trl_line *line = calloc(1, sizeof(*line));
-    if (!line)
+    struct trl_dialling *dialling = calloc(1, sizeof(*dialling));
+    if (!dialling)
         return trl_fail_memory();
     struct trl_endpoint from;
     char name[TRL_ENDPOINT_TEXT];
@@ -221,11 +221,11 @@ static int admit(struct trl_handshake *shake, struct trl_peer **out)
         trl_peer_create(core, false, trl_endpoint_text(&from, name),
                         core->ctx.now + trl_max(core->ctx.settings.timeout, CALLER_TIMEOUT), out);
     if (status) {
-        free(line);
+        free(dialling);
         return status;
     }
-    memcpy(line->id, opener->line, sizeof(line->id));
-    (*out)->handshake = line;
+    memcpy(dialling->id, opener->id, sizeof(dialling->id));
+    (*out)->handshake = dialling;
     return TRL_OK;
 }
 
@@ -315,14 +315,14 @@ static int fail_credential(const struct trl_handshake *shake, const struct trl_c
                                "HOST:PORT/TOKEN");
 }
 
-static int hear_verdict(struct trl_handshake *shake, const struct trl_line *line)
+static int hear_verdict(struct trl_handshake *shake, const struct trl_dialling *dialling)
 {
     struct proof verdict;
     int status = hear(shake, &verdict, sizeof(verdict));
     if (status)
         return status;
-    if (!is_proof(shake, &line->credential, false, &verdict))
-        return fail_credential(shake, &line->credential);
+    if (!is_proof(shake, &dialling->credential, false, &verdict))
+        return fail_credential(shake, &dialling->credential);
     if (verdict.status == TRL_EINVAL)
         return trl_fail(TRL_EINVAL,
                         "the task there is %.*s; give every task the same spec, in the same order",
@@ -337,24 +337,24 @@ static int hear_verdict(struct trl_handshake *shake, const struct trl_line *line
 }
 
 /* TRL_OK once the handshake is complete. */
-static int advance(struct trl_handshake *shake, struct trl_line *line)
+static int advance(struct trl_handshake *shake, struct trl_dialling *dialling)
 {
     struct opener *opener = &shake->transcript.opener;
     struct proof proof;
     int status;
     if (shake->stage == AWAITING_VERDICT)
-        return hear_verdict(shake, line);
+        return hear_verdict(shake, dialling);
     if (shake->stage == DIALLING) {
         status = trl_net_dialled(shake->watch.fd, &shake->to);
-        memcpy(opener->line, line->id, sizeof(line->id));
-        memcpy(opener->task, line->task.id, sizeof(opener->task));
+        memcpy(opener->id, dialling->id, sizeof(dialling->id));
+        memcpy(opener->task, dialling->task.id, sizeof(opener->task));
         opener->again = shake->peer->conn.control.proven;
         status = status ? status : trl_random(opener->nonce, sizeof(opener->nonce));
         status = status ? status : say(shake, opener, sizeof(*opener));
         trl_loop_change(&shake->node->loop, &shake->watch, EPOLLIN);
     } else {
         status = hear(shake, &shake->transcript.challenge, sizeof(shake->transcript.challenge));
-        if (!status && !prove(shake, &line->credential, true, TRL_OK, &proof))
+        if (!status && !prove(shake, &dialling->credential, true, TRL_OK, &proof))
             status = trl_fail(TRL_ESYSTEM, "libcrypto has no HMAC; check OpenSSL's configuration");
         status = status ? status : say(shake, &proof, sizeof(proof));
     }
@@ -367,11 +367,11 @@ static int advance(struct trl_handshake *shake, struct trl_line *line)
 /* While any link answers, only the peer's own word that the connection is over ends it. */
 static void give_up(struct trl_peer *peer, int status)
 {
-    struct trl_line *line = peer->handshake;
+    struct trl_dialling *dialling = peer->handshake;
     bool first = !peer->conn.control.proven;
     if (first && (status == TRL_ECONNECT || status == TRL_EINVAL) &&
-        line->endpoint_at + 1 < line->endpoint_count) {
-        line->endpoint_at++;
+        dialling->endpoint_at + 1 < dialling->endpoint_count) {
+        dialling->endpoint_at++;
         trl_handshake_dial(peer);
     } else if (first || status == TRL_EPEERLOST) {
         bool named = strstr(trl_last_error(), peer->conn.name);
@@ -380,9 +380,8 @@ static void give_up(struct trl_peer *peer, int status)
         else
             trl_conn_fail(&peer->conn, status, "cannot connect to %s: %s", peer->conn.name,
                           trl_last_error());
-    } else {
-        if (status == TRL_ECONNECT || status == TRL_EAUTH)
-            trl_keepalive_redial_refused(&peer->conn);
+    } else if (status == TRL_ECONNECT || status == TRL_EAUTH) {
+        trl_keepalive_redial_refused(&peer->conn);
     }
 }
 
@@ -414,40 +413,41 @@ static void address_timed_out(struct trl_timer *timer)
 
 static void dial(struct trl_peer *peer, const struct trl_endpoint *to)
 {
-    struct trl_line *line = peer->handshake;
+    struct trl_dialling *dialling = peer->handshake;
     int fd = trl_net_dial(to, NULL);
     int status =
-        fd < 0 ? fd : create(trl_node_of(peer->core), fd, EPOLLOUT, dial_ready, &line->attempt);
+        fd < 0 ? fd : create(trl_node_of(peer->core), fd, EPOLLOUT, dial_ready, &dialling->attempt);
     if (status) {
         give_up(peer, status);
         return;
     }
-    line->attempt->peer = peer;
-    line->attempt->to = *to;
-    line->attempt->timer.fire = address_timed_out;
-    if (!peer->conn.control.proven && line->endpoint_at + 1 < line->endpoint_count)
-        trl_timer_set(&peer->core->ctx.timers, &line->attempt->timer,
+    dialling->attempt->peer = peer;
+    dialling->attempt->to = *to;
+    dialling->attempt->timer.fire = address_timed_out;
+    if (!peer->conn.control.proven && dialling->endpoint_at + 1 < dialling->endpoint_count)
+        trl_timer_set(&peer->core->ctx.timers, &dialling->attempt->timer,
                       peer->core->ctx.now + ADDRESS_TIMEOUT);
 }
 
 void trl_handshake_dial(struct trl_peer *peer)
 {
-    const struct trl_line *line = peer->handshake;
-    dial(peer, &line->endpoints[line->endpoint_at]);
+    const struct trl_dialling *dialling = peer->handshake;
+    dial(peer, &dialling->endpoints[dialling->endpoint_at]);
 }
 
 /* New links are agreed over the control link, so it takes any way that is left: it tries in turn
  * the ports of the peer's rails that have worked, and then the address that it first reached. */
 void trl_handshake_redial(struct trl_peer *peer)
 {
-    struct trl_line *line = peer->handshake;
+    struct trl_dialling *dialling = peer->handshake;
     struct trl_endpoint ports[TRL_RAILS_MAX + 1];
     unsigned count = 0;
-    if (peer->core->ctx.now - line->redialled_at < (line->attempt ? REDIAL_TIMEOUT : REDIAL_EVERY))
+    if (peer->core->ctx.now - dialling->redialled_at <
+        (dialling->attempt ? REDIAL_TIMEOUT : REDIAL_EVERY))
         return;
-    if (line->attempt)
-        discard(line->attempt, true);
-    const struct trl_endpoint *first = &line->endpoints[line->endpoint_at];
+    if (dialling->attempt)
+        discard(dialling->attempt, true);
+    const struct trl_endpoint *first = &dialling->endpoints[dialling->endpoint_at];
     trl_each_path (path, &peer->conn) {
         struct trl_route route = trl_pairing_route(&peer->conn, path->remote);
         if (path->proven && trl_path_ops(path)->port &&
@@ -455,16 +455,16 @@ void trl_handshake_redial(struct trl_peer *peer)
             count += !trl_endpoint_same_subnet(&ports[count], first, 128);
     }
     ports[count++] = *first;
-    line->redialled_at = peer->core->ctx.now;
-    dial(peer, &ports[line->redials++ % count]);
+    dialling->redialled_at = peer->core->ctx.now;
+    dial(peer, &ports[dialling->redials++ % count]);
 }
 
 void trl_handshake_part(struct trl_peer *peer)
 {
-    struct trl_line *line = peer->handshake;
-    if (line->attempt)
-        discard(line->attempt, true);
-    OPENSSL_cleanse(line, sizeof(*line));
-    free(line);
+    struct trl_dialling *dialling = peer->handshake;
+    if (dialling->attempt)
+        discard(dialling->attempt, true);
+    OPENSSL_cleanse(dialling, sizeof(*dialling));
+    free(dialling);
     peer->handshake = NULL;
 }

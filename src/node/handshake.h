@@ -7,8 +7,8 @@
 #define TRL_NONCE_SIZE 16
 #define TRL_DIAL_ENDPOINTS 8
 
-/* The shell's part of a peer. */
-struct trl_line {
+/* What it takes to dial a peer, or to recognise it when it dials again. */
+struct trl_dialling {
     uint8_t id[TRL_NONCE_SIZE]; /* names the connection when it is dialled again */
     struct trl_credential credential;
     struct trl_task_name task; /* that must answer, if any */

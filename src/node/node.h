@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * The shell around the core: the lock, the threads, the clock and the sockets of the handshake.
+ * What surrounds the core: the lock, the threads, the clock and the sockets of the handshake.
  * Every public function enters the node, calls the core, and leaves.
  */
 #pragma once

@@ -197,8 +197,8 @@ struct TRL_BY_NAME trl_rail_caps {
      * still, at least. */
     uint32_t patience;
     int64_t setup_time; /* that the rail may spend looking for the peer */
-    const char
-        *advice; /* for a link that never comes up, if there is a likelier cause than the MTU */
+    /* For a link that never comes up, if there is a likelier cause than the MTU. */
+    const char *advice;
 };
 
 enum trl_arm_result {
@@ -216,8 +216,8 @@ struct trl_progress {
 #define TRL_REACH_ROUTED 16
 /* From `offer` or `answer`: the link exists, and `prepared` or `failed` will follow. */
 #define TRL_LINK_PENDING 1
-/* From `key_export`, for a lasting key: the device makes and ends it, and an upcall tells of each.
- */
+/* From `key_export`, for a lasting key. The device makes and ends that key, and an upcall tells of
+ * each step. */
 #define TRL_KEY_PENDING 1
 
 struct trl_rail_ops {
@@ -256,10 +256,9 @@ struct trl_rail_ops {
      * TRL_ENOTSUP means that the memory must be staged. */
     int (*key_export)(struct trl_link *link, const struct trl_span *span, unsigned access,
                       bool lasting, struct trl_key *key, void **handle);
-    /* Optional, for a rail whose CPU serves the peer. Refuses the key from `until` on (never, if
-     * 0), by trl_now, since work that waited out a pause of this process is served before any timer
-     * fires.
-     */
+    /* Optional, for a rail whose CPU serves the peer. Refuses the key once trl_now reaches `until`,
+     * or never if that is 0. A timer would not do: work that waited out a pause of this process is
+     * served before any timer fires. */
     void (*key_limit)(void *handle, int64_t until);
     /* Ends a key; `handle` is what `key_export` stored. True if that alone has stopped all access
      * under it, as `disconnect` would. Otherwise the core resets the link, unless it knows that the

@@ -51,7 +51,7 @@ static struct {
     bool broken;
 } stream;
 
-/* ---- The shell ------------------------------------------------------------------------------ */
+/* ---- The node ------------------------------------------------------------------------------- */
 
 static int draw_random(struct trl_core *unused, uint64_t *value)
 {
