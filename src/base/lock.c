@@ -15,7 +15,7 @@
 /* A revocation interrupts all running threads, and costs what a few hundred calls save. */
 #define BIAS_AFTER 4096
 /* A sandbox may emulate the fence in milliseconds. So the next bias waits this many times as long
- * as the last fence took, which bounds the share of the time that fences can cost. */
+ * as a fence takes, which bounds the share of the time that fences can cost. */
 #define FENCE_SHARE 100
 #define REVOKER_NAP (20 * TRL_USEC)
 /* Far longer than any CPU keeps a store to itself. */
@@ -117,7 +117,10 @@ static void fence_all_threads(struct trl_lock *lock)
 {
     int64_t began = trl_now();
     if (!syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0)) {
-        lock->bias_from = began + FENCE_SHARE * (trl_now() - began);
+        /* One slow fence says only that a thread was preempted, so the quicker of two counts. */
+        static _Atomic int64_t last_took;
+        int64_t took = trl_now() - began;
+        lock->bias_from = began + FENCE_SHARE * trl_sooner(took, atomic_exchange(&last_took, took));
         return;
     }
     lock->bias_from = TRL_NEVER;
