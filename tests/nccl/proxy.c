@@ -213,10 +213,14 @@ static nccl_result flow_test(struct flow *flow, uint64_t slot)
     expect_eq(size, size_of_step(slot, step));
     if (link->sends)
         return NCCL_OK;
-    expect_eq(net()->flush(link->comm, 1, &data, &size, &link->memory, &flush), NCCL_OK);
+    /* A later receive may fail the comm, and the flush with it. */
+    result = net()->flush(link->comm, 1, &data, &size, &link->memory, &flush);
+    if (result)
+        return result;
     expect(flush != POISON);
-    if (flush)
-        expect_eq(outcome(flush, NULL), NCCL_OK);
+    result = flush ? outcome(flush, NULL) : NCCL_OK;
+    if (result)
+        return result;
     expect_range(link->buffer, offset, (uint64_t)size, FLOW_SEED + step, offset);
     return NCCL_OK;
 }
