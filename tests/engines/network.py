@@ -21,7 +21,8 @@ def isolate():
     """Moves the tests into a namespace of their own, with a switch that every host is on."""
     os.unshare(os.CLONE_NEWNET)
     run("ip", "link", "set", "lo", "up")
-    run("ip", "link", "add", "switch", "up", "type", "bridge")
+    # A bridge otherwise takes a port's address, and changes it when an earlier test's host goes.
+    run("ip", "link", "add", "switch", "address", "02:00:00:00:00:01", "up", "type", "bridge")
     run("ip", "address", "add", f"{CLIENT}/24", "dev", "switch")
 
 
