@@ -7,6 +7,7 @@ import pytest
 from support import PATIENCE, RAILS, SOFTNIC, Other
 
 import tensorrail as trl
+from tensorrail import weights
 
 
 def nic_bytes():
@@ -44,3 +45,26 @@ def node(rails):
 @pytest.fixture
 def peer(node, other, rails):
     return node.connect(other.open(rails=rails, settings={"timeout": PATIENCE}))
+
+
+@pytest.fixture
+def ranks(node, other):
+    """Peers for two nodes of the other process, which knows them as state.ranks."""
+    other.open()
+
+    @other
+    def addresses(there):
+        there.ranks = [there.node, trl.Node()]
+        return [rank.address for rank in there.ranks]
+
+    yield [node.connect(address) for address in addresses]
+    other(lambda there: there.ranks[1].close())
+
+
+@pytest.fixture
+def publish(other):
+    def publish(rank, state, version=1, **options):
+        options = {"job": "first"} | options
+        other(lambda there: weights.publish(there.ranks[rank], state, version=version, **options))
+
+    return publish

@@ -49,16 +49,9 @@ def rails(request):
 
 
 @pytest.fixture
-def ranks(node, other):
-    other.open()
-
-    @other
-    def addresses(there):
-        there.ranks, there.states = [there.node, trl.Node()], [{}, {}]
-        return [rank.address for rank in there.ranks]
-
-    yield [node.connect(address) for address in addresses]
-    other(lambda there: there.ranks[1].close())
+def ranks(ranks, other):
+    other(lambda there: setattr(there, "states", [{}, {}]))
+    return ranks
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
